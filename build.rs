@@ -1,0 +1,28 @@
+//! Compiles the protobuf files with protox, so that building needs no protoc.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+use tonic_prost_build::Config;
+
+const API: [&str; 4] = [
+    "billet/v1/agent_service.proto",
+    "billet/v1/cluster_service.proto",
+    "billet/v1/job_service.proto",
+    "billet/v1/placement_group_service.proto",
+];
+const STORE: [&str; 2] = ["records.proto", "etcd.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    println!("cargo::rerun-if-changed=src/store/proto");
+
+    let api = protox::compile(API, ["proto"])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
+
+    let all = protox::compile(API.iter().chain(&STORE), ["proto", "src/store/proto"])?;
+    let mut config = Config::new();
+    config.enable_type_names();
+    tonic_prost_build::configure().bytes(".billet").btree_map(".").compile_fds_with_config(all, config)?;
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The variables that tell a task where it runs.
+
+use std::{env, ffi::OsString};
+
+use itertools::Itertools;
+
+use super::{guardian, handler::Call};
+use crate::{client::variables, model::Resource};
+
+impl Call<'_> {
+    /// The variables that a command would get in this task's place, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`.
+    /// `None` means that one of the agent's own is to be removed. Later ones win.
+    pub fn environment(&self) -> Vec<(&str, Option<OsString>)> {
+        let (node, context, settings) = (&self.worker.node, &self.assignment.context, self.settings());
+        let (spec, grant) = (&context.job.spec, &context.grant);
+        let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
+        let flag = |is_on: bool| is_on.then(|| "1".into());
+        let gpus = node.spec.gpu_names(context.rank.as_ref().map_or(&grant.devices, |rank| &rank.devices));
+        let threads = spec.resources.get(&Resource::Cpu).ceiling().max(1);
+
+        let mut all = vec![
+            ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&threads))),
+            ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
+            ("BILLET_NODE", text(&node.spec.name)),
+            ("BILLET_JOB", text(&context.job.job)),
+            ("BILLET_TASK", text(&self.index())),
+            ("BILLET_ATTEMPT", text(&self.attempt())),
+            ("BILLET_BUNDLE_INDEX", grant.bundle_index.and_then(|index| text(&index))),
+            (variables::GROUP, spec.group.and_then(|group| text(&group))),
+            (variables::INHERIT, flag(spec.inherit_placement_group)),
+            (variables::ADDRESS, text(&settings.addresses.iter().join(","))),
+            (variables::TOKEN, None),
+            (variables::TOKEN_FILE, Some(node.directory.token_file().into())),
+            (
+                variables::TLS_CA,
+                settings.security.tls_ca.and_then(|path| std::path::absolute(path).ok()).map(Into::into),
+            ),
+            (variables::ALLOW_PLAINTEXT, flag(settings.security.allow_plaintext)),
+        ];
+        if let (Some(rank), Some(gang)) = (&context.rank, spec.gang) {
+            all.extend([
+                ("RANK", text(&self.index())),
+                ("WORLD_SIZE", text(&gang.size)),
+                ("LOCAL_RANK", text(&rank.local_rank)),
+                ("LOCAL_WORLD_SIZE", text(&rank.local_world_size)),
+                ("GROUP_RANK", text(&rank.group_rank)),
+                ("MASTER_ADDR", text(&rank.master_address)),
+                ("MASTER_PORT", text(&rank.master_port)),
+                // Left over from an outer torchrun, it would have no rank listen.
+                ("TORCHELASTIC_USE_AGENT_STORE", None),
+            ]);
+        }
+        all.extend(spec.workdir.as_ref().filter(|path| path.starts_with('/')).map(|path| ("PWD", text(path))));
+        all.extend(spec.env.iter().map(|(name, value)| (name.as_str(), text(value))));
+        // Last, since these two are how the task's processes are found.
+        all.push((variables::PARENT, settings.caller.parent.and_then(|parent| text(&parent))));
+        all.push((guardian::MARK, text(&node.guardian.mark)));
+        all
+    }
+}

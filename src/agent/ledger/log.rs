@@ -1,0 +1,174 @@
+//! Each owner's reports, kept until they are acknowledged and sent only within that owner's credit.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use crate::model::{
+    JobId, LeaseId, NodeId, OwnerId, limits,
+    messages::{FromNode, JobDefinition, Report, ReportBody},
+};
+
+/// With this much waiting for credit, the owner's tasks on this node pause.
+const UNSENT_BYTES: usize = 1 << 20;
+
+struct Entry {
+    lease: LeaseId,
+    report: Report,
+    busy: Duration,
+    weight: usize,
+}
+
+struct Log {
+    sent: VecDeque<Entry>,
+    sent_bytes: usize,
+    unsent: VecDeque<Entry>,
+    unsent_bytes: usize,
+    credit: usize,
+    /// Leases that start no task until there is room.
+    parked: Vec<LeaseId>,
+    /// Leases whose running task waits to write.
+    writers: BTreeSet<LeaseId>,
+    /// Whether it has been out of credit since the last tick.
+    was_stalled: bool,
+    /// How many of the owner's jobs the node knows.
+    jobs: isize,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        let (sent, unsent, parked, writers) = Default::default();
+        Self {
+            sent,
+            sent_bytes: 0,
+            unsent,
+            unsent_bytes: 0,
+            credit: limits::LEAST_REPORT_CREDIT_BYTES,
+            parked,
+            writers,
+            was_stalled: false,
+            jobs: 0,
+        }
+    }
+}
+
+impl Entry {
+    fn message(&self, owner: Option<OwnerId>) -> FromNode {
+        FromNode::Reported { owner, lease: self.lease, report: self.report.clone(), busy: self.busy }
+    }
+}
+
+impl Log {
+    fn can_send(&self) -> bool {
+        !self.unsent.is_empty() && self.sent_bytes < self.credit
+    }
+
+    fn has_room(&self) -> bool {
+        self.unsent_bytes < UNSENT_BYTES
+    }
+}
+
+/// `None` is the store, for detached jobs.
+#[derive(Default)]
+pub struct Logs {
+    logs: BTreeMap<Option<OwnerId>, Log>,
+    sendable: BTreeSet<Option<OwnerId>>,
+    last_sequence: u64,
+}
+
+impl Logs {
+    pub fn count_job(&mut self, owner: Option<OwnerId>, change: isize) {
+        self.logs.entry(owner).or_default().jobs += change;
+        self.drop_if_unused(owner);
+    }
+
+    fn drop_if_unused(&mut self, owner: Option<OwnerId>) {
+        if self.logs.get(&owner).is_some_and(|log| log.jobs == 0 && log.sent.is_empty() && log.unsent.is_empty()) {
+            self.logs.remove(&owner);
+        }
+    }
+
+    pub fn has_room_to_write(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
+        self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.writers.insert(lease)).is_none()
+    }
+
+    /// Without room, the lease is given back by the `send` that makes some.
+    pub fn has_room_or_park(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
+        self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.parked.push(lease)).is_none()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.logs.values().any(|log| !log.unsent.is_empty())
+    }
+
+    pub fn can_send(&self) -> bool {
+        !self.sendable.is_empty()
+    }
+
+    pub fn append(&mut self, job: &JobDefinition, lease: LeaseId, body: ReportBody, busy: Duration) {
+        self.last_sequence += 1;
+        let (log, weight) = (self.logs.entry(job.owner).or_default(), body.weight());
+        let report = Report { job: job.job, node: None, sequence: self.last_sequence, acknowledge_now: false, body };
+        log.unsent_bytes += weight;
+        log.unsent.push_back(Entry { lease, report, busy, weight });
+        self.sendable.extend(log.can_send().then_some(job.owner));
+    }
+
+    /// Sends what the credit allows. Returns the parked leases that can go on.
+    pub fn send(&mut self, node: NodeId, outgoing: &mut Vec<FromNode>) -> Vec<LeaseId> {
+        let mut unparked = Vec::new();
+        while let Some(owner) = self.sendable.pop_first() {
+            let Some(log) = self.logs.get_mut(&owner) else { continue };
+            while log.can_send()
+                && let Some(mut entry) = log.unsent.pop_front()
+            {
+                (log.unsent_bytes, log.sent_bytes) = (log.unsent_bytes - entry.weight, log.sent_bytes + entry.weight);
+                (entry.report.node, entry.report.acknowledge_now) = (Some(node), log.sent_bytes >= log.credit / 4);
+                outgoing.push(entry.message(owner));
+                log.sent.push_back(entry);
+                log.was_stalled = false;
+            }
+            if log.has_room() {
+                unparked.append(&mut log.parked);
+                log.writers.clear();
+            }
+        }
+        unparked
+    }
+
+    pub fn send_again(&self, outgoing: &mut Vec<FromNode>) {
+        outgoing.extend(self.logs.iter().flat_map(|(owner, log)| log.sent.iter().map(|entry| entry.message(*owner))));
+    }
+
+    pub fn acknowledge(&mut self, owner: Option<OwnerId>, sequence: u64, credit: usize) {
+        let Some(log) = self.logs.get_mut(&owner) else { return };
+        while let Some(entry) = log.sent.pop_front_if(|entry| entry.report.sequence <= sequence) {
+            log.sent_bytes -= entry.weight;
+        }
+        log.credit = credit.max(1);
+        self.sendable.extend(log.can_send().then_some(owner));
+        self.drop_if_unused(owner);
+    }
+
+    /// The lease, job and index of each result that waits for credit.
+    pub fn unsent_results(&self) -> impl Iterator<Item = (LeaseId, (JobId, u64))> {
+        let entries = self.logs.values().flat_map(|log| &log.unsent);
+        entries.flat_map(|entry| {
+            entry.report.body.results().iter().map(|result| (entry.lease, (entry.report.job, result.index)))
+        })
+    }
+
+    /// The leases that have had reports waiting for credit since the last call, and whether their log is full.
+    pub fn stalled_leases(&mut self) -> BTreeMap<LeaseId, bool> {
+        let mut stalled = BTreeMap::new();
+        for log in self.logs.values_mut() {
+            let is_stalled = log.sent_bytes >= log.credit;
+            if std::mem::replace(&mut log.was_stalled, is_stalled) && is_stalled {
+                let leases = log.unsent.iter().map(|entry| entry.lease).chain(log.parked.iter().copied());
+                stalled.extend(leases.chain(log.writers.iter().copied()).map(|lease| (lease, !log.has_room())));
+            }
+        }
+        stalled
+    }
+}

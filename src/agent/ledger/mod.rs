@@ -1,0 +1,315 @@
+//! A node's bookkeeping, free of I/O: its pipelines, the reports that it keeps until they are acknowledged, and what
+//! it tells a server on each new stream.
+
+mod log;
+mod pipeline;
+mod running;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use itertools::Itertools;
+pub use pipeline::{Assignment, Outcome};
+
+use self::{log::Logs, pipeline::Pipeline};
+use crate::model::{
+    Failure, FailureKind, JobId, LeaseId, NodeId, NodeSpec, Task, Time, limits,
+    messages::{Cause, FromNode, HeldPipeline, JobDefinition, Membership, NodeHello, OutputRange, ToNode},
+};
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// What the ledger needs done.
+#[derive(Debug)]
+pub enum Order {
+    /// Have the lease's running task end.
+    Interrupt(LeaseId),
+    FindPort(LeaseId),
+    Read {
+        read: u64,
+        range: OutputRange,
+    },
+    DeleteOutput(JobId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Phase {
+    Serving,
+    /// Running tasks may go on until then.
+    Draining(Time),
+    /// The server has forgotten this node, for this reason.
+    Dismissed(String),
+}
+
+pub struct Ledger {
+    node: NodeId,
+    spec: Arc<NodeSpec>,
+    membership: Option<Membership>,
+    /// Set from the present stream's Welcome on.
+    pub heartbeat: Option<Duration>,
+    phase: Phase,
+    drain_timeout: Duration,
+    pub was_asked_to_leave: bool,
+    has_said_goodbye: bool,
+    jobs: BTreeMap<JobId, Arc<JobDefinition>>,
+    pipelines: BTreeMap<LeaseId, Pipeline>,
+    /// Leases with a task to start and no worker on them.
+    runnable: VecDeque<LeaseId>,
+    /// Leases with results that are not yet in a log.
+    with_results: Vec<LeaseId>,
+    logs: Logs,
+    outgoing: Vec<FromNode>,
+    pub orders: Vec<Order>,
+    /// Detached jobs with output in the data directory.
+    pub kept_jobs: BTreeSet<JobId>,
+    keeps_all_output: bool,
+    last_run: u64,
+    /// When `tick` is next due.
+    pub next_tick: Time,
+    next_stall_check: Time,
+}
+
+impl Ledger {
+    pub fn new(node: NodeId, spec: Arc<NodeSpec>, drain_timeout: Duration) -> Self {
+        Self {
+            node,
+            spec,
+            membership: None,
+            heartbeat: None,
+            phase: Phase::Serving,
+            drain_timeout,
+            was_asked_to_leave: false,
+            has_said_goodbye: false,
+            jobs: BTreeMap::new(),
+            pipelines: BTreeMap::new(),
+            runnable: VecDeque::new(),
+            with_results: Vec::new(),
+            logs: Logs::default(),
+            outgoing: Vec::new(),
+            orders: Vec::new(),
+            kept_jobs: BTreeSet::new(),
+            keeps_all_output: false,
+            // Runs must differ from other nodes' too. Ids are random, and so far apart.
+            last_run: node.0.rotate_left(32),
+            next_tick: Time::ZERO,
+            next_stall_check: Time::ZERO,
+        }
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.node
+    }
+
+    pub fn membership(&self) -> Option<Membership> {
+        self.membership
+    }
+
+    pub fn dismissal(&self) -> Option<&str> {
+        if let Phase::Dismissed(reason) = &self.phase { Some(reason) } else { None }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        matches!(self.phase, Phase::Draining(_))
+    }
+
+    pub fn is_running_tasks(&self) -> bool {
+        self.pipelines.values().any(Pipeline::is_running)
+    }
+
+    /// Whether leaving now would lose a result.
+    pub fn holds_results(&self) -> bool {
+        self.pipelines.values().any(|pipeline| pipeline.held().next().is_some()) || self.logs.has_unsent()
+    }
+
+    /// Only a node that no server has welcomed can still change how it describes itself.
+    pub fn advertise(&mut self, host: String) {
+        if self.membership.is_none() {
+            Arc::make_mut(&mut self.spec).advertise = host;
+        }
+    }
+
+    pub fn connect(&mut self) {
+        self.disconnect();
+        self.outgoing.push(FromNode::Hello(NodeHello {
+            node: self.node,
+            membership: self.membership,
+            spec: self.spec.clone(),
+        }));
+    }
+
+    pub fn disconnect(&mut self) {
+        (self.heartbeat, self.has_said_goodbye) = (None, false);
+        self.outgoing.clear();
+    }
+
+    /// Without a stream nothing is queued, since the next report of holdings says all that still matters.
+    pub fn say(&mut self, message: FromNode) {
+        self.outgoing.extend(self.heartbeat.map(|_| message));
+    }
+
+    /// Whether `pull` has something.
+    pub fn has_urgent(&self) -> bool {
+        !self.outgoing.is_empty()
+            || (self.heartbeat.is_some()
+                && (!self.with_results.is_empty() || self.logs.can_send() || self.is_drained()))
+    }
+
+    fn is_drained(&self) -> bool {
+        self.is_draining() && !self.has_said_goodbye && !self.holds_results()
+    }
+
+    pub fn pull(&mut self) -> Vec<FromNode> {
+        if self.heartbeat.is_some() {
+            std::mem::take(&mut self.with_results).into_iter().for_each(|lease| self.log_results(lease));
+            let unblocked = self.logs.send(self.node, &mut self.outgoing);
+            self.runnable.extend(unblocked);
+            if self.is_drained() {
+                self.has_said_goodbye = true;
+                self.outgoing.push(FromNode::Goodbye);
+            }
+        }
+        std::mem::take(&mut self.outgoing)
+    }
+
+    pub fn hear(&mut self, message: ToNode, now: Time) {
+        match message {
+            ToNode::Welcome(welcome) => {
+                (self.membership, self.heartbeat) = (Some(welcome.membership), Some(welcome.heartbeat));
+                self.report_holdings();
+            }
+            ToNode::Define(definition) => {
+                if !self.jobs.contains_key(&definition.job) {
+                    self.logs.count_job(definition.owner, 1);
+                    self.jobs.insert(definition.job, Arc::new(definition));
+                }
+            }
+            ToNode::ForgetJob(job) => {
+                self.jobs.remove(&job).into_iter().for_each(|job| self.logs.count_job(job.owner, -1))
+            }
+            ToNode::Grant(grant) => _ = self.pipelines.insert(grant.lease, Pipeline::new(grant)),
+            ToNode::Run { lease, job, tasks, recall_after, rank } => {
+                self.accept(lease, job, tasks, recall_after, rank, now)
+            }
+            ToNode::Stop { job, indexes, failure } => self.stop(job, &indexes.into_iter().collect(), &failure),
+            ToNode::Return(lease) => {
+                _ = self.pipelines.extract_if(lease..=lease, |_, pipeline| !pipeline.is_running()).count()
+            }
+            ToNode::Acknowledge { owner, sequence, credit, keep_output } => {
+                self.logs.acknowledge(owner, sequence, credit);
+                self.keeps_all_output = keep_output;
+            }
+            ToNode::Verdict(lease, verdict) => self.obey_verdict(lease, verdict),
+            ToNode::FindPort(lease) => self.orders.push(Order::FindPort(lease)),
+            ToNode::Read { read, range } => self.orders.push(Order::Read { read, range }),
+            ToNode::DeleteOutput(job) => self.orders.extend(self.kept_jobs.take(&job).map(Order::DeleteOutput)),
+            ToNode::Drain => self.drain(now),
+            ToNode::Dismissed(reason) => self.abandon(reason),
+        }
+    }
+
+    fn report_holdings(&mut self) {
+        std::mem::take(&mut self.with_results).into_iter().for_each(|lease| self.log_results(lease));
+        self.outgoing.extend(self.is_draining().then_some(FromNode::Draining));
+        self.outgoing.extend(self.jobs.values().map(|job| FromNode::Knows(JobDefinition::clone(job))));
+        self.logs.send_again(&mut self.outgoing);
+
+        let mut unsent = self.logs.unsent_results().into_group_map();
+        let mut pipelines = Vec::new();
+        self.pipelines.retain(|lease, pipeline| {
+            let finished = unsent.remove(lease).into_iter().flatten().map(|(job, index)| (job, index, 1));
+            let tasks = finished
+                .chain(pipeline.held())
+                .map(|(job, index, attempt)| (job, Task { index, attempt, payload: Default::default() }));
+            let tasks = tasks.collect_vec();
+            let is_kept = !tasks.is_empty();
+            pipelines.extend(is_kept.then(|| HeldPipeline { grant: pipeline.grant.as_ref().clone(), tasks }));
+            is_kept
+        });
+        self.outgoing.push(FromNode::Holdings { pipelines, kept_jobs: self.kept_jobs.iter().copied().collect() });
+        self.outgoing.extend(self.pipelines.values().filter_map(Pipeline::rank_ended));
+    }
+
+    /// Starts nothing more, and says goodbye once the running tasks have ended.
+    pub fn drain(&mut self, now: Time) {
+        self.was_asked_to_leave = true;
+        if self.phase == Phase::Serving {
+            self.phase = Phase::Draining(now + self.drain_timeout);
+            self.say(FromNode::Draining);
+            self.pipelines
+                .keys()
+                .copied()
+                .collect_vec()
+                .into_iter()
+                .for_each(|lease| self.give_back_waiting(lease, Cause::Blameless));
+            self.next_tick = now;
+        }
+    }
+
+    /// Cuts a drain short.
+    pub fn hurry(&mut self, now: Time) {
+        self.drain(now);
+        if let Phase::Draining(deadline) = &mut self.phase
+            && *deadline > now
+        {
+            (*deadline, self.next_tick) = (now, now);
+        }
+    }
+
+    /// Whether a drain has gone on for so long that no server can be waited for.
+    pub fn is_overdue(&self, now: Time) -> bool {
+        matches!(self.phase, Phase::Draining(deadline) if now >= deadline + limits::STOP_GRACE)
+    }
+
+    fn abandon(&mut self, reason: String) {
+        self.disconnect();
+        self.pipelines.values_mut().for_each(|pipeline| pipeline.waiting.clear());
+        self.interrupt_all(&FailureKind::NodeLost.because(&reason));
+        self.phase = Phase::Dismissed(reason);
+    }
+
+    fn interrupt_all(&mut self, failure: &Failure) {
+        let stopped =
+            self.pipelines.iter_mut().filter_map(|(lease, pipeline)| pipeline.interrupt(failure).then_some(*lease));
+        self.orders.extend(stopped.map(Order::Interrupt));
+    }
+
+    /// Acts on time-outs, recalls, stalls and the end of a drain.
+    pub fn tick(&mut self, now: Time) {
+        self.next_tick = now + TICK;
+        if let Phase::Draining(deadline) = self.phase {
+            if now >= deadline {
+                self.interrupt_all(&FailureKind::NodeLost.because(format!("node {} was drained", self.spec.name)));
+            } else {
+                self.next_tick = self.next_tick.min(deadline);
+            }
+        }
+        let mut overdue = Vec::new();
+        for (lease, pipeline) in &mut self.pipelines {
+            let is_due = |deadline: Option<Time>| deadline.is_some_and(|deadline| deadline <= now);
+            if is_due(pipeline.timeout_at()) && pipeline.time_out() {
+                self.orders.push(Order::Interrupt(*lease));
+            }
+            // Without a server, no other worker could take them.
+            let recall_at = pipeline.recall_at().filter(|_| self.heartbeat.is_some());
+            overdue.extend(is_due(recall_at).then_some(*lease));
+            self.next_tick = [pipeline.timeout_at(), recall_at]
+                .into_iter()
+                .flatten()
+                .filter(|time| *time > now)
+                .fold(self.next_tick, Time::min);
+        }
+        overdue.into_iter().for_each(|lease| self.give_back_waiting(lease, Cause::Recalled));
+        if now >= self.next_stall_check {
+            self.next_stall_check = now + TICK;
+            for (lease, is_full) in self.logs.stalled_leases() {
+                // A task that is running waits only once the log is full.
+                if is_full || self.pipelines.get(&lease).is_some_and(|pipeline| !pipeline.is_running()) {
+                    self.say(FromNode::Blocked(lease));
+                }
+            }
+        }
+    }
+}

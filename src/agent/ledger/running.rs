@@ -1,0 +1,215 @@
+//! A task's way through the node: accepted, started, stopped or given back, and finished.
+
+use std::{sync::Arc, time::Duration};
+
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use super::{
+    Ledger, Order, Phase,
+    pipeline::{Assignment, Batch, Context, Finished, Outcome, Running},
+};
+use crate::model::{
+    Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Task, TaskResult, Time, limits,
+    messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, Verdict},
+};
+
+impl Ledger {
+    pub(super) fn accept(
+        &mut self,
+        lease: LeaseId,
+        job: JobId,
+        tasks: Vec<Task>,
+        recall_after: Option<Duration>,
+        rank: Option<Box<Rank>>,
+        now: Time,
+    ) {
+        let (Some(pipeline), Some(job), Phase::Serving) =
+            (self.pipelines.get_mut(&lease), self.jobs.get(&job), &self.phase)
+        else {
+            return self.say(FromNode::GaveBack {
+                lease,
+                job,
+                indexes: tasks.iter().map(|task| task.index).collect(),
+                cause: Cause::Blameless,
+            });
+        };
+        let context = Arc::new(Context { job: job.clone(), grant: pipeline.grant.clone(), rank });
+        let recall_at = recall_after.map(|wait| now + wait);
+        pipeline.waiting.extend((!tasks.is_empty()).then(|| Batch { context, tasks: tasks.into(), recall_at }));
+        self.next_tick = pipeline.recall_at().map_or(self.next_tick, |time| time.min(self.next_tick));
+        if !std::mem::replace(&mut pipeline.is_attended, true) {
+            self.runnable.push_back(lease);
+        }
+    }
+
+    /// How many leases want a worker.
+    pub fn runnable(&self) -> usize {
+        self.runnable.len()
+    }
+
+    /// A lease for a worker to call `start` on, until that returns `None`.
+    pub fn attend(&mut self) -> Option<LeaseId> {
+        self.runnable.pop_front()
+    }
+
+    pub fn start(&mut self, lease: LeaseId, now: Time) -> Option<Assignment> {
+        let pipeline = self.pipelines.get_mut(&lease)?;
+        let Some(batch) = pipeline.waiting.front_mut() else {
+            pipeline.is_attended = false;
+            return None;
+        };
+        if !self.logs.has_room_or_park(batch.context.job.owner, lease) {
+            return None;
+        }
+        let (context, task) = (batch.context.clone(), batch.tasks.pop_front()?);
+        pipeline.waiting.pop_front_if(|batch| batch.tasks.is_empty());
+        let (job, timeout) = (context.job.job, context.job.spec.timeout);
+        pipeline.running =
+            Some(Running { job, index: task.index, attempt: task.attempt, started: now, timeout, stop: None });
+        self.next_tick =
+            [pipeline.timeout_at(), pipeline.recall_at()].into_iter().flatten().fold(self.next_tick, Time::min);
+        self.last_run = self.last_run.wrapping_add(1);
+        Some(Assignment { context, task, run: self.last_run, keeps_all_output: self.keeps_all_output })
+    }
+
+    /// Whether the task's owner is ready for more output.
+    pub fn has_room(&mut self, context: &Context) -> bool {
+        self.logs.has_room_to_write(context.job.owner, context.grant.lease)
+    }
+
+    pub fn add_output(&mut self, context: &Context, chunk: OutputChunk) {
+        self.logs.append(&context.job, context.grant.lease, ReportBody::Output(chunk), Duration::ZERO);
+    }
+
+    pub fn finish(&mut self, Assignment { context, task, run, .. }: Assignment, outcome: Outcome, now: Time) {
+        let (lease, job) = (context.grant.lease, &context.job);
+        let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
+        let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
+        let (busy, failure) = (now.saturating_sub(running.started), running.stop.or(failure));
+        let kept_in = (has_overflowed && job.owner.is_none()).then_some(self.spec.directory);
+        self.kept_jobs.extend(kept_in.map(|_| job.job));
+        if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, &task, failure)) {
+            return self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![task.index], cause });
+        }
+        let is_plain = failure.is_none() && !has_overflowed && matches!(job.spec.program, Program::Handler(_));
+        let detail = (!is_plain).then(|| Detail {
+            failure,
+            stdout,
+            stderr,
+            run,
+            attempt: task.attempt,
+            node_name: self.spec.name.clone(),
+            kept_in,
+        });
+        self.conclude(
+            lease,
+            job,
+            task.attempt,
+            TaskResult { index: task.index, value, detail: detail.map(Arc::new) },
+            busy,
+        );
+    }
+
+    /// A rank's result waits for the verdict, and any other is final.
+    fn conclude(&mut self, lease: LeaseId, job: &Arc<JobDefinition>, attempt: u32, result: TaskResult, busy: Duration) {
+        if job.spec.gang.is_none() {
+            return self.publish(lease, job, result, busy);
+        }
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        pipeline.ended_rank = Some((job.clone(), attempt, result));
+        pipeline.rank_ended().into_iter().for_each(|message| self.say(message));
+    }
+
+    pub(super) fn obey_verdict(&mut self, lease: LeaseId, verdict: Verdict) {
+        let Some((job, _, result)) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.ended_rank.take())
+        else {
+            return;
+        };
+        match verdict {
+            Verdict::Final => self.publish(lease, &job, result, Duration::ZERO),
+            Verdict::Retry { charged } => {
+                let cause = if charged { Cause::Retry } else { Cause::Blameless };
+                self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![result.index], cause });
+            }
+        }
+    }
+
+    fn publish(&mut self, lease: LeaseId, job: &Arc<JobDefinition>, result: TaskResult, busy: Duration) {
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        match &mut pipeline.finished {
+            Some(finished) if finished.job.job == job.job && finished.weight < limits::BATCH_BYTES => {
+                (finished.weight, finished.busy) = (finished.weight + result.weight(), finished.busy + busy);
+                finished.results.push(result);
+            }
+            full => {
+                match full.replace(Finished { job: job.clone(), weight: result.weight(), results: vec![result], busy })
+                {
+                    Some(Finished { job, results, busy, .. }) => {
+                        self.logs.append(&job, lease, ReportBody::Results(results.into()), busy)
+                    }
+                    None => self.with_results.push(lease),
+                }
+            }
+        }
+    }
+
+    pub(super) fn log_results(&mut self, lease: LeaseId) {
+        if let Some(Finished { job, results, busy, .. }) =
+            self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.finished.take())
+        {
+            self.logs.append(&job, lease, ReportBody::Results(results.into()), busy);
+        }
+    }
+
+    /// Ends these of the job's tasks, or with no indexes all that are here.
+    pub(super) fn stop(&mut self, id: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
+        let is_meant = |index: u64| indexes.is_empty() || indexes.contains(&index);
+        let mut unstarted = Vec::new();
+        for (lease, pipeline) in &mut self.pipelines {
+            if pipeline.running.as_ref().is_some_and(|running| running.job == id && is_meant(running.index))
+                && pipeline.interrupt(failure)
+            {
+                self.orders.push(Order::Interrupt(*lease));
+            }
+            for batch in pipeline.waiting.iter_mut().filter(|batch| batch.context.job.job == id) {
+                let (stopped, kept): (Vec<_>, Vec<_>) = batch.tasks.drain(..).partition(|task| is_meant(task.index));
+                batch.tasks = kept.into();
+                unstarted.push((*lease, batch.context.job.clone(), stopped));
+            }
+            pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
+        }
+        for (lease, job, tasks) in unstarted {
+            for (task, result) in
+                tasks.iter().zip(TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone()))
+            {
+                self.conclude(lease, &job, task.attempt, result, Duration::ZERO);
+            }
+        }
+    }
+
+    pub(super) fn give_back_waiting(&mut self, lease: LeaseId, cause: Cause) {
+        let waiting =
+            self.pipelines.get_mut(&lease).map(|pipeline| std::mem::take(&mut pipeline.waiting)).unwrap_or_default();
+        // Results go first: one that came later would tell the server that the long task is over.
+        self.log_results(lease);
+        if self.heartbeat.is_some() {
+            self.runnable.extend(self.logs.send(self.node, &mut self.outgoing));
+        }
+        for (job, batches) in &waiting.into_iter().chunk_by(|batch| batch.context.job.job) {
+            let indexes = batches.flat_map(|batch| batch.tasks).map(|task| task.index).collect();
+            self.say(FromNode::GaveBack { lease, job, indexes, cause: cause.clone() });
+        }
+    }
+}
+
+/// `None` if the failure is the task's final state, or for the gang's verdict to decide.
+fn cause_to_give_back(job: &JobDefinition, task: &Task, failure: &Failure) -> Option<Cause> {
+    let spec = &job.spec;
+    match failure.kind {
+        FailureKind::NodeLost => (!spec.is_at_most_once()).then_some(Cause::Blameless),
+        _ if spec.gang.is_some() => None,
+        FailureKind::CannotStart => Some(Cause::CannotStart(failure.clone())),
+        kind => (kind.is_retried_by(spec) && spec.has_retry_after(task.attempt)).then_some(Cause::Retry),
+    }
+}

@@ -1,0 +1,115 @@
+//! The agent: offers a node to the server, and runs its tasks.
+
+mod command;
+mod detect;
+mod directory;
+mod environment;
+mod guardian;
+mod handler;
+pub(crate) mod ledger;
+mod node;
+mod output;
+mod tree;
+mod worker;
+
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+pub use handler::Call;
+use tokio_util::sync::CancellationToken;
+
+use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node};
+use crate::{
+    client::Settings,
+    model::{Labels, NodeSpec, Resources},
+    wire::{self, api},
+};
+
+/// An agent that has not started. A program that embeds one can add handlers.
+///
+/// ```no_run
+/// # async fn run() -> anyhow::Result<()> {
+/// let mut agent = billet::Agent::new(billet::Settings::from_env()?);
+/// agent.handle("shout", |call| Ok::<_, std::io::Error>(call.payload().to_ascii_uppercase()));
+/// agent.run(Default::default()).await
+/// # }
+/// ```
+pub struct Agent {
+    pub settings: Settings,
+    /// By default the host's name.
+    pub name: String,
+    /// Overrides what it names. The rest is detected.
+    pub resources: Resources,
+    pub labels: Labels,
+    /// By default one for the agent's name, under `~/.local/state/billet`.
+    pub data_dir: Option<PathBuf>,
+    /// The host at which other nodes reach this one. By default its address toward the server.
+    pub advertise: Option<String>,
+    /// How long running tasks may go on once the agent is told to stop.
+    pub drain_timeout: Duration,
+    handlers: BTreeMap<String, Handler>,
+}
+
+/// The ways to stop an agent, and word that it has joined.
+#[derive(Clone, Debug, Default)]
+pub struct Signals {
+    /// Cancel it to start nothing more, and to leave when the running tasks have ended or their time is up.
+    pub drain: CancellationToken,
+    /// Cancel it to end the running tasks now, and leave.
+    pub hurry: CancellationToken,
+    /// The agent cancels it when a server has first welcomed it.
+    pub joined: CancellationToken,
+}
+
+impl Agent {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            resources: Resources::default(),
+            labels: Labels::new(),
+            data_dir: None,
+            advertise: None,
+            drain_timeout: Duration::from_secs(25),
+            handlers: BTreeMap::new(),
+        }
+    }
+
+    /// Offers a function for jobs to name. It runs on a thread of its own, and may block. An error is the task's own
+    /// failure, and a panic is a crash. A thread cannot be killed, so a long one should ask [`Call::is_cancelled`].
+    pub fn handle<T: Into<Bytes>, E: Display>(
+        &mut self,
+        name: &str,
+        function: impl Fn(&Call) -> Result<T, E> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.handlers.insert(
+            name.into(),
+            Box::new(move |call| function(call).map(Into::into).map_err(|error| format!("{error:#}"))),
+        );
+        self
+    }
+
+    /// Runs until it has been drained. It waits for a server that is away, and fails only if the first one refuses it.
+    pub async fn run(self, signals: Signals) -> anyhow::Result<()> {
+        let default_directory =
+            || anyhow::Ok(wire::state_directory()?.join("agents").join(directory::file_name(&self.name)));
+        let directory = Directory::open(self.data_dir.clone().map_or_else(default_directory, Ok)?)?;
+        let (resources, gpus) = detect::offer(&self.resources)?;
+        let spec = NodeSpec {
+            name: self.name,
+            resources,
+            labels: self.labels,
+            gpus,
+            handlers: self.handlers.keys().cloned().collect(),
+            advertise: self.advertise.unwrap_or_default(),
+            directory: directory.id,
+        };
+        let spec: NodeSpec = api::NodeSpec::from(&spec).try_into()?;
+        tracing::info!(name = spec.name, resources = %spec.resources, "offering");
+        let table = directory.path("running");
+        let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
+        Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout)?
+            .run(signals)
+            .await
+    }
+}

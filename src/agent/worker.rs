@@ -1,0 +1,155 @@
+//! Workers: threads that each take a lease and run its tasks one after another, and stay warm for the next.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use parking_lot::{Condvar, MutexGuard};
+use rustc_hash::FxHashMap;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::{
+    command, handler,
+    ledger::{Assignment, Outcome},
+    node::{Node, State},
+};
+use crate::model::{LeaseId, Program};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// As much as a main thread has, since handlers are ordinary code.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Tells a worker's running task to end. Handlers read the flag, and commands poll the descriptor.
+pub struct Interrupt {
+    is_set: AtomicBool,
+    pub descriptor: OwnedFd,
+}
+
+impl Interrupt {
+    fn new() -> io::Result<Self> {
+        Ok(Self {
+            is_set: AtomicBool::new(false),
+            descriptor: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.is_set.load(Relaxed)
+    }
+
+    // Reading and writing an eventfd's counter cannot fail while it stays this small.
+    fn set(&self) {
+        self.is_set.store(true, Relaxed);
+        _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
+    }
+
+    fn clear(&self) {
+        if self.is_set() {
+            self.is_set.store(false, Relaxed);
+            _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Workers {
+    busy: FxHashMap<LeaseId, Arc<Interrupt>>,
+    /// The last to fall idle is the first to be woken, so that the others can time out.
+    idle: Vec<Arc<Condvar>>,
+    /// Woken or started, and not yet on a lease.
+    coming: usize,
+    /// Workers are numbered densely, for the guardian's table.
+    started: usize,
+    unused_numbers: Vec<usize>,
+    is_closed: bool,
+}
+
+impl Workers {
+    /// Makes sure that a worker is on its way for each of `wanted` leases.
+    pub fn rouse(&mut self, wanted: usize, node: &Node) {
+        while self.coming < wanted && !self.is_closed {
+            match self.idle.pop() {
+                Some(worker) => _ = worker.notify_one(),
+                // The leases stay in line, so the next change or tick tries again.
+                None if let Err(error) = self.start(node) => return tracing::warn!(%error, "cannot start a worker"),
+                None => {}
+            }
+            self.coming += 1;
+        }
+    }
+
+    fn start(&mut self, node: &Node) -> io::Result<()> {
+        let node = node.this.upgrade().ok_or(io::ErrorKind::NotFound)?;
+        let number = self.unused_numbers.last().copied().unwrap_or(self.started);
+        let worker = Worker { node, number, interrupt: Arc::new(Interrupt::new()?) };
+        thread::Builder::new().name("worker".into()).stack_size(STACK_BYTES).spawn(move || worker.work())?;
+        self.started += usize::from(self.unused_numbers.pop().is_none());
+        Ok(())
+    }
+
+    pub fn interrupt(&self, lease: LeaseId) {
+        self.busy.get(&lease).inspect(|interrupt| interrupt.set());
+    }
+
+    /// Has each worker exit once it is idle.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.idle.iter().for_each(|worker| _ = worker.notify_one());
+    }
+}
+
+pub struct Worker {
+    pub node: Arc<Node>,
+    pub number: usize,
+    pub interrupt: Arc<Interrupt>,
+}
+
+impl Worker {
+    fn work(self) {
+        let (mut state, bell) = (self.node.state.lock(), Arc::new(Condvar::new()));
+        loop {
+            state.workers.coming -= 1;
+            while let Some(lease) = state.ledger.attend() {
+                self.serve(lease, &mut state);
+            }
+            if state.workers.is_closed {
+                return;
+            }
+            state.workers.idle.push(bell.clone());
+            bell.wait_for(&mut state, IDLE_TIMEOUT);
+            // Whoever rouses a worker takes it off the list.
+            if let Some(position) = state.workers.idle.iter().position(|idle| Arc::ptr_eq(idle, &bell)) {
+                state.workers.idle.remove(position);
+                return state.workers.unused_numbers.push(self.number);
+            }
+        }
+    }
+
+    fn serve(&self, lease: LeaseId, state: &mut MutexGuard<State>) {
+        state.workers.busy.insert(lease, self.interrupt.clone());
+        let mut now = self.node.now();
+        while let Some(assignment) = state.ledger.start(lease, now) {
+            self.interrupt.clear();
+            self.node.follow_up(state);
+            let outcome;
+            (outcome, now) = MutexGuard::unlocked(state, || (self.run(&assignment), self.node.now()));
+            state.ledger.finish(assignment, outcome, now);
+        }
+        state.workers.busy.remove(&lease);
+        self.node.follow_up(state);
+    }
+
+    fn run(&self, assignment: &Assignment) -> Outcome {
+        match &assignment.context.job.spec.program {
+            Program::Command { args, append_item } => command::run(self, assignment, args, *append_item),
+            Program::Handler(name) => handler::run(self, assignment, name),
+        }
+    }
+}

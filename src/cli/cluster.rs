@@ -1,0 +1,90 @@
+//! `billet status` and `billet node`.
+
+use std::process::ExitCode;
+
+use clap::Subcommand;
+use itertools::Itertools;
+
+use super::output::{Output, amount, cell, printable};
+use crate::{client::Client, wire::api};
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// List the nodes, with what is booked on each
+    List,
+    /// Take a node out of service: its tasks finish or move, its bundles move, and its agent exits
+    Drain {
+        #[arg(value_name = "NAME-OR-ID")]
+        node: String,
+    },
+}
+
+impl NodeCommand {
+    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::List => {
+                let nodes = client.nodes().await?.into_iter().sorted_by(|a, b| a.name.cmp(&b.name)).collect();
+                output
+                    .print(&api::ListNodesResponse { nodes, ..Default::default() }, |list| node_table(&list.nodes))?;
+            }
+            Self::Drain { node } => {
+                output.print(&client.drain_node(&node).await?, |reply| node_table(reply.node.as_slice()))?
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn node_table(nodes: &[api::Node]) -> String {
+    let rows = nodes.iter().map(|node| {
+        let state = if node.draining {
+            "draining"
+        } else if node.connected {
+            "alive"
+        } else {
+            "away"
+        };
+        let usage = node.total_resources.iter().map(|(resource, total)| {
+            let booked = ((total - node.free_resources.get(resource).unwrap_or(&0.0)) * 1e4).round() / 1e4;
+            format!("{resource} {}/{}", amount(resource, booked), amount(resource, *total))
+        });
+        let labels = node.labels.iter().map(|(key, value)| format!("{key}={value}")).join(",");
+        format!("{}\t{state}\t{}\t{}\t{}\t{}\n", node.name, usage.format(", "), node.leases, cell(&labels), node.id)
+    });
+    format!("NAME\tSTATE\tBOOKED/TOTAL\tLEASES\tLABELS\tID\n{}", rows.format(""))
+}
+
+pub async fn status(client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+    let (status, metadata) = (client.status().await?, client.metadata().await?);
+    output.print(&status, |status| {
+        let resources = status.total_resources.iter().map(|(resource, total)| {
+            let free = status.free_resources.get(resource).copied().unwrap_or(0.0);
+            format!("{resource}\t{} free of {}", amount(resource, free), amount(resource, *total))
+        });
+        let waiting = status.waiting.iter().map(|waiting| {
+            let name = if waiting.name.is_empty() { String::new() } else { format!(" ({})", printable(&waiting.name)) };
+            format!(
+                "\n{}{name}\n  {}",
+                waiting.id,
+                printable(waiting.reason.as_ref().map_or("", |reason| &reason.message))
+            )
+        });
+        let head = [
+            format!(
+                "cluster\t{} (Billet {} on {}, led by {})",
+                metadata.cluster_id, metadata.version, metadata.store, metadata.leader
+            ),
+            format!("nodes\t{}", status.nodes),
+        ];
+        let tail = [
+            format!("groups\t{} ready, {} waiting", status.ready_groups, status.waiting_groups),
+            format!("jobs\t{}, with {} owners connected", status.jobs, status.owners),
+            format!(
+                "tasks\t{} queued, {} in flight on {} leases",
+                status.queued_tasks, status.tasks_in_flight, status.leases
+            ),
+        ];
+        head.into_iter().chain(resources).chain(tail).chain(waiting).join("\n")
+    })?;
+    Ok(ExitCode::SUCCESS)
+}

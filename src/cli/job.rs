@@ -1,0 +1,234 @@
+//! `billet job`.
+
+use std::{
+    io::{self, Write},
+    pin::pin,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::ensure;
+use clap::Subcommand;
+use futures_util::TryStreamExt;
+use itertools::Itertools;
+
+use super::{
+    exit_with,
+    output::{Output, Reasons, note, printable, word, write_json},
+};
+use crate::{
+    client::Client,
+    model::{Channel, Error, ErrorKind, JobId},
+    wire::api::{self, list_items_request::Filter},
+};
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List detached jobs, and the owned ones that are open
+    List,
+    /// Show how far a job has got
+    Get { id: JobId },
+    /// Wait for a detached job to end. Exits with 1 unless every task succeeded
+    Wait { id: JobId },
+    /// End a job's unfinished tasks
+    Cancel { id: JobId },
+    /// Print the output of a detached job's finished tasks, each whole, in the order in which they finished
+    Output {
+        id: JobId,
+        /// Go on until the job has ended
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Print a detached job's items, as `billet run --each-line` reads them
+    #[command(after_help = "Example:\n  billet job items ID --failed | billet run --each-line - -- ./convert")]
+    Items {
+        id: JobId,
+        /// Only those that ended without success, cancelled ones included
+        #[arg(long, conflicts_with = "unfinished")]
+        failed: bool,
+        /// Only those that are still to end, or were cancelled
+        #[arg(long)]
+        unfinished: bool,
+        /// End each item with a NUL byte, and not a newline
+        #[arg(long, short = '0')]
+        null: bool,
+    },
+}
+
+impl JobCommand {
+    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+        let show = |job| output.print(&api::JobServiceGetResponse { job: Some(job) }, |reply| describe(&reply.job));
+        match self {
+            Self::List => {
+                let jobs = client
+                    .jobs()
+                    .await?
+                    .into_iter()
+                    .sorted_by_key(|job| job.submit_time.map(|time| time.seconds))
+                    .collect();
+                output.print(&api::JobServiceListResponse { jobs, ..Default::default() }, |list| table(&list.jobs))?;
+            }
+            Self::Get { id } => show(client.job(id).await?)?,
+            Self::Wait { id } => {
+                let job = wait(client, id).await?;
+                let has_succeeded = job.state() == api::job::State::Succeeded;
+                show(job)?;
+                return Ok(exit_with(has_succeeded));
+            }
+            Self::Cancel { id } => output
+                .print(&api::CancelResponse { job: Some(client.cancel_job(id).await?) }, |reply| {
+                    describe(&reply.job)
+                })?,
+            Self::Output { id, follow } => return print_output(client, id, follow, output).await.map(exit_with),
+            Self::Items { id, failed, unfinished, null } => {
+                let filter = if failed {
+                    Filter::Failed
+                } else if unfinished {
+                    Filter::Unfinished
+                } else {
+                    Filter::Unspecified
+                };
+                print_items(client, id, filter, null, output).await?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn wait(client: &Client, id: JobId) -> Result<api::Job, Error> {
+    let (cursor, mut reasons) = (client.job(id).await?.tasks.saturating_sub(1), Reasons::default());
+    let last = client.results(api::StreamResultsRequest { id: id.to_string(), cursor, no_wait: false, peek: true });
+    let mut end = pin!(last.try_for_each(async |_| Ok(())));
+    let explain = async {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            reasons.tell(client.job(id).await?.waiting_reason.as_ref());
+        }
+    };
+    tokio::select! { outcome = &mut end => outcome?, outcome = explain => return outcome }
+    client.job(id).await
+}
+
+/// Returns whether all of the output could be had.
+async fn print_output(client: &Client, id: JobId, follow: bool, output: Output) -> anyhow::Result<bool> {
+    let mut pages = pin!(client.results(api::StreamResultsRequest {
+        id: id.to_string(),
+        cursor: 0,
+        no_wait: !follow,
+        peek: false
+    }));
+    let (mut stdout, mut is_whole) = (io::BufWriter::new(io::stdout()), true);
+    while let Some(page) = pages.try_next().await? {
+        for mut result in page.results {
+            let (index, is_on_node) = (result.index, result.output_on_node);
+            for (channel, data) in [
+                (Channel::Stdout, &mut result.stdout),
+                (Channel::Value, &mut result.value),
+                (Channel::Stderr, &mut result.stderr),
+            ] {
+                let mut whole = Vec::new();
+                let writer: &mut dyn Write = match channel {
+                    _ if output.json => &mut whole,
+                    Channel::Stderr => &mut io::stderr(),
+                    _ => &mut stdout,
+                };
+                writer.write_all(data)?;
+                if is_on_node && !copy_from_node(client, id, index, channel, writer).await? {
+                    is_whole = false;
+                    break;
+                }
+                *data = whole.into();
+            }
+            match &result.failure {
+                _ if output.json => write_json(&mut stdout, &result)?,
+                Some(failure) if failure.kind() != api::failure::Kind::Cancelled => {
+                    stdout.flush()?;
+                    note(super::run::describe_failure(index, &result.payload, &result.node_name, &failure.message));
+                }
+                _ => {}
+            }
+        }
+        stdout.flush()?;
+    }
+    Ok(is_whole)
+}
+
+/// Says so and returns false if the output cannot be had, so that the other tasks' output is not lost with it.
+async fn copy_from_node(
+    client: &Client,
+    id: JobId,
+    index: u64,
+    channel: Channel,
+    writer: &mut dyn Write,
+) -> anyhow::Result<bool> {
+    let mut pieces = pin!(client.output(id, index, channel));
+    loop {
+        match pieces.try_next().await {
+            Ok(Some(piece)) => writer.write_all(&piece.data)?,
+            Ok(None) => return Ok(true),
+            Err(error) if error.kind == ErrorKind::OutputMissing => {
+                note(error);
+                return Ok(false);
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, output: Output) -> anyhow::Result<()> {
+    let (mut stdout, mut token) = (io::BufWriter::new(io::stdout()), Some(String::new()));
+    while let Some(page_token) = token {
+        let page = client.items(id, filter, page_token).await?;
+        if output.json {
+            write_json(&mut stdout, &page)?;
+        }
+        for item in page.payloads.iter().filter(|_| !output.json) {
+            ensure!(
+                null || !(item.contains(&b'\n') || item.ends_with(b"\r")),
+                "an item has a line break in it; pass --null, here and to `billet run`"
+            );
+            stdout.write_all(item)?;
+            stdout.write_all(if null { b"\0" } else { b"\n" })?;
+        }
+        token = Some(page.next_page_token).filter(|token| !token.is_empty());
+    }
+    Ok(stdout.flush()?)
+}
+
+fn describe(job: &Option<api::Job>) -> String {
+    let Some(job) = job else { return String::new() };
+    let queued = job.tasks.saturating_sub(job.succeeded + job.failed + job.in_flight);
+    let fields = [
+        ("id", job.id.clone()),
+        ("program", printable(&job.program)),
+        ("state", word(job.state().as_str_name()).into()),
+        ("reason", job.waiting_reason.as_ref().map_or(String::new(), |reason| printable(&reason.message))),
+        (
+            "tasks",
+            format!(
+                "{}: {} succeeded, {} failed, {} in flight, {queued} queued",
+                job.tasks, job.succeeded, job.failed, job.in_flight
+            ),
+        ),
+        ("group", job.placement_group_id.clone()),
+        ("owner", job.owner_id.clone()),
+        ("avoided nodes", job.avoided_nodes.join(", ")),
+        ("submitted", job.submit_time.unwrap_or_default().to_string()),
+    ];
+    fields.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}\t{value}")).join("\n")
+}
+
+fn table(jobs: &[api::Job]) -> String {
+    let rows = jobs.iter().map(|job| {
+        let (state, submitted) = (word(job.state().as_str_name()), job.submit_time.unwrap_or_default());
+        format!(
+            "{}\t{state}\t{}/{}\t{}\t{submitted}\t{}\n",
+            job.id,
+            job.succeeded,
+            job.tasks,
+            job.failed,
+            printable(&job.program)
+        )
+    });
+    format!("ID\tSTATE\tSUCCEEDED\tFAILED\tSUBMITTED\tPROGRAM\n{}", rows.format(""))
+}

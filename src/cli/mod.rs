@@ -1,0 +1,172 @@
+//! The `billet` command: arguments and output.
+
+mod cluster;
+mod daemon;
+mod group;
+mod health;
+mod job;
+mod output;
+mod run;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{Args, Parser, Subcommand};
+
+use self::output::Output;
+use crate::{
+    client::{Client, Settings, TokenSource},
+    model::{Address, Error, ErrorKind},
+};
+
+/// As for clap's own refusals.
+const BAD_ARGUMENTS: u8 = 2;
+/// What a shell reports for a command that SIGPIPE has ended.
+const PIPE_CLOSED: u8 = 141;
+
+/// A control plane for compute clusters: placement groups, pipelined tasks and health probes
+#[derive(Parser)]
+#[command(
+    name = "billet",
+    version,
+    max_term_width = 120,
+    after_help = "\
+Examples:
+  billet up                                     start a cluster on this machine
+  billet run --array 1-10 -- echo task {}       run ten tasks on it
+  billet status                                 see what it is doing"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+struct Common {
+    /// The server's HOST:PORT. Several, with commas, are tried in turn [env: BILLET_ADDRESS] [default: 127.0.0.1:7380]
+    #[arg(long, global = true, value_delimiter = ',', value_name = "ADDR")]
+    address: Vec<Address>,
+    /// The file with the cluster's token [env: BILLET_TOKEN_FILE, or the token itself in BILLET_TOKEN] [default:
+    /// ~/.local/state/billet/token]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Use TLS, and trust this certificate authority [env: BILLET_TLS_CA]
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Let the token cross the network without TLS [env: BILLET_ALLOW_PLAINTEXT]
+    #[arg(long, global = true)]
+    allow_plaintext: bool,
+    /// Print replies in protobuf's JSON form, and logs as JSON lines
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a server and an agent in one process
+    Up(daemon::Up),
+    /// Run the server
+    Serve(daemon::Serve),
+    /// Offer this machine to a server as a node
+    Agent(daemon::AgentCommand),
+    /// Check that a server is ready
+    HealthCheck(health::HealthCheck),
+    /// Show resources, work, and what is waiting and why
+    Status,
+    /// List or drain nodes
+    #[command(subcommand)]
+    Node(cluster::NodeCommand),
+    /// Reserve, inspect and remove placement groups
+    #[command(subcommand)]
+    Group(group::GroupCommand),
+    /// Run a command on the cluster, once or for many items
+    Run(Box<run::Run>),
+    /// Follow and cancel detached jobs
+    #[command(subcommand)]
+    Job(job::JobCommand),
+}
+
+/// A mistake in the arguments that clap cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+impl Common {
+    fn settings(self) -> Result<Settings, Usage> {
+        let mut settings = Settings::from_env_at(self.address).map_err(|error| Usage(error.message))?;
+        settings.token = self.token_file.map_or(settings.token, TokenSource::File);
+        settings.security.tls_ca = self.tls_ca.or(settings.security.tls_ca);
+        settings.security.allow_plaintext |= self.allow_plaintext;
+        Ok(settings)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let mut builder = match cli.command {
+        // Two at least, so that probes are answered while the loop is busy.
+        Command::Up(_) | Command::Serve(_) => {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(std::thread::available_parallelism().map_or(2, |cpus| cpus.get().clamp(2, 16)));
+            builder
+        }
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(execute(cli));
+        // A look-up of a name that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return PIPE_CLOSED.into();
+        }
+        output::note(format_args!("{error:#}"));
+        let is_invalid =
+            error.is::<Usage>() || error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::Invalid);
+        if is_invalid { BAD_ARGUMENTS.into() } else { ExitCode::FAILURE }
+    })
+}
+
+async fn execute(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
+    let output = Output { json: common.json };
+    let settings = common.settings()?;
+    match command {
+        Command::Up(up) => up.run(settings, output).await,
+        Command::Serve(serve) => serve.run(settings, output).await,
+        Command::Agent(agent) => agent.run(settings, output).await,
+        Command::HealthCheck(check) => check.run(&settings, output).await,
+        Command::Status => cluster::status(&Client::new(settings), output).await,
+        Command::Node(node) => node.run(&Client::new(settings), output).await,
+        Command::Group(group) => group.run(&Client::new(settings), output).await,
+        Command::Run(run) => run.run(&Client::new(settings), output).await,
+        Command::Job(job) => job.run(&Client::new(settings), output).await,
+    }
+}
+
+fn exit_with(is_success: bool) -> ExitCode {
+    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn key_value(text: &str) -> Result<(String, String), String> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "write it as KEY=VALUE".into())
+}
+
+/// SIGINT and SIGTERM. They are caught from when this is made.
+struct Interrupts([(tokio::signal::unix::Signal, u8); 2]);
+
+impl Interrupts {
+    fn catch() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([(signal(SignalKind::interrupt())?, 130), (signal(SignalKind::terminate())?, 143)]))
+    }
+
+    /// The exit status that a shell would report for the next one.
+    async fn next(&mut self) -> u8 {
+        let [(interrupt, interrupted), (terminate, terminated)] = &mut self.0;
+        tokio::select! { _ = interrupt.recv() => *interrupted, _ = terminate.recv() => *terminated }
+    }
+}

@@ -1,0 +1,88 @@
+//! Printing: results on standard output as tables or JSON, and everything else on standard error.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    io::{self, Write},
+    sync::LazyLock,
+};
+
+use itertools::Itertools;
+use prost::Name;
+use prost_reflect::{DescriptorPool, DynamicMessage};
+use tabwriter::TabWriter;
+
+use crate::{model::Resource, wire};
+
+static DESCRIPTORS: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(wire::DESCRIPTORS).expect("the build made them"));
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints the reply as JSON, or else the text, in which tabs separate columns.
+    pub fn print<M: Name>(self, reply: &M, text: impl FnOnce(&M) -> String) -> io::Result<()> {
+        let mut stdout = io::BufWriter::new(io::stdout().lock());
+        if self.json {
+            write_json(&mut stdout, reply)?;
+        } else {
+            let mut table = TabWriter::new(&mut stdout).padding(2);
+            writeln!(table, "{}", text(reply).trim_end())?;
+            table.flush()?;
+        }
+        stdout.flush()
+    }
+}
+
+/// Writes one line of protobuf's JSON form.
+pub fn write_json<M: Name>(mut writer: impl Write, message: &M) -> io::Result<()> {
+    let mut dynamic =
+        DynamicMessage::new(DESCRIPTORS.get_message_by_name(&M::full_name()).expect("it is a message of the API"));
+    dynamic.transcode_from(message)?;
+    serde_json::to_writer(&mut writer, &dynamic)?;
+    writeln!(writer)
+}
+
+/// Says something on standard error. If that is closed, there is nowhere to say so.
+pub fn note(message: impl Display) {
+    _ = writeln!(io::stderr(), "billet: {}", printable(&message.to_string()));
+}
+
+/// Users' text, with nothing in it that a terminal would act on or that would start another line.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
+}
+
+pub fn amount(resource: &str, amount: f64) -> String {
+    resource.parse().map_or(amount.to_string(), |resource: Resource| resource.show(amount))
+}
+
+pub fn resources(resources: &BTreeMap<String, f64>) -> String {
+    resources.iter().map(|(resource, value)| format!("{resource}={}", amount(resource, *value))).join(",")
+}
+
+/// An enum's value without its prefix, such as READY for STATE_READY.
+pub fn word(name: &'static str) -> &'static str {
+    name.split_once('_').map_or(name, |(_, word)| word)
+}
+
+/// A dash for an empty cell.
+pub fn cell(text: &str) -> &str {
+    if text.is_empty() { "-" } else { text }
+}
+
+/// Says why something waits, unless that is what it said last.
+#[derive(Default)]
+pub struct Reasons(String);
+
+impl Reasons {
+    pub fn tell(&mut self, reason: Option<&wire::api::WaitingReason>) {
+        if let Some(reason) = reason.filter(|reason| reason.message != self.0) {
+            note(&reason.message);
+            self.0.clone_from(&reason.message);
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! A run that owns its job: it feeds items in as results come out, and ends the tasks if it ends itself.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, IsTerminal},
+    pin::pin,
+    process::ExitCode,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::sync::mpsc;
+
+use super::{
+    items::Items,
+    printer::{Mode, Print, Printer},
+    summary::Summary,
+};
+use crate::{
+    cli::{
+        Interrupts, exit_with,
+        output::{Output, note},
+    },
+    client::{Client, Event, Job, Owner},
+    model::{FailureKind, JobSpec},
+};
+
+/// How far the items are read ahead of the results.
+const UNFINISHED_ITEMS: usize = 50_000;
+const UNFINISHED_BYTES: usize = 32 << 20;
+/// With `--keep-order`, how far they may get ahead of the oldest unfinished one.
+const REORDERED_ITEMS: u64 = 200_000;
+const LONG_RUN: Duration = Duration::from_secs(600);
+/// How long an interrupted run waits for its reader.
+const LAST_PRINTS: Duration = Duration::from_secs(1);
+
+struct Attached {
+    job: Job,
+    mode: Mode,
+    /// `None` once the last item has been read, or no more are wanted.
+    input: Option<mpsc::Receiver<anyhow::Result<Bytes>>>,
+    input_error: Option<anyhow::Error>,
+    has_unread_input: bool,
+    unfinished: BTreeMap<u64, Bytes>,
+    unfinished_bytes: usize,
+    submitted: u64,
+    prints: mpsc::Sender<Print>,
+    summary: Summary,
+    bar: ProgressBar,
+}
+
+pub async fn run(
+    client: &Client,
+    spec: JobSpec,
+    items: Option<Items>,
+    keep_order: bool,
+    output: Output,
+) -> anyhow::Result<ExitCode> {
+    let (ranks, has_items) = (spec.gang.map(|gang| u64::from(gang.size)), items.is_some());
+    let mode = match ranks {
+        _ if keep_order && (has_items || ranks.is_some()) => Mode::Ordered,
+        _ if !spec.live_output => Mode::Whole,
+        Some(_) => Mode::Lines,
+        None => Mode::Live,
+    };
+    let owner = client.owner().await?;
+    let mut interrupts = Interrupts::catch()?;
+    let bar = if has_items && io::stderr().is_terminal() { progress_bar() } else { ProgressBar::hidden() };
+    let (prints, queued_prints) = mpsc::channel(64);
+    let printing = tokio::task::spawn_blocking({
+        let bar = bar.clone();
+        move || Printer::new(mode, output.json).run(queued_prints, &bar)
+    });
+    let job = match owner.open(spec) {
+        Ok(job) => job,
+        Err(error) => {
+            return {
+                owner.close().await;
+                Err(error.into())
+            };
+        }
+    };
+    if !has_items && ranks.is_none() {
+        job.submit(Bytes::new())?;
+    }
+    let unfinished: BTreeMap<_, _> =
+        (0..ranks.unwrap_or(u64::from(!has_items))).map(|index| (index, Bytes::new())).collect();
+    let (submitted, input, summary) = (unfinished.len() as u64, items.map(read_ahead), Summary::default());
+    let mut run = Attached {
+        job,
+        mode,
+        input,
+        input_error: None,
+        has_unread_input: has_items,
+        unfinished,
+        unfinished_bytes: 0,
+        submitted,
+        prints,
+        summary,
+        bar: bar.clone(),
+    };
+
+    let outcome = tokio::select! {
+        outcome = run.drive() => outcome.map(|()| None),
+        status = interrupts.next() => Ok(Some(status)),
+        () = remark(&owner, &bar) => Ok(None),
+    };
+    owner.close().await;
+    let Attached { input_error, has_unread_input, unfinished, prints, mut summary, .. } = run;
+    drop(prints);
+    let patience = if matches!(outcome, Ok(Some(_))) { LAST_PRINTS } else { Duration::MAX };
+    let printed = tokio::select! {
+        printed = tokio::time::timeout(patience, printing) => printed,
+        status = interrupts.next() => return Ok(status.into()),
+    };
+    // A printer that is stuck on its reader has the bar locked.
+    if let Ok(printed) = printed {
+        bar.finish_and_clear();
+        printed??;
+    }
+
+    if !has_items && ranks.is_none() {
+        return Ok(outcome?.unwrap_or_else(|| status_of_single(summary)).into());
+    }
+    unfinished.into_iter().try_for_each(|(index, item)| summary.add_unfinished(index, item))?;
+    let is_success = summary.is_success();
+    summary.print(if has_items { "items" } else { "ranks" })?;
+    if has_unread_input {
+        note(format_args!("any items after the first {submitted} were not read", submitted = run.submitted));
+    }
+    Ok(input_error.map_or(outcome, Err)?.map_or(exit_with(is_success), ExitCode::from))
+}
+
+fn status_of_single(summary: Summary) -> u8 {
+    let Some((failure, node_name)) = summary.last_failure else { return 0 };
+    // A command that merely exits with a status has said what it has to say.
+    if failure.message != format!("exit status {}", failure.exit_code.unwrap_or(0)) {
+        note(super::describe_failure(0, b"the task", &node_name, &failure.message));
+    }
+    // As from coreutils' `timeout`.
+    failure.exit_code.map_or(if failure.kind == FailureKind::TimedOut { 124 } else { 1 }, |code| code as u8)
+}
+
+fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}{elapsed_precise}, {eta} left")
+        .expect("the template is valid");
+    let bar = ProgressBar::new(0).with_style(style);
+    bar.enable_steady_tick(Duration::from_millis(250));
+    bar
+}
+
+/// On a thread of its own, since a pipe may block for any length of time.
+fn read_ahead(mut items: Items) -> mpsc::Receiver<anyhow::Result<Bytes>> {
+    let (sender, receiver) = mpsc::channel(128);
+    std::thread::spawn(move || items.try_for_each(|item| sender.blocking_send(item)));
+    receiver
+}
+
+/// Says when the server is away or the run is long. Never ends.
+async fn remark(owner: &Owner, bar: &ProgressBar) {
+    let mut long_run = pin!(async {
+        tokio::time::sleep(LONG_RUN).await;
+        bar.suspend(|| note("this run ends if this process does; with --detach a job runs on by itself"));
+        std::future::pending::<()>().await;
+    });
+    let outages = async {
+        loop {
+            let error = owner.outage(Duration::from_secs(2)).await;
+            bar.suspend(|| note(format_args!("lost the server, and trying again; running tasks go on ({error})")));
+            owner.connected().await;
+            bar.suspend(|| note("the server is back"));
+        }
+    };
+    tokio::select! { () = &mut long_run => {}, () = outages => {} }
+}
+
+impl Attached {
+    /// Returns when every item has a result, or when the printer has stopped.
+    async fn drive(&mut self) -> anyhow::Result<()> {
+        let mut batch = Vec::new();
+        while self.input.is_some() || !self.unfinished.is_empty() {
+            let wants_items = self.wants_items();
+            let read = async {
+                match self.input.as_mut().filter(|_| wants_items) {
+                    Some(input) => input.recv_many(&mut batch, 128).await,
+                    None => std::future::pending().await,
+                }
+            };
+            // Room is reserved first, so that an interruption cannot come between taking a result and printing it.
+            let next = async { (self.prints.clone().reserve_owned().await, self.job.next().await) };
+            tokio::select! {
+                count = read => self.submit(count, &mut batch)?,
+                (room, event) = next => {
+                    let Ok(room) = room else { break };
+                    self.take(event?)?.map(|print| room.send(print));
+                }
+                () = self.prints.closed() => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn wants_items(&self) -> bool {
+        let oldest = self.unfinished.first_key_value().map_or(self.submitted, |(index, _)| *index);
+        self.unfinished.len() < UNFINISHED_ITEMS
+            && self.unfinished_bytes < UNFINISHED_BYTES
+            && (self.mode != Mode::Ordered || self.submitted - oldest < REORDERED_ITEMS)
+    }
+
+    /// A count of 0 is the end of the input. After an error in it, the items before still finish.
+    fn submit(&mut self, count: usize, batch: &mut Vec<anyhow::Result<Bytes>>) -> anyhow::Result<()> {
+        let items: Vec<_> =
+            batch.drain(..).map_while(|item| item.map_err(|error| self.input_error = Some(error)).ok()).collect();
+        if count == 0 || self.input_error.is_some() {
+            (self.input, self.has_unread_input) = (None, count > 0);
+        }
+        let indexes = self.job.submit_all(items.clone())?;
+        self.submitted = indexes.end;
+        self.unfinished_bytes += items.iter().map(Bytes::len).sum::<usize>();
+        self.unfinished.extend(indexes.zip(items));
+        self.bar.set_length(self.submitted);
+        Ok(())
+    }
+
+    fn take(&mut self, event: Event) -> io::Result<Option<Print>> {
+        match event {
+            Event::Output(chunk) => return Ok(Some(Print::Output(chunk))),
+            Event::Waiting(reason) => self.bar.suspend(|| note(reason)),
+            Event::NodeAvoided(name) => self.summary.avoided_nodes.push(name),
+            Event::Finished(result) => {
+                let item = self.unfinished.remove(&result.index).unwrap_or_default();
+                self.unfinished_bytes -= item.len();
+                self.summary.add(&result, item.clone())?;
+                self.bar.inc(1);
+                if result.failure().is_some() {
+                    self.bar.set_message(format!("({} failed) ", self.summary.failures()));
+                }
+                // Tasks are called off only with their whole job.
+                if self.summary.interruption.is_some() {
+                    self.input = None;
+                }
+                return Ok(Some(Print::Finished(result, item)));
+            }
+        }
+        Ok(None)
+    }
+}

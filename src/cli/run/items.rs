@@ -1,0 +1,98 @@
+//! The items of `--each-line` and `--array`, read as they are needed.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+    str::FromStr,
+};
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use crate::model::limits;
+
+pub struct Items(Box<dyn Iterator<Item = anyhow::Result<Bytes>> + Send>);
+
+impl Iterator for Items {
+    type Item = anyhow::Result<Bytes>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next()
+    }
+}
+
+impl Items {
+    pub fn lines(path: &Path, null: bool) -> io::Result<Self> {
+        let source: Box<dyn Read + Send> =
+            if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        // Opened with the first item, since that may have to wait for a pipe.
+        let reader =
+            std::iter::once_with(
+                move || if null { Ok(Box::new(BufReader::new(source)) as _) } else { without_mark(source) },
+            );
+        Ok(Self(Box::new(reader.flat_map(move |reader| {
+            let mut reader = Some(reader.map_err(anyhow::Error::from));
+            std::iter::from_fn(move || match reader.take()? {
+                Ok(mut open) => next_item(&mut open, null).inspect(|_| reader = Some(Ok(open))).transpose(),
+                Err(error) => Some(Err(error)),
+            })
+        }))))
+    }
+}
+
+/// Follows a byte order mark. The decoder waits for three bytes, so it is kept from a short first line in a pipe.
+fn without_mark(source: Box<dyn Read + Send>) -> io::Result<Box<dyn BufRead + Send>> {
+    let mut reader = BufReader::new(source);
+    if reader.fill_buf()?.first().is_none_or(u8::is_ascii) {
+        return Ok(Box::new(reader));
+    }
+    Ok(Box::new(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader))))
+}
+
+fn next_item(reader: &mut impl BufRead, null: bool) -> anyhow::Result<Option<Bytes>> {
+    let (mut item, end) = (Vec::new(), if null { 0 } else { b'\n' });
+    while item.is_empty() {
+        let longest = limits::DETACHED_PAYLOAD_BYTES;
+        if reader.take(longest as u64 + 2).read_until(end, &mut item).context("cannot read the items")? == 0 {
+            return Ok(None);
+        }
+        item.pop_if(|last| *last == end);
+        item.pop_if(|last| *last == b'\r' && !null);
+        ensure!(
+            item.len() <= longest,
+            "an item is longer than {longest} bytes; if items end with NUL bytes, pass --null"
+        );
+    }
+    Ok(Some(item.into()))
+}
+
+/// Ranges of numbers: the first, the last and the step of each.
+#[derive(Clone)]
+pub struct Array(Vec<(u64, u64, usize)>);
+
+impl FromStr for Array {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let range = |text: &str| {
+            let (range, step) = text.trim().split_once(':').unwrap_or((text.trim(), "1"));
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some((first.parse().ok()?, last.parse().ok()?, step.parse().ok()?))
+                .filter(|(first, last, step)| first <= last && *step > 0)
+        };
+        text.split(',')
+            .map(range)
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or_else(|| "write rising ranges, such as 1-100, 0-90:10 or 1,5,7-9".into())
+    }
+}
+
+impl Array {
+    pub fn items(&self) -> Items {
+        let numbers = self.0.clone().into_iter().flat_map(|(first, last, step)| (first..=last).step_by(step));
+        Items(Box::new(numbers.map(|number| Ok(number.to_string().into()))))
+    }
+}

@@ -1,0 +1,157 @@
+//! Prints tasks' output whole and unmixed. It has a thread of its own, so that a stalled reader cannot block Ctrl-C.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, BufWriter, Stdout, Write},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use indicatif::ProgressBar;
+use tokio::sync::mpsc::Receiver;
+
+use super::spool::{Piece, Spool};
+use crate::{
+    cli::output::write_json,
+    model::{Channel, OutputChunk, TaskResult},
+    wire::stored_result,
+};
+
+/// A rank's output without a line break is printed anyway once it is this long.
+const LONGEST_LINE: usize = 64 << 10;
+
+pub enum Print {
+    Output(OutputChunk),
+    /// With its item.
+    Finished(TaskResult, Bytes),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// As it comes, for a single task.
+    Live,
+    /// As it comes, in whole lines, for a gang.
+    Lines,
+    /// Each task's when it has finished.
+    Whole,
+    /// The same, in the order of the items.
+    Ordered,
+}
+
+pub struct Printer {
+    mode: Mode,
+    json: bool,
+    stdout: BufWriter<Stdout>,
+    spool: Spool,
+    /// Each task's output so far, with the run that wrote each piece.
+    held: BTreeMap<u64, Vec<(u64, Channel, Piece)>>,
+    /// Finished tasks that wait for earlier ones.
+    finished: BTreeMap<u64, (TaskResult, Bytes)>,
+    next: u64,
+    partial_lines: BTreeMap<(u64, bool), Vec<u8>>,
+}
+
+impl Printer {
+    pub fn new(mode: Mode, json: bool) -> Self {
+        let (spool, held, finished, partial_lines) = Default::default();
+        Self { mode, json, stdout: BufWriter::new(io::stdout()), spool, held, finished, next: 0, partial_lines }
+    }
+
+    pub fn run(mut self, mut prints: Receiver<Print>, bar: &ProgressBar) -> io::Result<()> {
+        let mut batch = Vec::new();
+        while prints.blocking_recv_many(&mut batch, 64) > 0 {
+            let has_output = |print: &Print| !matches!(print, Print::Finished(result, _) if result.detail.as_ref().is_none_or(|detail| detail.stdout.is_empty() && detail.stderr.is_empty()));
+            let is_visible = self.json || !self.held.is_empty() || batch.iter().any(has_output);
+            let mut print =
+                || batch.drain(..).try_for_each(|print| self.take(print)).and_then(|()| self.stdout.flush());
+            if is_visible { bar.suspend(print)? } else { print()? }
+        }
+        // After an interruption, what did finish is still printed.
+        std::mem::take(&mut self.finished)
+            .into_values()
+            .try_for_each(|(result, item)| self.print_task(result, item))?;
+        self.stdout.flush()
+    }
+
+    fn take(&mut self, print: Print) -> io::Result<()> {
+        let (mut result, item) = match print {
+            Print::Output(chunk) => return self.take_output(chunk),
+            Print::Finished(result, item) => (result, item),
+        };
+        if let Some(detail) = result
+            .detail
+            .as_mut()
+            .filter(|detail| !(detail.stdout.is_empty() && detail.stderr.is_empty()))
+            .map(Arc::make_mut)
+        {
+            for (channel, data) in [(Channel::Stdout, &mut detail.stdout), (Channel::Stderr, &mut detail.stderr)] {
+                self.take_output(OutputChunk {
+                    index: result.index,
+                    run: detail.run,
+                    channel,
+                    data: std::mem::take(data),
+                })?;
+            }
+        }
+        if self.mode != Mode::Ordered {
+            return self.print_task(result, item);
+        }
+        self.finished.insert(result.index, (result, item));
+        while let Some((result, item)) = self.finished.remove(&self.next) {
+            self.next += 1;
+            self.print_task(result, item)?;
+        }
+        Ok(())
+    }
+
+    fn take_output(&mut self, OutputChunk { index, run, channel, data }: OutputChunk) -> io::Result<()> {
+        match self.mode {
+            _ if data.is_empty() => Ok(()),
+            Mode::Live => write_to(&mut self.stdout, channel, |writer| writer.write_all(&data)),
+            Mode::Lines => {
+                let partial = self.partial_lines.entry((index, channel == Channel::Stderr)).or_default();
+                partial.extend_from_slice(&data);
+                let line_end = partial.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |at| at + 1);
+                let ready =
+                    partial.drain(..if partial.len() - line_end > LONGEST_LINE { partial.len() } else { line_end });
+                write_to(&mut self.stdout, channel, |writer| writer.write_all(ready.as_slice()))
+            }
+            Mode::Whole | Mode::Ordered => {
+                self.held.entry(index).or_default().push((run, channel, self.spool.hold(data)?));
+                Ok(())
+            }
+        }
+    }
+
+    fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
+        for channel in [Channel::Stdout, Channel::Stderr] {
+            let rest = self.partial_lines.remove(&(result.index, channel == Channel::Stderr));
+            rest.map_or(Ok(()), |rest| write_to(&mut self.stdout, channel, |writer| writer.write_all(&rest)))?;
+        }
+        let (last_run, mut gathered) = (result.detail.as_ref().map(|detail| detail.run), [Vec::new(), Vec::new()]);
+        for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {
+            match channel {
+                _ if Some(run) != last_run => self.spool.release(piece, io::sink())?,
+                _ if self.json => self.spool.release(piece, &mut gathered[usize::from(channel == Channel::Stderr)])?,
+                _ => write_to(&mut self.stdout, channel, |writer| self.spool.release(piece, writer))?,
+            }
+        }
+        if self.json {
+            let [stdout, stderr] = gathered.map(Bytes::from);
+            write_json(
+                &mut self.stdout,
+                &crate::wire::api::TaskResult { stdout, stderr, ..stored_result(item, result) },
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// Keeps the two channels in order where they end up in one place.
+fn write_to(
+    stdout: &mut BufWriter<Stdout>,
+    channel: Channel,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    if channel == Channel::Stderr { stdout.flush().and_then(|()| write(&mut io::stderr())) } else { write(stdout) }
+}

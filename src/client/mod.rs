@@ -1,0 +1,180 @@
+//! The Rust client: unary calls that outlast a restart of the server, and owners.
+
+pub(crate) mod book;
+mod detached;
+mod groups;
+mod health;
+mod owner;
+pub(crate) mod session;
+mod settings;
+
+use std::{sync::Arc, time::Duration};
+
+pub use book::Event;
+pub use health::check_alive;
+pub use owner::{Job, Owner};
+pub use settings::{Caller, Settings, TokenSource, variables};
+use tokio::{sync::Mutex, time::Instant};
+use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
+
+use self::session::Backoff;
+use crate::{
+    model::{Error, ErrorKind, Result},
+    wire::{
+        Token,
+        api::{self, cluster_service_client::ClusterServiceClient},
+        dial::Connection,
+    },
+};
+
+/// How long a call keeps trying to get back to a server that it has reached before.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A single group or job can be larger than gRPC's default of 4 MiB.
+const REPLY_BYTES: usize = 64 << 20;
+
+type Service = InterceptedService<Channel, Token>;
+
+/// A cluster. It connects with its first call, and clones share the connection.
+#[derive(Clone)]
+pub struct Client {
+    settings: Arc<Settings>,
+    link: Arc<Mutex<Option<Arc<Link>>>>,
+}
+
+/// A connection to a server that has proved itself.
+pub(crate) struct Link {
+    pub connection: Connection,
+    pub token: Token,
+}
+
+impl Link {
+    pub fn service(&self) -> Service {
+        InterceptedService::new(self.connection.channel.clone(), self.token.clone())
+    }
+}
+
+/// Counts the time that a call has spent without a server.
+#[derive(Default)]
+struct Outage {
+    since: Option<Instant>,
+    last_error: Option<Instant>,
+    backoff: Backoff,
+}
+
+impl Outage {
+    /// Waits before the next try, or gives the error back if it is final.
+    async fn endure(&mut self, error: Error) -> Result<()> {
+        // A call that ran for a good while before it failed had a server meanwhile.
+        if self.last_error.replace(Instant::now()).is_some_and(|last| last.elapsed() > PATIENCE / 2) {
+            (self.since, self.backoff) = Default::default();
+        }
+        if error.kind != ErrorKind::Unavailable || self.since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            return Err(error);
+        }
+        self.backoff.wait().await;
+        Ok(())
+    }
+}
+
+impl Client {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), link: Arc::default() }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Makes this client an owner, on a connection of its own.
+    pub async fn owner(&self) -> Result<Owner> {
+        Owner::connect(self.clone()).await
+    }
+
+    /// Makes a call, again and again while the server is away. So it must be safe to repeat.
+    async fn call<T, F>(&self, mut call: impl FnMut(Service) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (mut outage, mut failed) = (Outage::default(), None);
+        loop {
+            let link = self.link(failed.take(), &mut outage).await?;
+            match call(link.service()).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) => outage.endure(status.into()).await?,
+            }
+            failed = Some(link);
+        }
+    }
+
+    /// The shared connection, or a new one if there is none or it is the one that `failed`.
+    async fn link(&self, failed: Option<Arc<Link>>, outage: &mut Outage) -> Result<Arc<Link>> {
+        loop {
+            let mut shared = self.link.lock().await;
+            if let Some(link) =
+                shared.as_ref().filter(|link| failed.as_ref().is_none_or(|failed| !Arc::ptr_eq(link, failed)))
+            {
+                return Ok(link.clone());
+            }
+            match self.settings.connect().await {
+                Ok(link) => return Ok(shared.insert(Arc::new(link)).clone()),
+                // With no server ever reached, the address is more likely wrong than the server away.
+                Err(error) if shared.is_none() => return Err(error),
+                Err(error) => {
+                    drop(shared);
+                    outage.endure(error).await?;
+                }
+            }
+        }
+    }
+
+    /// Follows a paged list to its end. `page` returns the items and the next token.
+    async fn all_pages<T, F>(mut page: impl FnMut(String) -> F) -> Result<Vec<T>>
+    where
+        F: Future<Output = Result<(Vec<T>, String)>>,
+    {
+        let (mut all, mut token) = page(String::new()).await?;
+        while !token.is_empty() {
+            let (items, next) = page(token).await?;
+            all.extend(items);
+            token = next;
+        }
+        Ok(all)
+    }
+
+    pub async fn metadata(&self) -> Result<api::GetClusterMetadataResponse> {
+        self.call(async |service| {
+            ClusterServiceClient::new(service).get_cluster_metadata(api::GetClusterMetadataRequest::default()).await
+        })
+        .await
+    }
+
+    pub async fn status(&self) -> Result<api::GetClusterStatusResponse> {
+        self.call(async |service| {
+            ClusterServiceClient::new(service).get_cluster_status(api::GetClusterStatusRequest {}).await
+        })
+        .await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<api::Node>> {
+        Self::all_pages(async |page_token| {
+            let request = api::ListNodesRequest { page_size: 0, page_token };
+            let page =
+                self.call(async |service| ClusterServiceClient::new(service).list_nodes(request.clone()).await).await?;
+            Ok((page.nodes, page.next_page_token))
+        })
+        .await
+    }
+
+    /// Takes a node out of service, by its name or id.
+    pub async fn drain_node(&self, node: &str) -> Result<api::DrainNodeResponse> {
+        self.call(async |service| {
+            ClusterServiceClient::new(service).drain_node(api::DrainNodeRequest { node: node.into() }).await
+        })
+        .await
+    }
+}
+
+/// Makes a call safe to repeat.
+fn new_request_id() -> String {
+    hex::encode(crate::wire::values::random::<16>())
+}

@@ -1,0 +1,88 @@
+//! The client's end of a two-way stream, which owners and agents share.
+
+use std::{sync::Arc, time::Duration};
+
+use http::uri::PathAndQuery;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::timeout};
+use tonic::{Request, client::Grpc};
+use tonic_prost::ProstCodec;
+
+use super::{Link, Settings};
+use crate::{
+    model::{ErrorKind, Result, limits},
+    wire::link::{self, Decode, Frame, Inbox, Pulled},
+};
+
+/// Before its Welcome, a server may be waiting for a commit.
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The state that outlives each stream.
+pub trait Session: Send + Sync + 'static {
+    type Said: Into<<Self::Request as Frame>::Message> + Send;
+    type Heard: Send;
+    type Request: Frame + prost::Message;
+    type Response: Frame<Message: Decode<Self::Heard>> + prost::Message;
+    const PATH: &str;
+
+    /// Notified when `pull` has something urgent.
+    fn wake(&self) -> &Arc<Notify>;
+    fn begin(&self, link: &Link) -> Result<()>;
+    fn pull(&self) -> Vec<Self::Said>;
+    /// Returns false to end the stream.
+    fn hear(&self, messages: Vec<Self::Heard>) -> bool;
+    /// `None` until this stream's Welcome.
+    fn heartbeat(&self) -> Option<Duration>;
+    fn end(&self);
+}
+
+/// Connects, and runs one stream until it breaks or the session ends it. The connection is closed on return.
+pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()> {
+    let link = settings.connect().await?;
+    session.begin(&link)?;
+    // The connection polls the outgoing half, and may do so once more after the next stream has begun.
+    let source = Arc::new(Mutex::new(Some(session.clone())));
+    let frames = link::frames::<S::Request, _>(session.wake().clone(), {
+        let source = source.clone();
+        move || match &*source.lock() {
+            Some(session) => {
+                Pulled { messages: session.pull(), heartbeat: session.heartbeat().or(Some(limits::LONGEST_HEARTBEAT)) }
+            }
+            None => Pulled { messages: Vec::new(), heartbeat: None },
+        }
+    });
+    let silent = |_| ErrorKind::Unavailable.because("the server has gone silent");
+    let exchange = async {
+        let mut grpc = Grpc::new(link.service());
+        grpc.ready().await.map_err(|error| ErrorKind::Unavailable.because(error.to_string()))?;
+        let call = grpc.streaming(
+            Request::new(frames),
+            PathAndQuery::from_static(S::PATH),
+            ProstCodec::<S::Request, S::Response>::new(),
+        );
+        let mut inbox = Inbox::new(timeout(WELCOME_TIMEOUT, call).await.map_err(silent)??.into_inner());
+        loop {
+            let patience = session.heartbeat().map_or(WELCOME_TIMEOUT, |heartbeat| heartbeat * 5 / 2);
+            if !session.hear(timeout(patience, inbox.next()).await.map_err(silent)??) {
+                return Ok(());
+            }
+        }
+    };
+    let outcome = exchange.await;
+    *source.lock() = None;
+    session.wake().notify_waiters();
+    session.end();
+    outcome
+}
+
+/// Quick at first, since a restart takes little, and never so slow that a new server would think the peer lost.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        let longest = Duration::from_millis(400).min(Duration::from_millis(5) * (1 << self.0.min(10)));
+        self.0 += 1;
+        tokio::time::sleep(longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}

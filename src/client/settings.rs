@@ -1,0 +1,185 @@
+//! Where the server is, how to trust it, and where in the cluster the caller runs.
+
+use std::{env, path::PathBuf, str::FromStr, time::Duration};
+
+use itertools::Itertools;
+
+use super::Link;
+use crate::{
+    model::{Address, Error, ErrorKind, GroupId, JobSpec, Parent, Result},
+    wire::{
+        Token,
+        dial::{Connection, Security},
+    },
+};
+
+/// How long one address gets to answer and prove itself, if it is the only one and if there are others to try.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT_AMONG_SEVERAL: Duration = Duration::from_secs(2);
+
+/// The names of the environment variables that clients read, and that agents set for tasks.
+pub mod variables {
+    pub const ADDRESS: &str = "BILLET_ADDRESS";
+    pub const TOKEN: &str = "BILLET_TOKEN";
+    pub const TOKEN_FILE: &str = "BILLET_TOKEN_FILE";
+    pub const TLS_CA: &str = "BILLET_TLS_CA";
+    pub const ALLOW_PLAINTEXT: &str = "BILLET_ALLOW_PLAINTEXT";
+    pub const PARENT: &str = "BILLET_PARENT";
+    pub const GROUP: &str = "BILLET_PLACEMENT_GROUP";
+    pub const INHERIT: &str = "BILLET_INHERIT_PLACEMENT_GROUP";
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum TokenSource {
+    /// The file in which a server on this machine puts the token that it makes.
+    #[default]
+    Local,
+    File(PathBuf),
+    Given(Token),
+}
+
+/// The task that a client runs in, if it runs in one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caller {
+    pub parent: Option<Parent>,
+    pub group: Option<GroupId>,
+    /// Whether its groups and jobs go into `group`.
+    pub inherit: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Tried in turn.
+    pub addresses: Vec<Address>,
+    pub token: TokenSource,
+    pub security: Security,
+    pub caller: Caller,
+}
+
+impl TokenSource {
+    pub fn read(&self) -> Result<Token> {
+        match self {
+            Self::Given(token) => Ok(token.clone()),
+            Self::File(path) => Token::read(path),
+            Self::Local => Token::read(&Token::default_file()?).map_err(|error| {
+                ErrorKind::Unauthenticated
+                    .because(format!("{error}; give the cluster's token with BILLET_TOKEN or --token-file"))
+            }),
+        }
+    }
+
+    /// For a server: makes the file if there is none.
+    pub fn read_or_create(&self) -> Result<Token> {
+        match self {
+            Self::Given(token) => Ok(token.clone()),
+            Self::File(path) => Token::read_or_create(path),
+            Self::Local => Token::read_or_create(&Token::default_file()?),
+        }
+    }
+}
+
+impl Caller {
+    /// Puts a job that names no group into the caller's, if that is to be inherited, and passes the setting on.
+    pub(super) fn place(&self, spec: JobSpec) -> JobSpec {
+        let inherited = self.group.filter(|_| self.inherit);
+        JobSpec {
+            group: spec.group.or(inherited),
+            inherit_placement_group: spec.inherit_placement_group || self.inherit,
+            ..spec
+        }
+    }
+}
+
+/// An empty variable counts as unset.
+fn variable<T: FromStr<Err: ToString>>(name: &str) -> Result<Option<T>> {
+    let value = env::var_os(name).filter(|value| !value.is_empty());
+    let parsed = value.map(|value| {
+        value
+            .to_str()
+            .ok_or("it is not UTF-8".into())
+            .and_then(|text| text.parse().map_err(|error: T::Err| error.to_string()))
+    });
+    parsed.transpose().map_err(|problem: String| Error::invalid(problem).within(name))
+}
+
+fn switch(name: &str) -> Result<bool> {
+    match variable::<String>(name)?.map(|value| value.to_ascii_lowercase()).as_deref() {
+        None | Some("0" | "false" | "no" | "off") => Ok(false),
+        Some("1" | "true" | "yes" | "on") => Ok(true),
+        Some(other) => Err(Error::invalid(format!("{name}: {other:?} is neither true nor false"))),
+    }
+}
+
+impl Settings {
+    /// For one address and a token, outside any task.
+    pub fn new(address: Address, token: Token) -> Self {
+        Self {
+            addresses: vec![address],
+            token: TokenSource::Given(token),
+            security: Security::default(),
+            caller: Caller::default(),
+        }
+    }
+
+    /// Reads the `BILLET_*` variables. With none set, this finds a server on this machine.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_at(Vec::new())
+    }
+
+    /// The same, but `addresses` win over the environment's, if there are any.
+    pub fn from_env_at(mut addresses: Vec<Address>) -> Result<Self> {
+        if addresses.is_empty() {
+            let listed = variable(variables::ADDRESS)?.unwrap_or(Address::DEFAULT.to_owned());
+            addresses = listed
+                .split(',')
+                .map(str::parse)
+                .try_collect()
+                .map_err(|error: Error| error.within(variables::ADDRESS))?;
+        }
+        let given = variable(variables::TOKEN)?.map(TokenSource::Given);
+        Ok(Self {
+            addresses,
+            token: given.or(variable(variables::TOKEN_FILE)?.map(TokenSource::File)).unwrap_or_default(),
+            security: Security {
+                tls_ca: variable(variables::TLS_CA)?,
+                allow_plaintext: switch(variables::ALLOW_PLAINTEXT)?,
+            },
+            caller: Caller {
+                parent: variable(variables::PARENT)?,
+                group: variable(variables::GROUP)?,
+                inherit: switch(variables::INHERIT)?,
+            },
+        })
+    }
+
+    /// Connects to the first address whose server proves itself.
+    pub(crate) async fn connect(&self) -> Result<Link> {
+        self.addresses.iter().try_for_each(|address| self.security.check(address, "--tls-ca or https://"))?;
+        let timeout = if self.addresses.len() > 1 { CONNECT_TIMEOUT_AMONG_SEVERAL } else { CONNECT_TIMEOUT };
+        self.try_each(timeout, |address| async move {
+            let connection = Connection::open(address, &self.security).await?;
+            // Read late and each time, since a server that starts after this process makes the file.
+            let token = self.token.read()?;
+            connection.prove(&token).await?;
+            Ok(Link { connection, token })
+        })
+        .await
+    }
+
+    /// Tries the addresses in turn, each for this long. The error has every address's, and is passing if any is.
+    pub(super) async fn try_each<'a, T, F>(&'a self, timeout: Duration, attempt: impl Fn(&'a Address) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut errors = Vec::new();
+        for address in &self.addresses {
+            let silent = || ErrorKind::Unavailable.because(format!("no answer from {address} within {timeout:.1?}"));
+            match tokio::time::timeout(timeout, attempt(address)).await.unwrap_or_else(|_| Err(silent())) {
+                Ok(value) => return Ok(value),
+                Err(error) => errors.push(error),
+            }
+        }
+        let kind = errors.iter().map(|error| error.kind).find_or_first(|kind| *kind == ErrorKind::Unavailable);
+        Err(kind.map_or(Error::invalid("no address is given"), |kind| kind.because(errors.iter().join("; "))))
+    }
+}

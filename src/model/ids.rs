@@ -1,0 +1,77 @@
+//! Ids: numbers inside, and `kind-hex` in text.
+
+use std::{fmt, num::NonZeroU64, str::FromStr};
+
+use super::Error;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident, $kind:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+
+        impl $name {
+            /// `None` for 0, which stands for no id on the wire.
+            pub fn new(number: u64) -> Option<Self> {
+                NonZeroU64::new(number).map(|number| Self(number.get()))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                write!(f, concat!($kind, "-{:016x}"), self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                parse($kind, text).map(Self)
+            }
+        }
+    };
+}
+
+fn parse(kind: &str, text: &str) -> Result<u64, Error> {
+    text.strip_prefix(kind)
+        .and_then(|rest| rest.strip_prefix('-'))
+        .filter(|digits| digits.len() == 16)
+        .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+        .ok_or_else(|| Error::invalid(format!("{text:?} is not an id of the form {kind}-0123456789abcdef")))
+}
+
+id!(
+    /// Lasts as long as the store.
+    ClusterId, "cluster"
+);
+id!(
+    /// Chosen by the agent, anew each time it starts.
+    NodeId, "node"
+);
+id!(
+    /// An agent's data directory, which outlives its nodes.
+    DirectoryId, "directory"
+);
+id!(
+    /// Chosen by the client.
+    OwnerId, "owner"
+);
+id!(
+    /// Rises with each group, across restarts too.
+    GroupId, "group"
+);
+id!(
+    /// Chosen by the owner, or by the server for a detached job.
+    JobId, "job"
+);
+id!(
+    /// Rises with each lease, across restarts too.
+    LeaseId, "lease"
+);

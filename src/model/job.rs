@@ -1,0 +1,174 @@
+//! Jobs: what to run, with which resources and where.
+
+use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
+
+use bytes::Bytes;
+use itertools::Itertools;
+
+use super::{
+    Amount, ClusterId, Error, GroupId, JobId, LeaseId, NodeId, Resource, Resources, Result, Selector, Strategy,
+};
+
+/// What a job's tasks run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Program {
+    /// An argument list, run with no shell. A task's payload replaces each `{}`.
+    Command {
+        args: Vec<String>,
+        /// Add the payload as the last argument, unless an argument has `{}`.
+        append_item: bool,
+    },
+    /// A function that nodes advertise by this name.
+    Handler(String),
+}
+
+impl Program {
+    pub(crate) const PLACEHOLDER: &str = "{}";
+
+    pub fn handler(&self) -> Option<&str> {
+        match self {
+            Self::Command { .. } => None,
+            Self::Handler(name) => Some(name),
+        }
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Command { args, .. } => write!(f, "{}", args.iter().format(" ")),
+            Self::Handler(name) => write!(f, "handler {name}"),
+        }
+    }
+}
+
+/// Where a job outside any group would like to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hint {
+    Spread,
+    /// On the node of the task that submits it.
+    StayWithCaller,
+}
+
+/// Tasks that get all their leases at once in one group, and stop and are retried together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gang {
+    pub size: u32,
+    /// For the group that is made for the gang when the job names none.
+    pub strategy: Strategy,
+}
+
+/// A job. Its tasks differ only in their payload.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobSpec {
+    pub program: Program,
+    /// Data that all tasks of a handler share. It travels to each node once.
+    pub context: Bytes,
+    /// What each task takes.
+    pub resources: Resources,
+    pub group: Option<GroupId>,
+    /// `None` means any bundle of the group.
+    pub bundle_index: Option<u32>,
+    /// Whether the tasks' own groups and jobs go into this job's group.
+    pub inherit_placement_group: bool,
+    pub selector: Selector,
+    /// Higher goes first.
+    pub priority: i32,
+    /// How often a task that was cut off runs again. 0 means at most once, always.
+    pub retries: u32,
+    /// Spend retries on a task's own failures and time-outs too.
+    pub retry_failed: bool,
+    /// End the other tasks once this many have failed.
+    pub max_failures: Option<u64>,
+    /// How long each attempt may run.
+    pub timeout: Option<Duration>,
+    /// Added to the agent's environment.
+    pub env: BTreeMap<String, String>,
+    /// `None` means the agent's own directory.
+    pub workdir: Option<String>,
+    pub hint: Option<Hint>,
+    pub gang: Option<Gang>,
+    /// Send output to the owner as it is written, and not only in large pieces.
+    pub live_output: bool,
+    /// Refuse the job if its tasks fit no present node.
+    pub fail_if_infeasible: bool,
+}
+
+impl JobSpec {
+    pub const DEFAULT_RETRIES: u32 = 3;
+
+    /// A job whose tasks take one CPU anywhere.
+    pub fn new(program: Program) -> Self {
+        Self {
+            program,
+            context: Bytes::new(),
+            resources: Resources::of(Resource::Cpu, Amount::ONE),
+            group: None,
+            bundle_index: None,
+            inherit_placement_group: false,
+            selector: Selector::default(),
+            priority: 0,
+            retries: Self::DEFAULT_RETRIES,
+            retry_failed: false,
+            max_failures: None,
+            timeout: None,
+            env: BTreeMap::new(),
+            workdir: None,
+            hint: None,
+            gang: None,
+            live_output: false,
+            fail_if_infeasible: false,
+        }
+    }
+
+    /// A job that calls the handler of this name with each payload.
+    pub fn handler(name: impl Into<String>) -> Self {
+        Self::new(Program::Handler(name.into()))
+    }
+
+    /// A job that runs this command, with each payload in place of `{}`.
+    pub fn command(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(Program::Command { args: args.into_iter().map_into().collect(), append_item: false })
+    }
+
+    pub fn is_at_most_once(&self) -> bool {
+        self.retries == 0
+    }
+
+    /// Whether a task may run again after this attempt. The first is attempt 1.
+    pub fn has_retry_after(&self, attempt: u32) -> bool {
+        attempt <= self.retries
+    }
+}
+
+/// A running task, as the parent of what it submits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Parent {
+    pub cluster: ClusterId,
+    pub node: NodeId,
+    pub lease: LeaseId,
+    pub job: JobId,
+    pub index: u64,
+}
+
+impl fmt::Display for Parent {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}/{}/{}/{}", self.cluster, self.node, self.lease, self.job, self.index)
+    }
+}
+
+impl FromStr for Parent {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = || Error::invalid(format!("{text:?} does not name a task"));
+        let (cluster, node, lease, job, index) = text.split('/').collect_tuple().ok_or_else(malformed)?;
+        Ok(Self {
+            cluster: cluster.parse()?,
+            node: node.parse()?,
+            lease: lease.parse()?,
+            job: job.parse()?,
+            index: index.parse().map_err(|_| malformed())?,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Every limit that users can meet, each with its reason.
+
+use std::time::Duration;
+
+use super::{Error, Result};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Names, namespaces, request ids and resource names. A DNS name fits.
+pub const NAME_BYTES: usize = 253;
+/// Selectors are matched against many nodes.
+pub const SELECTOR_BYTES: usize = 4 * KIB;
+/// Kinds of resource in one bundle, job or node, and labels or handlers on one node.
+pub const MAP_ENTRIES: usize = 128;
+pub const GPUS_PER_NODE: usize = 1024;
+pub const BUNDLES_PER_GROUP: usize = 10_000;
+/// Kinds of resource in one group. Placement costs memory in proportion.
+pub const RESOURCES_PER_GROUP: usize = 128;
+/// A group's bundles or a detached job's spec, encoded. Each is one record, and etcd takes 1.5 MiB at once.
+pub const STORED_SPEC_BYTES: usize = MIB;
+/// A command's arguments and environment together. Linux starts little more.
+pub const COMMAND_BYTES: usize = MIB;
+/// Live groups, all of which stay in memory.
+pub const GROUPS: usize = 1_000_000;
+/// Removed groups that can still be looked up, and replayed requests.
+pub const REMOVED_GROUPS: usize = 10_000;
+/// An owned task's payload or value, or an owned job's context.
+pub const PAYLOAD_BYTES: usize = 256 * MIB;
+/// A detached task's payload, which must fit one record.
+pub const DETACHED_PAYLOAD_BYTES: usize = 512 * KIB;
+/// Tasks in one detached job, which with their results must fit the store's budget.
+pub const DETACHED_TASKS: usize = 5_000_000;
+/// One `Submit` call.
+pub const SUBMISSION_BYTES: usize = 256 * MIB;
+/// What detached jobs may store together: well below etcd's quota of 2 GiB, and all of it is also in memory.
+pub const STORED_BYTES: usize = 1024 * MIB;
+/// A detached task's value and output go to the store up to this size, and otherwise stay on the node.
+pub const STORED_OUTPUT_BYTES: usize = 4 * KIB;
+/// How long a finished detached job is kept if its results were never read to the end.
+pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
+/// How long it is kept after they were, unless the store needs the room.
+pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const JOBS_PER_OWNER: usize = 1_000_000;
+/// A frame on a stream. Anything larger is cut up, so that it delays no cancel or heartbeat.
+pub const FRAME_BYTES: usize = MIB;
+/// Batches, pages and pieces of output are closed at this size, well within a frame.
+pub const BATCH_BYTES: usize = 256 * KIB;
+/// What a task weighs beside its payload, for credit.
+pub const TASK_OVERHEAD_BYTES: usize = 64;
+/// The unfinished tasks that the server holds for one owner, and for all of them.
+pub const OWNER_CREDIT_BYTES: usize = 256 * MIB;
+pub const ALL_OWNERS_CREDIT_BYTES: usize = 2048 * MIB;
+/// The unacknowledged reports that one node may have for one owner: at first, at most, and for all nodes together.
+pub const LEAST_REPORT_CREDIT_BYTES: usize = 64 * KIB;
+pub const MOST_REPORT_CREDIT_BYTES: usize = 4 * MIB;
+pub const ALL_NODES_REPORT_CREDIT_BYTES: usize = 32 * MIB;
+/// A pipeline takes no further task once its payloads are this large.
+pub const PIPELINE_BYTES: usize = 4 * MIB;
+/// Tasks that take no CPU would otherwise all start at once.
+pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
+/// Both ends of a stream send a frame at least this often.
+pub const LONGEST_HEARTBEAT: Duration = Duration::from_millis(2500);
+/// Between TERM and KILL.
+pub const STOP_GRACE: Duration = Duration::from_secs(2);
+/// Time-outs and waits. Keeps sums of times far from overflowing.
+pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// The limits that `GetClusterMetadata` reports.
+pub const PUBLISHED: [(&str, usize); 10] = [
+    ("name_bytes", NAME_BYTES),
+    ("bundles_per_group", BUNDLES_PER_GROUP),
+    ("groups", GROUPS),
+    ("stored_spec_bytes", STORED_SPEC_BYTES),
+    ("command_bytes", COMMAND_BYTES),
+    ("payload_bytes", PAYLOAD_BYTES),
+    ("detached_payload_bytes", DETACHED_PAYLOAD_BYTES),
+    ("submission_bytes", SUBMISSION_BYTES),
+    ("stored_bytes", STORED_BYTES),
+    ("frame_bytes", FRAME_BYTES),
+];
+
+/// Refuses `count` of `what` if that is past `limit`.
+pub fn check(what: &str, count: usize, limit: usize) -> Result<()> {
+    if count > limit {
+        return Err(Error::invalid(format!("too many {what}: {count}, and the limit is {limit}")));
+    }
+    Ok(())
+}
+
+/// Refuses a name that is too long, or that would garble a log or a table.
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    check(&format!("bytes in the {what}"), name.len(), NAME_BYTES)?;
+    if name.contains(char::is_control) {
+        return Err(Error::invalid(format!("the {what} {name:?} has a control character")));
+    }
+    Ok(())
+}

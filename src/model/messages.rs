@@ -1,0 +1,242 @@
+//! What the server says to agents and owners on their streams, and they to it. `proto/` documents each message.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+
+use super::{
+    Channel, ClusterId, Devices, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutputChunk, OwnerId,
+    Parent, Task, TaskResult, WaitingReason, limits,
+};
+
+/// What a peer remembers of the last server that welcomed it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Membership {
+    pub cluster: ClusterId,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Welcome {
+    pub membership: Membership,
+    pub heartbeat: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeHello {
+    pub node: NodeId,
+    pub membership: Option<Membership>,
+    pub spec: Arc<NodeSpec>,
+}
+
+#[derive(Clone, Debug)]
+pub struct OwnerHello {
+    pub owner: OwnerId,
+    pub membership: Option<Membership>,
+    pub parent: Option<Parent>,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobDefinition {
+    pub job: JobId,
+    pub owner: Option<OwnerId>,
+    pub spec: Arc<JobSpec>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub lease: LeaseId,
+    pub bundle_index: Option<u32>,
+    pub devices: Devices,
+    pub lender: Option<LeaseId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rank {
+    pub local_rank: u32,
+    pub local_world_size: u32,
+    pub group_rank: u32,
+    pub master_address: String,
+    pub master_port: u32,
+    pub devices: Devices,
+}
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub job: JobId,
+    /// `None` if the server itself ended the tasks.
+    pub node: Option<NodeId>,
+    pub sequence: u64,
+    pub acknowledge_now: bool,
+    pub body: ReportBody,
+}
+
+#[derive(Clone, Debug)]
+pub enum ReportBody {
+    /// Shared, since each hop keeps a report until it is acknowledged.
+    Results(Arc<Vec<TaskResult>>),
+    Output(OutputChunk),
+}
+
+impl ReportBody {
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Results(results) => results.iter().map(TaskResult::weight).sum(),
+            Self::Output(chunk) => chunk.data.len() + limits::TASK_OVERHEAD_BYTES,
+        }
+    }
+
+    pub fn results(&self) -> &[TaskResult] {
+        match self {
+            Self::Results(results) => results,
+            Self::Output(_) => &[],
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cause {
+    /// Through no fault of the tasks, such as a drain.
+    Blameless,
+    Recalled,
+    Retry,
+    CannotStart(Failure),
+}
+
+#[derive(Clone, Debug)]
+pub struct HeldPipeline {
+    pub grant: Grant,
+    pub tasks: Vec<(JobId, Task)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum FromNode {
+    Hello(NodeHello),
+    Knows(JobDefinition),
+    Holdings { pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId> },
+    Reported { owner: Option<OwnerId>, lease: LeaseId, report: Report, busy: Duration },
+    GaveBack { lease: LeaseId, job: JobId, indexes: Vec<u64>, cause: Cause },
+    Blocked(LeaseId),
+    RankEnded { lease: LeaseId, failure: Option<Failure> },
+    Port { lease: LeaseId, port: u32 },
+    Data { read: u64, data: Result<Bytes, String> },
+    Draining,
+    Goodbye,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Final,
+    Retry { charged: bool },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OutputRange {
+    pub job: JobId,
+    pub run: u64,
+    pub channel: Channel,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum ToNode {
+    Welcome(Welcome),
+    Define(JobDefinition),
+    ForgetJob(JobId),
+    Grant(Grant),
+    Run {
+        lease: LeaseId,
+        job: JobId,
+        tasks: Vec<Task>,
+        recall_after: Option<Duration>,
+        rank: Option<Box<Rank>>,
+    },
+    /// No indexes means all of the job's tasks.
+    Stop {
+        job: JobId,
+        indexes: Vec<u64>,
+        failure: Failure,
+    },
+    Return(LeaseId),
+    Acknowledge {
+        owner: Option<OwnerId>,
+        sequence: u64,
+        credit: usize,
+        keep_output: bool,
+    },
+    FindPort(LeaseId),
+    Verdict(LeaseId, Verdict),
+    Read {
+        read: u64,
+        range: OutputRange,
+    },
+    DeleteOutput(JobId),
+    Drain,
+    Dismissed(String),
+}
+
+#[derive(Clone, Debug)]
+pub enum FromOwner {
+    Hello(OwnerHello),
+    /// A spec that did not pass validation costs that job, and not the stream.
+    Open {
+        job: JobId,
+        spec: Result<Arc<JobSpec>, Error>,
+        failures: u64,
+    },
+    Submit {
+        job: JobId,
+        tasks: Vec<Task>,
+    },
+    /// No indexes means the whole job.
+    Cancel {
+        job: JobId,
+        indexes: Vec<u64>,
+    },
+    Close(JobId),
+    Resumed,
+    Acknowledge(u64),
+    Goodbye,
+}
+
+#[derive(Clone, Debug)]
+pub enum ToOwner {
+    Welcome(Welcome),
+    Report(Report),
+    Credit(usize),
+    Waiting(JobId, WaitingReason),
+    NodeAvoided(JobId, String),
+    Dismissed(String),
+}
+
+/// How soon a message must leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// With the next frame that is sent anyway, at the latest a heartbeat.
+    Later,
+    Now,
+}
+
+/// Takes a batch off the front of a queue: one task, and more up to `count` while they fit in `bytes`.
+pub fn take_batch(queue: &mut VecDeque<Task>, count: usize, bytes: usize) -> Vec<Task> {
+    let mut weight = 0;
+    let fitting = queue.iter().take(count).take_while(|task| {
+        weight += task.weight();
+        weight <= bytes.min(limits::BATCH_BYTES)
+    });
+    queue.drain(..fitting.count().max(1).min(queue.len())).collect()
+}
+
+/// Cuts `items` into batches of about [`limits::BATCH_BYTES`]. A larger item travels alone.
+pub fn batches<T>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
+    let mut items = items.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let most = limits::BATCH_BYTES / limits::TASK_OVERHEAD_BYTES;
+        let (mut batch, mut bytes) = (Vec::with_capacity(items.size_hint().0.min(most)), 0);
+        while let Some(item) = items.next_if(|item| bytes == 0 || bytes + weight(item) <= limits::BATCH_BYTES) {
+            bytes += weight(&item);
+            batch.push(item);
+        }
+        (!batch.is_empty()).then_some(batch)
+    })
+}

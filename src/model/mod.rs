@@ -1,0 +1,36 @@
+//! The words that every other module speaks: ids, amounts, specs, states, messages, limits and errors.
+
+mod address;
+mod error;
+mod group;
+mod ids;
+mod job;
+pub mod limits;
+pub mod messages;
+mod node;
+mod reason;
+pub mod records;
+mod resources;
+mod selector;
+mod task;
+pub mod views;
+
+pub use address::Address;
+pub use error::{Error, ErrorKind, Result, shorten};
+pub use group::{Bundle, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Reservation, Strategy};
+pub use ids::{ClusterId, DirectoryId, GroupId, JobId, LeaseId, NodeId, OwnerId};
+pub use job::{Gang, Hint, JobSpec, Parent, Program};
+pub use node::NodeSpec;
+pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
+pub use resources::{Amount, Devices, Resource, Resources};
+pub use selector::{Labels, Selector, check_label};
+pub use task::{Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
+
+/// This release.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Changes only when the protocol breaks, so that releases can be mixed during an upgrade.
+pub const PROTOCOL_REVISION: u32 = 1;
+
+/// A moment, as the time since the Unix epoch. It never runs backwards within a process.
+pub type Time = std::time::Duration;

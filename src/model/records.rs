@@ -1,0 +1,117 @@
+//! What the server stores, and finds again after a crash.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    ClusterId, Failure, GroupId, GroupSpec, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Reservation, TaskResult,
+    Time,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GroupRecord {
+    pub id: GroupId,
+    /// With any bundles that were added later.
+    pub spec: GroupSpec,
+    /// How many bundles it was created with.
+    pub original_bundles: usize,
+    /// For each bundle that has been placed before, where it is. `None` if its node was lost.
+    pub reservations: Vec<Option<Reservation>>,
+    pub owner: Option<OwnerId>,
+    /// The gang that it was made for, and ends with.
+    pub gang: Option<JobId>,
+    pub request_id: Option<String>,
+    /// The request ids of the latest additions.
+    pub additions: Vec<String>,
+    pub removed: bool,
+}
+
+/// A detached job. Its payloads are stored first, and count only once this is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobRecord {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    pub tasks: u64,
+    pub request_id: Option<String>,
+    pub submitted: Time,
+    /// Why its unfinished tasks are being ended, if they are.
+    pub stopped: Option<Failure>,
+    pub finished: Option<Time>,
+    /// When its results were first read to the end.
+    pub read: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    Cluster {
+        id: ClusterId,
+        epoch: u64,
+    },
+    Node(NodeId, Arc<NodeSpec>),
+    Owner(OwnerId, Option<Parent>),
+    Group(Arc<GroupRecord>),
+    Job(JobRecord),
+    Payloads {
+        job: JobId,
+        first_index: u64,
+        payloads: Arc<Vec<Bytes>>,
+    },
+    /// `cursor` counts the job's results before these.
+    Results {
+        job: JobId,
+        cursor: u64,
+        results: Arc<Vec<TaskResult>>,
+    },
+    /// A task that runs at most once was sent to this node.
+    Dispatch {
+        job: JobId,
+        index: u64,
+        node: NodeId,
+        owner: Option<OwnerId>,
+    },
+}
+
+/// Records are loaded in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Key {
+    Cluster,
+    Node(NodeId),
+    Owner(OwnerId),
+    Group(GroupId),
+    Job(JobId),
+    Payloads(JobId, u64),
+    Results(JobId, u64),
+    Dispatch(JobId, u64),
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Cluster { .. } => Key::Cluster,
+            Self::Node(id, _) => Key::Node(*id),
+            Self::Owner(id, _) => Key::Owner(*id),
+            Self::Group(group) => Key::Group(group.id),
+            Self::Job(job) => Key::Job(job.id),
+            Self::Payloads { job, first_index, .. } => Key::Payloads(*job, *first_index),
+            Self::Results { job, cursor, .. } => Key::Results(*job, *cursor),
+            Self::Dispatch { job, index, .. } => Key::Dispatch(*job, *index),
+        }
+    }
+}
+
+/// One change to the store. A crash may keep any prefix of a commit's writes, so each prefix must make sense.
+#[derive(Clone, Debug)]
+pub enum Write {
+    Put(Record),
+    Delete(Key),
+}
+
+impl Write {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Put(record) => record.key(),
+            Self::Delete(key) => *key,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Tasks, their output and their final states.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{DirectoryId, JobSpec, limits};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    pub index: u64,
+    /// 1, plus the retries that it has been charged.
+    pub attempt: u32,
+    pub payload: Bytes,
+}
+
+impl Task {
+    pub fn new(index: u64, payload: Bytes) -> Self {
+        Self { index, attempt: 1, payload }
+    }
+
+    /// What it counts for in batches and against credit.
+    pub fn weight(&self) -> usize {
+        self.payload.len() + limits::TASK_OVERHEAD_BYTES
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// The task's own failure: an exit status other than 0, or a handler's error.
+    Failed,
+    /// A signal ended the command, or the handler panicked.
+    Crashed,
+    TimedOut,
+    Cancelled,
+    GroupRemoved,
+    NodeLost,
+    /// No node could start it.
+    CannotStart,
+    /// The server refused the job.
+    Refused,
+}
+
+impl FailureKind {
+    /// A failure of this kind, with no exit code.
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { kind: self, message: message.into(), exit_code: None }
+    }
+
+    /// Whether the task was called off, and so has not had its chance.
+    pub fn is_interruption(self) -> bool {
+        matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused)
+    }
+
+    /// Whether a job spends a retry on this.
+    pub fn is_retried_by(self, spec: &JobSpec) -> bool {
+        match self {
+            Self::Crashed | Self::NodeLost => true,
+            Self::Failed | Self::TimedOut => spec.retry_failed,
+            Self::Cancelled | Self::GroupRemoved | Self::CannotStart | Self::Refused => false,
+        }
+    }
+}
+
+/// Why a task did not succeed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+    /// As a shell would give it: the exit status, or 128 plus the signal.
+    pub exit_code: Option<i32>,
+}
+
+impl Failure {
+    pub fn cancelled() -> Self {
+        FailureKind::Cancelled.because("cancelled")
+    }
+
+    pub fn group_removed() -> Self {
+        FailureKind::GroupRemoved.because("group removed")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    Stdout,
+    Stderr,
+    /// What a handler returned.
+    Value,
+}
+
+/// A piece of a running task's output.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OutputChunk {
+    pub index: u64,
+    /// Tells attempts apart. The task's result names the run that counts.
+    pub run: u64,
+    pub channel: Channel,
+    pub data: Bytes,
+}
+
+/// A task's final state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TaskResult {
+    pub index: u64,
+    /// What a handler returned.
+    pub value: Bytes,
+    /// `None` for a handler's plain success, which keeps the common result small.
+    pub detail: Option<Arc<Detail>>,
+}
+
+/// All that there is to a result beside its value.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Detail {
+    pub failure: Option<Failure>,
+    /// The ends of the output. What came before was sent as chunks of `run`.
+    pub stdout: Bytes,
+    pub stderr: Bytes,
+    pub run: u64,
+    pub attempt: u32,
+    /// Empty if the task ended on no node.
+    pub node_name: String,
+    /// For a detached task with long output: the data directory that keeps all of it.
+    pub kept_in: Option<DirectoryId>,
+}
+
+impl TaskResult {
+    /// `None` if the task succeeded.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.detail.as_ref()?.failure.as_ref()
+    }
+
+    /// Results for tasks that end together, without having run to their end.
+    pub fn all_failed(indexes: impl IntoIterator<Item = u64>, failure: Failure) -> impl Iterator<Item = Self> {
+        let detail = Arc::new(Detail { failure: Some(failure), ..Detail::default() });
+        indexes.into_iter().map(move |index| Self { index, value: Bytes::new(), detail: Some(detail.clone()) })
+    }
+
+    /// What it counts for in batches and against credit.
+    pub fn weight(&self) -> usize {
+        let detail = self.detail.as_ref().map_or(0, |detail| {
+            let failure = detail.failure.as_ref().map_or(0, |failure| failure.message.len());
+            detail.stdout.len() + detail.stderr.len() + detail.node_name.len() + failure + limits::TASK_OVERHEAD_BYTES
+        });
+        self.value.len() + detail + limits::TASK_OVERHEAD_BYTES
+    }
+}

@@ -1,0 +1,119 @@
+//! Running detached jobs, for which the store takes the owner's part.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use itertools::Itertools;
+
+use super::{Commit, Scheduler};
+use crate::model::{
+    DirectoryId, ErrorKind, Failure, JobId, JobSpec, Result,
+    messages::{Report, ToNode, Urgency},
+    records::JobRecord,
+    views::{ItemFilter, JobView, Page, ResultsPage},
+};
+
+impl Scheduler {
+    pub fn submit(&mut self, spec: Arc<JobSpec>, payloads: Vec<Bytes>, request_id: Option<String>) -> Result<JobView> {
+        if let Some(first) = request_id.as_ref().and_then(|request| self.archive.submitted_by(request)) {
+            return self.job(first);
+        }
+        let (id, tasks) = (JobId(self.next_id()), payloads.len() as u64);
+        let mut record =
+            JobRecord { id, spec, tasks, request_id, submitted: self.now, stopped: None, finished: None, read: None };
+        let dropped = self.archive.room_for(&record, &payloads)?;
+        record.spec = self.admit(id, None, record.spec, false)?;
+        dropped.into_iter().for_each(|job| self.delete_job(job));
+        let stored_in = self.archive.add(record, payloads, &mut self.effects);
+        self.start_detached(id, stored_in, false);
+        self.job(id)
+    }
+
+    fn start_detached(&mut self, id: JobId, stored_in: Commit, is_unsettled: bool) {
+        let stored = &self.archive.jobs[&id];
+        let (record, tasks, ended, failures) =
+            (stored.record.clone(), stored.unfinished(), stored.ended, stored.failures);
+        let job = self.insert_job(id, None, record.spec, is_unsettled);
+        (job.stored_in, job.submitted, job.stopped) =
+            (stored_in, record.submitted, record.stopped.or(job.stopped.take()));
+        (job.tasks, job.succeeded, job.failed) = (ended, ended - failures, failures);
+        self.submit_tasks(id, tasks);
+    }
+
+    pub(super) fn resume_detached_jobs(&mut self) {
+        let unfinished = self.archive.jobs.values().filter(|job| job.record.finished.is_none());
+        for id in unfinished.map(|job| job.record.id).collect_vec() {
+            // A crash may have come between its last result and the note that it has finished.
+            if !self.archive.add_results(id, &[], self.now, &mut self.effects) {
+                self.start_detached(id, 0, true);
+                self.stop_if_failing(id);
+                self.settle_if_possible(id);
+            }
+        }
+    }
+
+    pub(super) fn store_results(&mut self, report: Report) {
+        let is_finished = self.archive.add_results(report.job, report.body.results(), self.now, &mut self.effects);
+        self.dispatches.forget_finished(&report, &mut self.effects);
+        if let Some(node) = report.node {
+            self.archive.unacknowledged.push_back((self.effects.latest_commit(), node, report.sequence));
+            self.acknowledge_stored_reports(self.effects.durable_commit());
+        }
+        if let Some(job) = self.jobs.get_mut(&report.job).filter(|job| is_finished && job.owner.is_none()) {
+            job.stopped.get_or_insert_with(Failure::cancelled);
+            self.close_job(report.job);
+        }
+    }
+
+    pub(super) fn acknowledge_stored_reports(&mut self, durable: Commit) {
+        let mut latest = std::collections::BTreeMap::new();
+        while let Some((_, node, sequence)) =
+            self.archive.unacknowledged.pop_front_if(|(commit, ..)| *commit <= durable)
+        {
+            latest.entry(node).and_modify(|latest: &mut u64| *latest = sequence.max(*latest)).or_insert(sequence);
+        }
+        latest.into_iter().for_each(|(node, sequence)| self.acknowledge(node, None, sequence, Urgency::Now));
+    }
+
+    pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {
+        self.stop_job(id, Failure::cancelled());
+        self.job(id)
+    }
+
+    pub fn results(&self, id: JobId, cursor: u64) -> Result<ResultsPage> {
+        Ok(self.archive.get(id)?.results_from(cursor))
+    }
+
+    /// Notes that someone has had the last of a finished job's results, so that it need not be kept as long.
+    pub fn mark_read(&mut self, id: JobId) {
+        let now = self.now;
+        self.archive
+            .update(id, &mut self.effects, |record| record.read = record.read.or(record.finished.and(Some(now))));
+    }
+
+    pub fn items(&self, id: JobId, first: u64, filter: ItemFilter) -> Result<Page<(u64, Bytes)>> {
+        Ok(self.archive.get(id)?.items_from(first, filter))
+    }
+
+    /// The data directory that keeps a task's output, the run that wrote it, and the name of its node.
+    pub fn keeper(&self, id: JobId, index: u64) -> Result<(DirectoryId, u64, String)> {
+        let detail = self.archive.get(id)?.kept_result(index).and_then(|result| result.detail.as_ref());
+        let keeper = detail.and_then(|detail| Some((detail.kept_in?, detail.run, detail.node_name.clone())));
+        keeper.ok_or_else(|| ErrorKind::NotFound.because(format!("no node keeps output for task {index} of {id}")))
+    }
+
+    pub(super) fn expire_jobs(&mut self) {
+        while let Some(id) = self.archive.next_expired(self.now) {
+            self.delete_job(id);
+        }
+    }
+
+    /// A keeper that is away is told when it reports.
+    fn delete_job(&mut self, id: JobId) {
+        let keepers = self.archive.remove(id, &mut self.effects).into_iter().flat_map(|job| job.keepers);
+        for node in keepers.filter_map(|directory| self.directories.get(&directory)) {
+            self.effects.nodes.hold(*node, self.effects.latest_commit());
+            self.effects.nodes.post(*node, ToNode::DeleteOutput(id), Urgency::Later);
+        }
+    }
+}

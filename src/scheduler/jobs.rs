@@ -1,0 +1,263 @@
+//! The life of jobs: admission, stopping and forgetting.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rustc_hash::FxHashSet;
+
+use super::{
+    Commit, Scheduler,
+    groups::removed_error,
+    leases::{KeyId, SchedulingKey},
+    pool::Subject,
+    recovery::Unsettled,
+    suspects::Suspects,
+};
+use crate::model::{
+    Amount, Bundle, ErrorKind, Failure, FailureKind, GroupRequest, GroupSpec, JobId, JobSpec, LeaseId, NodeId, OwnerId,
+    Resource, Resources, Result, Time,
+    messages::{ToNode, Urgency},
+    records::GroupRecord,
+};
+
+pub struct Job {
+    pub spec: Arc<JobSpec>,
+    pub owner: Option<OwnerId>,
+    pub key: Arc<SchedulingKey>,
+    /// The key's entry, when it last had one.
+    pub entry: KeyId,
+    pub submitted: Time,
+    /// No task of it starts before this commit is durable.
+    pub stored_in: Commit,
+    pub next_index: u64,
+    pub tasks: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    /// How many of its tasks each lease has in flight.
+    pub in_flight: BTreeMap<LeaseId, usize>,
+    /// Tasks that were cancelled while they were, or might have been, on a node.
+    pub cancelled: FxHashSet<u64>,
+    /// The final state of every task that has not got one.
+    pub stopped: Option<Failure>,
+    /// Nobody wants its results. It is forgotten once no task of it is in flight.
+    pub is_closed: bool,
+    pub unsettled: Option<Box<Unsettled>>,
+    pub defined_on: BTreeSet<NodeId>,
+    pub suspects: Suspects,
+    /// The waiting reason that its owner was last told.
+    pub told: Option<String>,
+}
+
+impl Scheduler {
+    pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, failures: u64) {
+        match self.jobs.get_mut(&id) {
+            Some(job) if job.owner == Some(owner) => return job.failed = job.failed.max(failures),
+            None if !self.archive.contains(id) => {}
+            _ => return self.end_owner(owner, "it opened a job with the id of another"),
+        }
+        let is_recovering = self.owners[&owner].is_recovering;
+        let admitted = spec.and_then(|spec| self.admit(id, Some(owner), spec, is_recovering));
+        let admitted = admitted.map_err(|error| match error.kind {
+            ErrorKind::GroupRemoved => Failure::group_removed(),
+            _ => FailureKind::Refused.because(error.message),
+        });
+        // A refused job is kept, so that each of its tasks gets the refusal as its result.
+        let spec = admitted.clone().unwrap_or_else(|_| Arc::new(JobSpec::handler("")));
+        let job = self.insert_job(id, Some(owner), spec, is_recovering);
+        job.failed = failures;
+        job.stopped = job.stopped.take().or(admitted.err());
+        self.stop_if_failing(id);
+    }
+
+    /// Checks that the job can run, and makes a gang's group. Returns the spec with that group in it.
+    pub(super) fn admit(
+        &mut self,
+        id: JobId,
+        owner: Option<OwnerId>,
+        mut spec: Arc<JobSpec>,
+        is_resumed: bool,
+    ) -> Result<Arc<JobSpec>> {
+        if let (Some(gang), None) = (spec.gang, spec.group) {
+            let bundle = Bundle { resources: spec.resources.trimmed(), selector: spec.selector.clone() };
+            let bundles = vec![bundle; gang.size as usize];
+            let request = GroupRequest {
+                spec: GroupSpec { strategy: gang.strategy, bundles, priority: spec.priority, ..GroupSpec::default() },
+                current: self.ancestors(owner).find_map(|(_, lease)| lease.pool),
+                inherit: false,
+                owner,
+                request_id: Some(id.to_string()),
+                fail_if_infeasible: spec.fail_if_infeasible,
+            };
+            let group =
+                self.groups.created_by(&id.to_string()).map_or_else(|| self.create_group(request, Some(id)), Ok)?;
+            Arc::make_mut(&mut spec).group = Some(group);
+        }
+        match spec.group {
+            Some(group) => {
+                let record = self.groups.get(&group.into())?;
+                if record.removed { Err(removed_error(group)) } else { self.check_fits_group(&spec, owner, record) }
+            }
+            None if spec.fail_if_infeasible && !is_resumed => {
+                let demand = self.demand_for(&SchedulingKey::new(id, &spec, owner));
+                let refusal = self.pools.cluster().refusal(&demand, Subject::TaskOnNode, &[]);
+                refusal.map_or(Ok(()), |reason| Err(ErrorKind::Infeasible.because(format!("the job {reason}"))))
+            }
+            None => Ok(()),
+        }?;
+        Ok(spec)
+    }
+
+    fn check_fits_group(&self, spec: &JobSpec, owner: Option<OwnerId>, record: &GroupRecord) -> Result<()> {
+        let (bundles, need) = (&record.spec.bundles, &spec.resources);
+        let usable = match spec.bundle_index.map(|index| index as usize) {
+            Some(index) if index >= bundles.len() => Err(ErrorKind::Infeasible
+                .because(format!("there is no bundle {index}: the group's last is {}", bundles.len() - 1)))?,
+            Some(index) => index..index + 1,
+            None => 0..bundles.len(),
+        };
+        let ranks = spec.gang.map_or(1, |gang| gang.size as usize);
+        // Single tasks can borrow their ancestors' CPU, and gangs cannot.
+        let ancestors: Vec<_> =
+            self.ancestors(owner).filter(|(_, lease)| spec.gang.is_some() && lease.pool == Some(record.id)).collect();
+        let room = usable.clone().map(|index| {
+            let mut left = bundles[index].resources.clone();
+            let here = ancestors.iter().filter(|(_, lease)| lease.slot as usize == index);
+            here.for_each(|(_, lease)| left.add(&lease.share.resources, -1));
+            copies_in(&left, need).min(ranks)
+        });
+        let room: usize = room.sum();
+        let problem = match spec.bundle_index {
+            _ if room >= ranks => return Ok(()),
+            _ if spec.gang.is_some() && !ancestors.is_empty() => format!(
+                "beside the tasks that it descends from, the group has room for {room} of the gang's {ranks} ranks of {need}; \
+                 a task that only coordinates can ask for CPU=0"
+            ),
+            _ if spec.gang.is_some() => format!("the group has room for {room} of the gang's {ranks} ranks of {need}"),
+            Some(index) => {
+                format!("a task needs {need}, and bundle {index} has only {}", bundles[usable.start].resources)
+            }
+            None => format!(
+                "a task needs {need}, and no bundle of the group has that (bundle 0 has {})",
+                bundles[0].resources
+            ),
+        };
+        let lacks_cpu =
+            need.has(&Resource::Cpu) && !bundles[usable].iter().any(|bundle| bundle.resources.has(&Resource::Cpu));
+        let advice = if lacks_cpu { "; a task that only coordinates can ask for CPU=0" } else { "" };
+        Err(ErrorKind::Infeasible.because(format!("{problem}{advice}")))
+    }
+
+    /// `is_unsettled` is for a job from before this server, whose tasks may be on nodes.
+    pub(super) fn insert_job(
+        &mut self,
+        id: JobId,
+        owner: Option<OwnerId>,
+        spec: Arc<JobSpec>,
+        is_unsettled: bool,
+    ) -> &mut Job {
+        let group = spec.group.map(|group| self.groups.live.get_mut(&group).map(|group| group.jobs.insert(id)));
+        owner.and_then(|owner| self.owners.get_mut(&owner)).map(|owner| owner.jobs.insert(id));
+        self.unsettled.extend(is_unsettled.then_some(id));
+        self.jobs.entry(id).or_insert(Job {
+            key: Arc::new(SchedulingKey::new(id, &spec, owner)),
+            spec,
+            owner,
+            entry: KeyId::NONE,
+            submitted: self.now,
+            stored_in: 0,
+            next_index: 0,
+            tasks: 0,
+            succeeded: 0,
+            failed: 0,
+            in_flight: BTreeMap::new(),
+            cancelled: FxHashSet::default(),
+            stopped: (group == Some(None)).then(Failure::group_removed),
+            is_closed: false,
+            unsettled: is_unsettled.then(Box::default),
+            defined_on: BTreeSet::new(),
+            suspects: Suspects::default(),
+            told: None,
+        })
+    }
+
+    /// Ends all of the job's unfinished tasks, and any that come later.
+    pub(super) fn stop_job(&mut self, id: JobId, failure: Failure) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.stopped.is_none()) else { return };
+        job.stopped = Some(failure.clone());
+        let queued = self.leases.take_queued(job.entry, id, |_| true);
+        match job.owner {
+            None => self.archive.mark_stopped(id, failure.clone(), &mut self.effects),
+            Some(owner) => self.effects.owners.hold(owner, self.effects.latest_commit()),
+        }
+        self.stop_in_flight(id, Vec::new(), &failure);
+        self.fail_tasks(id, queued, failure);
+    }
+
+    pub(super) fn stop_if_failing(&mut self, id: JobId) {
+        let limit = self.jobs.get(&id).and_then(|job| job.spec.max_failures.filter(|limit| job.failed >= *limit));
+        if let Some(limit) = limit {
+            let tasks = if limit == 1 { "a task".into() } else { format!("{limit} tasks") };
+            self.stop_job(id, FailureKind::Cancelled.because(format!("cancelled after {tasks} had failed")));
+        }
+    }
+
+    /// Tells the nodes that hold the job's tasks to end these of them, or with no indexes all.
+    pub(super) fn stop_in_flight(&mut self, id: JobId, indexes: Vec<u64>, failure: &Failure) {
+        let leases = self.jobs[&id].in_flight.keys().filter_map(|lease| self.leases.lease(*lease));
+        for node in leases.map(|lease| lease.node).collect::<BTreeSet<_>>() {
+            // The cause, such as the removal of a group, must not be undone by a crash.
+            self.effects.nodes.hold(node, self.effects.latest_commit());
+            self.effects.nodes.send(node, ToNode::Stop { job: id, indexes: indexes.clone(), failure: failure.clone() });
+        }
+    }
+
+    pub(super) fn close_job(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.is_closed = true;
+        let (owner, resent) = (job.owner, job.unsettled.take());
+        self.unsettled.remove(&id);
+        self.return_credit(owner, resent.iter().flat_map(|resent| &resent.tasks));
+        self.stop_job(id, Failure::cancelled());
+        self.forget_job_if_done(id);
+    }
+
+    pub(super) fn forget_job_if_done(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        // A node that is still reporting may have told of the job and not yet of its tasks.
+        let is_reported = || job.defined_on.iter().all(|node| self.nodes[node].has_reported);
+        if !(job.is_closed && job.in_flight.is_empty() && is_reported()) {
+            return;
+        }
+        let job = self.jobs.remove(&id).expect("it was just looked at");
+        for node in job.defined_on {
+            self.nodes.entry(node).and_modify(|node| _ = node.jobs.remove(&id));
+            self.effects.nodes.post(node, ToNode::ForgetJob(id), Urgency::Later);
+        }
+        job.owner.and_then(|owner| self.owners.get_mut(&owner)).map(|owner| owner.jobs.remove(&id));
+        job.spec.group.and_then(|group| self.groups.live.get_mut(&group)).map(|group| group.jobs.remove(&id));
+        self.dispatches.forget_job(id, &mut self.effects);
+        self.remove_groups_of_ended_gangs(job.spec.group);
+    }
+
+    /// The node may have missed definitions, and will tell which it has.
+    pub(super) fn forget_definitions_on(&mut self, node: NodeId) {
+        for id in self.nodes.get_mut(&node).map(|node| std::mem::take(&mut node.jobs)).unwrap_or_default() {
+            self.jobs.entry(id).and_modify(|job| _ = job.defined_on.remove(&node));
+            self.forget_job_if_done(id);
+        }
+    }
+}
+
+/// How many tasks of this need fit side by side.
+fn copies_in(room: &Resources, need: &Resources) -> usize {
+    let copies = need.iter().map(|(resource, need)| {
+        let (room, one) = (room.get(resource).0.max(0), Amount::ONE.0);
+        match resource {
+            Resource::Gpu if need < Amount::ONE => room / one * (one / need.0) + room % one / need.0,
+            _ => room / need.0,
+        }
+    });
+    copies.min().map_or(usize::MAX, |copies| copies as usize)
+}

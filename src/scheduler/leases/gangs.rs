@@ -1,0 +1,132 @@
+//! Gangs: all ranks start together, and their results are final or retried together.
+//!
+//! An ended rank's result stays with its agent until the verdict, and the verdict follows from what nodes hold and what
+//! is queued. So a server that takes over in the middle comes to the same one.
+
+use itertools::Itertools;
+
+use super::{KeyId, lease::RankState};
+use crate::{
+    model::{
+        Failure, FailureKind, JobId, LeaseId, NodeId,
+        messages::{Rank, ToNode, Verdict},
+    },
+    scheduler::{Scheduler, pool::Presence},
+};
+
+impl Scheduler {
+    /// Keeps the leases while the agent of rank 0 finds a port.
+    pub(super) fn assemble_gang(&mut self, key: KeyId, leases: Vec<LeaseId>) {
+        let entry = self.leases.entry_mut(key);
+        self.effects.nodes.send(entry.leases[&leases[0]].node, ToNode::FindPort(leases[0]));
+        entry.assembling = leases;
+    }
+
+    fn is_assembled(&self, key: KeyId) -> bool {
+        let entry = &self.leases.entries[&key];
+        let is_usable = |id| {
+            entry
+                .leases
+                .get(id)
+                .is_some_and(|lease| !lease.is_retiring && self.nodes[&lease.node].presence() == Presence::Open)
+        };
+        entry.queue.len() == entry.assembling.len() && entry.assembling.iter().all(is_usable)
+    }
+
+    pub(in crate::scheduler) fn launch_gang(&mut self, master: NodeId, first: LeaseId, port: u32) {
+        let is_first =
+            self.leases.entry_on(master, first).is_some_and(|entry| entry.assembling.first() == Some(&first));
+        let Some(key) = self.leases.homes.get(&first).copied().filter(|key| is_first && self.is_assembled(*key)) else {
+            return;
+        };
+        let entry = self.leases.entry_mut(key);
+        let (Some((job, _)), leases) = (entry.key.gang, std::mem::take(&mut entry.assembling)) else { return };
+        let mut tasks = entry.queue.remove(job, |_| true);
+        tasks.sort_by_key(|task| task.index);
+        let attempt = tasks.iter().map(|task| task.attempt).max().unwrap_or(1);
+
+        let nodes = leases.iter().map(|id| entry.leases[id].node).collect_vec();
+        let ranks_on = nodes.iter().copied().zip(0..).into_group_map();
+        let group_ranks: rustc_hash::FxHashMap<_, _> = nodes.iter().unique().zip(0..).collect();
+        let devices = leases.iter().map(|id| entry.leases[id].share.devices.clone()).collect_vec();
+        for ((id, node), mut task) in leases.iter().zip(&nodes).zip(tasks) {
+            let here: &Vec<usize> = &ranks_on[node];
+            let rank = Rank {
+                local_rank: here.partition_point(|rank| (*rank as u64) < task.index) as u32,
+                local_world_size: here.len() as u32,
+                group_rank: group_ranks[node],
+                master_address: self.nodes[&master].spec.advertise.clone(),
+                master_port: port,
+                devices: here.iter().flat_map(|rank| devices[*rank].clone()).unique().collect(),
+            };
+            task.attempt = attempt;
+            self.send_tasks(key, *id, job, vec![task], None, Some(rank.into()));
+            self.leases.lease_mut(*id).into_iter().for_each(|lease| lease.is_retiring = true);
+        }
+    }
+
+    pub(in crate::scheduler) fn rank_ended(&mut self, node: NodeId, id: LeaseId, failure: Option<Failure>) {
+        if let Some(entry) = self.leases.entry_on(node, id) {
+            entry.leases.entry(id).and_modify(|lease| lease.rank = RankState::Ended(failure));
+            self.leases.touch(id);
+        }
+    }
+
+    pub(super) fn attend_to_gang(&mut self, key: KeyId, id: JobId) {
+        if !self.leases.entries[&key].assembling.is_empty() && !self.is_assembled(key) {
+            std::mem::take(&mut self.leases.entry_mut(key).assembling)
+                .into_iter()
+                .for_each(|lease| self.end_lease(lease));
+        }
+        let Some(job) = self.jobs.get(&id).filter(|job| job.unsettled.is_none()) else { return };
+        let entry = self.leases.entry_mut(key);
+        // Once any rank's result is final, the gang cannot run again.
+        let (is_spent, is_short) = (job.succeeded + job.failed > 0, !entry.queue.is_empty());
+        let mut ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty()).collect_vec();
+        if ranks.is_empty() {
+            let left = if is_spent { entry.queue.remove(id, |_| true) } else { Vec::new() };
+            return self.fail_tasks(
+                id,
+                left,
+                FailureKind::NodeLost.because("its gang lost a rank and could not start again"),
+            );
+        }
+        let failures = ranks.iter().filter_map(|(_, lease)| match &lease.rank {
+            RankState::Ended(Some(failure)) | RankState::Judged(Some(failure)) => {
+                Some((failure.kind, lease.pipeline[0].1.clone()))
+            }
+            _ => None,
+        });
+        let culprits = failures.filter(|(kind, _)| !kind.is_interruption()).collect_vec();
+
+        if ranks.iter().any(|(_, lease)| lease.rank == RankState::Running) {
+            let why = match culprits.first() {
+                Some((_, task)) => format!("stopped because rank {} failed", task.index),
+                None if is_short || job.failed > 0 => "stopped because its gang lost a rank".into(),
+                None => return,
+            };
+            let unstopped = ranks
+                .iter_mut()
+                .filter(|(_, lease)| !lease.rank_stop_sent)
+                .update(|(_, lease)| lease.rank_stop_sent = true);
+            for node in unstopped.map(|(_, lease)| lease.node).unique() {
+                self.effects.nodes.send(
+                    node,
+                    ToNode::Stop { job: id, indexes: Vec::new(), failure: FailureKind::Cancelled.because(&why) },
+                );
+            }
+            return;
+        }
+        let earns_retry =
+            culprits.iter().any(|(kind, task)| kind.is_retried_by(&job.spec) && job.spec.has_retry_after(task.attempt));
+        let may_retry = !is_spent && job.stopped.is_none() && !job.spec.is_at_most_once();
+        let verdict =
+            if may_retry && (is_short || earns_retry) { Verdict::Retry { charged: !is_short } } else { Verdict::Final };
+        for (id, lease) in ranks {
+            if let RankState::Ended(failure) = &mut lease.rank {
+                lease.rank = RankState::Judged(failure.take());
+                self.effects.nodes.send(lease.node, ToNode::Verdict(*id, verdict));
+            }
+        }
+    }
+}

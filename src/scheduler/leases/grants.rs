@@ -1,0 +1,119 @@
+//! Leases beginning and ending, and being found on nodes after a restart.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{KeyId, Lease};
+use crate::{
+    model::{
+        Amount, LeaseId, NodeId, Resource,
+        messages::{Grant, HeldPipeline, ToNode, Urgency},
+    },
+    scheduler::{
+        Scheduler,
+        placement::{Share, Slot},
+        pool::{Booking, Use},
+        pools::PoolId,
+    },
+};
+
+/// How long a lease is kept before it must give way to others who wait. Changing hands costs a round trip.
+pub const TERM: Duration = Duration::from_millis(100);
+
+impl Scheduler {
+    /// Takes the booking that a pool has made for the key: one lease, or all of a gang's.
+    pub(in crate::scheduler) fn grant(&mut self, key: KeyId, pool: PoolId, booking: Booking) {
+        let leases =
+            booking.into_iter().map(|(slot, share)| self.start_lease(key, pool, slot, share, None)).collect_vec();
+        if self.leases.entries[&key].key.gang.is_some() {
+            self.assemble_gang(key, leases);
+        }
+        self.attend_to_key(key);
+    }
+
+    /// The share must be booked already.
+    pub(super) fn start_lease(
+        &mut self,
+        key: KeyId,
+        pool: PoolId,
+        slot: Slot,
+        share: Share,
+        borrowed: Option<(LeaseId, Amount)>,
+    ) -> LeaseId {
+        let id = LeaseId(self.next_id());
+        let node = self.pools.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("it has just been booked").node;
+        let (devices, lender) = (share.devices.clone(), borrowed.map(|(lender, _)| lender));
+        self.insert_lease(key, id, Lease { borrowed, ..Lease::new(node, pool, slot, share, self.now + TERM) });
+        self.effects.nodes.hold(node, self.nodes[&node].changed_in);
+        self.effects
+            .nodes
+            .send(node, ToNode::Grant(Grant { lease: id, bundle_index: pool.map(|_| slot), devices, lender }));
+        id
+    }
+
+    fn insert_lease(&mut self, key: KeyId, id: LeaseId, lease: Lease) {
+        if let Some((lender, amount)) = lease.borrowed {
+            self.leases.lease_mut(lender).into_iter().for_each(|lender| lender.lent.0 += amount.0);
+            self.leases.touch(lender);
+        }
+        self.nodes.entry(lease.node).and_modify(|node| _ = node.leases.insert(id));
+        self.leases.entry_mut(key).leases.insert(id, lease);
+        self.leases.homes.insert(id, key);
+        self.leases.touch(id);
+    }
+
+    /// Its pipeline must be empty.
+    pub(in crate::scheduler) fn end_lease(&mut self, id: LeaseId) {
+        let Some(key) = self.leases.homes.remove(&id) else { return };
+        let entry = self.leases.entry_mut(key);
+        entry.list(id, false);
+        let lease = entry.leases.remove(&id).expect("it is the entry of this lease");
+        self.leases.due.insert(key);
+        self.leases.blocked.remove(&id);
+        self.nodes.entry(lease.node).and_modify(|node| _ = node.leases.remove(&id));
+        self.pools.change(lease.pool).into_iter().for_each(|pool| pool.release(lease.slot, &lease.share, Use::Lease));
+        if let Some((id, amount)) = lease.borrowed
+            && let Some(lender) = self.leases.lease_mut(id)
+        {
+            lender.lent.0 -= amount.0;
+            let askers = std::mem::take(&mut lender.askers);
+            self.leases.hopeful.extend(askers);
+            self.leases.touch(id);
+        }
+        // The agent has nothing to do about it but to let another lease have the worker.
+        self.effects.nodes.post(lease.node, ToNode::Return(id), Urgency::Later);
+    }
+
+    /// Books a lease that an earlier server granted.
+    pub(in crate::scheduler) fn adopt_lease(&mut self, node: NodeId, HeldPipeline { grant, mut tasks }: HeldPipeline) {
+        tasks.retain(|(job, _)| self.jobs.contains_key(job));
+        let gpus = self.nodes[&node].spec.gpus.len();
+        let is_sound = !self.leases.homes.contains_key(&grant.lease)
+            && grant.devices.iter().all(|device| usize::from(*device) < gpus);
+        let Some(&(first_job, _)) = tasks.first().filter(|_| is_sound) else { return };
+        let key = self.entry_for(first_job);
+        let (group, is_gang) = (self.jobs[&first_job].key.group, self.jobs[&first_job].key.gang.is_some());
+
+        let bundle = group.zip(grant.bundle_index).filter(|bundle| self.nodes[&node].bundles.contains(bundle));
+        let (pool, slot) = bundle.map_or((None, self.nodes[&node].slot), |(group, index)| (Some(group), index));
+        let mut share = Share { resources: self.jobs[&first_job].key.need.resources.clone(), devices: grant.devices };
+        let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|lender| lender.node == node));
+        let borrowed = lender.map(|lender| (lender, self.spare_cpu(lender).min(share.resources.get(&Resource::Cpu))));
+        if let Some((_, amount)) = borrowed {
+            share.resources.add(&crate::model::Resources::of(Resource::Cpu, amount), -1);
+        }
+        self.pools.change(pool).into_iter().for_each(|pool| pool.book(slot, &share, Use::Lease));
+
+        // Its jobs may have come to differ in their keys, so it only finishes what it has.
+        let mut lease = Lease { borrowed, is_retiring: true, ..Lease::new(node, pool, slot, share, self.now) };
+        for (job, task) in
+            tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(if is_gang { 1 } else { usize::MAX })
+        {
+            lease.push(job, &[task]);
+            self.jobs.entry(job).and_modify(|job| *job.in_flight.entry(grant.lease).or_default() += 1);
+        }
+        self.leases.entry_mut(key).tasks_in_flight += lease.pipeline.len();
+        self.insert_lease(key, grant.lease, lease);
+    }
+}

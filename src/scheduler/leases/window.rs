@@ -1,0 +1,53 @@
+//! How many tasks a pipeline may hold: one, until tasks are measured as short, and then enough to hide the round trip.
+
+use std::time::Duration;
+
+use crate::scheduler::Config;
+
+/// Even on loopback, a busy machine takes this long to answer a result with a task.
+const LEAST_COVER: Duration = Duration::from_millis(1);
+/// For tasks this many times longer than the cover, a window of 1 loses next to nothing.
+const LONG: u32 = 16;
+/// Each measured task lets the window grow by this many, so that one quick task does not open it wide.
+const GROWTH: usize = 4;
+/// Below this, a worker that merely lost its time slice would set off recalls.
+const LEAST_RECALL_AFTER: Duration = Duration::from_millis(15);
+
+/// The estimate of how long a key's tasks take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Estimate {
+    length: Duration,
+    measured: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Window {
+    pub tasks: usize,
+    /// How long an unstarted task may wait in the pipeline before the agent gives it back.
+    pub recall_after: Option<Duration>,
+}
+
+impl Estimate {
+    /// `tasks` tasks ran for `busy` together. The past counts for at most three tasks, so a change shows at once.
+    pub fn measure(&mut self, tasks: usize, busy: Duration) {
+        if tasks > 0 {
+            let past = self.measured.min(3) as u32;
+            self.length = (self.length * past).saturating_add(busy) / (past + tasks as u32);
+            self.measured = self.measured.saturating_add(tasks);
+        }
+    }
+
+    pub fn window(&self, round_trip: Duration, config: &Config) -> Window {
+        let cap = config.max_tasks_in_flight_per_worker;
+        if config.fixed_window {
+            return Window { tasks: cap, recall_after: None };
+        }
+        let cover = (round_trip * 2).max(LEAST_COVER);
+        let behind = match self.length {
+            long if long > cover * LONG => 0,
+            length => cover.as_nanos().div_ceil(length.as_nanos().max(1)) as usize,
+        };
+        let tasks = cap.min(1 + behind.min(self.measured.saturating_mul(GROWTH)));
+        Window { tasks, recall_after: (tasks > 1).then(|| ((cover + self.length) * 4).max(LEAST_RECALL_AFTER)) }
+    }
+}

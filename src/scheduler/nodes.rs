@@ -1,0 +1,205 @@
+//! Nodes: joining, reconnecting, draining and being lost.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use super::{
+    Commit, Scheduler,
+    placement::{Capacity, Slot},
+    pool::{Host, Presence},
+};
+use crate::model::{
+    DirectoryId, ErrorKind, FailureKind, GroupId, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Result,
+    messages::{FromNode, NodeHello, ToNode},
+    records::{Key, Record},
+    views::NodeView,
+};
+
+const FIRST_ROUND_TRIP: Duration = Duration::from_micros(500);
+/// A longer sample says more about a slow start than about the network.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(200);
+
+pub struct Node {
+    pub spec: Arc<NodeSpec>,
+    pub slot: Slot,
+    /// Whether it has told what it holds, on its present stream.
+    pub has_reported: bool,
+    pub is_draining: bool,
+    silence: Duration,
+    pub round_trip: Duration,
+    pub leases: BTreeSet<LeaseId>,
+    pub bundles: BTreeSet<(GroupId, u32)>,
+    /// The jobs that its agent has the definition of.
+    pub jobs: BTreeSet<JobId>,
+    /// Owners whose parent task should be here, until the node has reported.
+    pub unconfirmed_children: Vec<OwnerId>,
+    /// The commit that last changed its bundles. No lease starts here before that is durable.
+    pub changed_in: Commit,
+}
+
+impl Node {
+    pub fn presence(&self) -> Presence {
+        match (self.is_draining, self.has_reported) {
+            (true, _) => Presence::Draining,
+            (false, true) => Presence::Open,
+            (false, false) => Presence::Away,
+        }
+    }
+
+    /// Falls at once and rises slowly, since a sample can only be too long.
+    pub fn measure_round_trip(&mut self, sample: Duration) {
+        let sample = sample.min(LONGEST_ROUND_TRIP);
+        self.round_trip = sample.min((self.round_trip * 3 + sample) / 4);
+    }
+}
+
+impl Scheduler {
+    /// Starts a node's stream, in place of any other. An error fails the stream, and the agent tries again.
+    pub fn node_hello(&mut self, NodeHello { node: id, membership, spec }: NodeHello) -> Result<()> {
+        let objection = self.objection(membership, self.nodes.contains_key(&id))?;
+        self.effects.nodes.discard(id);
+        let greeting = match objection {
+            Some(reason) => ToNode::Dismissed(reason),
+            None => {
+                if !self.nodes.contains_key(&id) {
+                    if let Some(&predecessor) = self.directories.get(&spec.directory) {
+                        self.lose_node(predecessor, "another agent started on its data directory");
+                    }
+                    self.effects.put(Record::Node(id, spec.clone()));
+                    self.add_node(id, spec);
+                }
+                self.node_disconnected(id);
+                self.heard_from_node(id);
+                ToNode::Welcome(self.welcome(self.config.node_timeout))
+            }
+        };
+        self.effects.nodes.hold(id, self.effects.latest_commit());
+        self.effects.nodes.send(id, greeting);
+        Ok(())
+    }
+
+    pub fn heard_from_node(&mut self, id: NodeId) {
+        self.nodes.get_mut(&id).into_iter().for_each(|node| node.silence = Duration::ZERO);
+    }
+
+    /// Takes a message from the node's present stream.
+    pub fn node_said(&mut self, node: NodeId, message: FromNode) {
+        if !self.nodes.contains_key(&node) {
+            return;
+        }
+        match message {
+            FromNode::Knows(definition) => self.adopt_job(node, definition),
+            FromNode::Holdings { pipelines, kept_jobs } => self.reconcile(node, pipelines, kept_jobs),
+            FromNode::Reported { owner, lease, report, busy } => self.take_report(node, owner, lease, report, busy),
+            FromNode::GaveBack { lease, job, indexes, cause } => self.take_back(node, lease, job, &indexes, cause),
+            FromNode::Blocked(lease) => self.leases.mark_blocked(node, lease),
+            FromNode::RankEnded { lease, failure } => self.rank_ended(node, lease, failure),
+            FromNode::Port { lease, port } => self.launch_gang(node, lease, port),
+            FromNode::Draining => self.change_node(node, |node| node.is_draining = true),
+            FromNode::Goodbye => self.remove_node(node, "its agent left", false),
+            FromNode::Hello(_) | FromNode::Data { .. } => {}
+        }
+    }
+
+    /// The node keeps what it has and gets nothing more, until it reports again or is lost.
+    pub fn node_disconnected(&mut self, id: NodeId) {
+        self.change_node(id, |node| node.has_reported = false);
+        self.forget_definitions_on(id);
+    }
+
+    pub fn drain_node(&mut self, name_or_id: &str) -> Result<NodeView> {
+        let wanted = name_or_id.parse().ok();
+        let mut found = self.nodes.iter().filter(|(id, node)| wanted == Some(**id) || node.spec.name == name_or_id);
+        let id = match (found.next(), found.next()) {
+            (Some((id, _)), None) => *id,
+            (Some(_), Some(_)) => {
+                Err(ErrorKind::Invalid.because(format!("several nodes are named {name_or_id:?}; give an id")))?
+            }
+            (None, _) => Err(ErrorKind::NotFound.because(format!("there is no node {name_or_id:?}")))?,
+        };
+        self.change_node(id, |node| node.is_draining = true);
+        self.effects.nodes.send(id, ToNode::Drain);
+        Ok(self.node_view(id, &self.nodes[&id]))
+    }
+
+    /// Asks a node for something that is none of the scheduler's business. Returns false if no node has the directory.
+    pub fn ask_keeper(&mut self, directory: DirectoryId, message: ToNode) -> Result<bool> {
+        let Some(id) = self.directories.get(&directory) else { return Ok(false) };
+        if !self.nodes[id].has_reported {
+            return Err(ErrorKind::Unavailable
+                .because(format!("node {} is not connected; try again", self.nodes[id].spec.name)));
+        }
+        self.effects.nodes.send(*id, message);
+        Ok(true)
+    }
+
+    pub(super) fn add_node(&mut self, id: NodeId, spec: Arc<NodeSpec>) {
+        let pool = self.pools.change_cluster();
+        let slot = pool.hosts().vacant_slot();
+        pool.add_host(slot, Host::new(id, spec.clone(), Capacity::of_node(&spec), Presence::Away));
+        self.directories.insert(spec.directory, id);
+        let node = Node {
+            spec,
+            slot,
+            has_reported: false,
+            is_draining: false,
+            silence: Duration::ZERO,
+            round_trip: FIRST_ROUND_TRIP,
+            leases: BTreeSet::new(),
+            bundles: BTreeSet::new(),
+            jobs: BTreeSet::new(),
+            unconfirmed_children: Vec::new(),
+            changed_in: 0,
+        };
+        self.nodes.insert(id, node);
+    }
+
+    /// Makes a change to a node that bears on whether it can be given work.
+    pub(super) fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        let before = node.presence();
+        change(node);
+        if node.presence() == before {
+            return;
+        }
+        let bundles = node.bundles.iter().map(|(group, index)| (Some(*group), *index));
+        for (pool, slot) in bundles.chain([(None, node.slot)]) {
+            self.pools.change(pool).into_iter().for_each(|pool| pool.set_presence(slot, node.presence()));
+        }
+        node.leases.iter().for_each(|lease| self.leases.touch(*lease));
+    }
+
+    pub(super) fn lose_silent_nodes(&mut self) {
+        let (tick, timeout) = (self.config.tick(), self.config.node_timeout);
+        self.nodes.values_mut().for_each(|node| node.silence += tick);
+        let silent: Vec<_> = self.nodes.iter().filter(|(_, node)| node.silence > timeout).map(|(id, _)| *id).collect();
+        for id in silent {
+            self.lose_node(id, &format!("it was silent for {}", humantime::format_duration(timeout)));
+        }
+    }
+
+    fn lose_node(&mut self, id: NodeId, why: &str) {
+        self.remove_node(id, why, true);
+    }
+
+    fn remove_node(&mut self, id: NodeId, why: &str, is_charged: bool) {
+        // The bundles' records must be written first: none may name a node that is not stored.
+        self.change_node(id, |node| node.is_draining = true);
+        self.lose_bundles_on(id);
+        let commit = self.effects.delete(Key::Node(id));
+        self.effects.nodes.hold(id, commit);
+        self.effects.nodes.send(id, ToNode::Dismissed(why.into()));
+
+        let failure = FailureKind::NodeLost.because(format!("node {} was lost: {why}", self.nodes[&id].spec.name));
+        // Newest first, so that borrowers go before their lenders.
+        while let Some(&lease) = self.nodes[&id].leases.last() {
+            self.lose_lease(lease, &failure, is_charged);
+        }
+        self.forget_definitions_on(id);
+        let node = self.nodes.remove(&id).expect("it was there throughout");
+        self.pools.change_cluster().remove_host(node.slot);
+        self.directories.remove(&node.spec.directory);
+        node.unconfirmed_children.iter().for_each(|child| self.end_owner(*child, "its parent task was lost"));
+        self.pardon_nodes();
+        self.stop_awaiting(id);
+    }
+}

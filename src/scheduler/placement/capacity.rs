@@ -1,0 +1,76 @@
+//! What a host has, counting each GPU on its own, and the shares that are taken from it.
+
+use smallvec::SmallVec;
+
+use crate::model::{Amount, Devices, NodeSpec, Resource, Resources};
+
+/// What is left of each GPU, in steps.
+pub type DeviceAmounts = SmallVec<[i32; 8]>;
+
+const WHOLE: i32 = Amount::ONE.0 as i32;
+
+/// Resources on one host, with the GPUs that they are tied to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Share {
+    pub resources: Resources,
+    pub devices: Devices,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Capacity {
+    pub amounts: Resources,
+    pub devices: DeviceAmounts,
+}
+
+impl Capacity {
+    pub fn of_node(node: &NodeSpec) -> Self {
+        Self { amounts: node.resources.trimmed(), devices: SmallVec::from_elem(WHOLE, node.gpus.len()) }
+    }
+
+    /// A bundle's capacity. It numbers its GPUs as its node does.
+    pub fn of_bundle(node: &NodeSpec, share: &Share) -> Self {
+        let mut capacity = Self { amounts: Resources::default(), devices: SmallVec::from_elem(0, node.gpus.len()) };
+        capacity.add(share, 1);
+        capacity
+    }
+
+    /// Adds the share `times` times. Negative times subtract.
+    pub fn add(&mut self, share: &Share, times: i64) {
+        self.amounts.add(&share.resources, times);
+        add_to_devices(&mut self.devices, &share.devices, share.resources.get(&Resource::Gpu), times);
+    }
+
+    /// The GPUs to use, if `need` fits.
+    pub fn fit(&self, need: &Resources) -> Option<Devices> {
+        self.amounts.covers(need).then(|| pick_devices(&self.devices, need.get(&Resource::Gpu)))?
+    }
+
+    pub fn holds(&self, share: &Share) -> bool {
+        let each = per_device(share.resources.get(&Resource::Gpu));
+        let has_room = |device: &u16| self.devices.get(usize::from(*device)).is_some_and(|left| *left >= each);
+        self.amounts.covers(&share.resources) && share.devices.iter().all(has_room)
+    }
+}
+
+pub fn per_device(gpu: Amount) -> i32 {
+    gpu.min(Amount::ONE).0 as i32
+}
+
+pub fn add_to_devices(left: &mut [i32], devices: &[u16], gpu: Amount, times: i64) {
+    for device in devices {
+        left[usize::from(*device)] += per_device(gpu) * times as i32;
+    }
+}
+
+/// Whole GPUs in order. A fraction goes to the fullest device that holds it, which keeps others whole.
+pub fn pick_devices(left: &[i32], gpu: Amount) -> Option<Devices> {
+    let with_room = (0..).zip(left).filter(|(_, left)| **left >= per_device(gpu));
+    let devices: Devices = match gpu {
+        Amount::ZERO => return Some(Devices::new()),
+        fraction if fraction < Amount::ONE => {
+            with_room.min_by_key(|(_, left)| **left).map(|(at, _)| at).into_iter().collect()
+        }
+        _ => with_room.map(|(device, _)| device).take(gpu.ceiling()).collect(),
+    };
+    (devices.len() == gpu.ceiling()).then_some(devices)
+}

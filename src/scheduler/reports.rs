@@ -1,0 +1,125 @@
+//! What comes back from a pipeline: results, output, and tasks that were given back or lost.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{Scheduler, leases::End};
+use crate::model::{
+    Failure, JobId, LeaseId, NodeId, OwnerId, Task,
+    messages::{Cause, Report},
+};
+
+impl Scheduler {
+    pub(super) fn take_report(
+        &mut self,
+        node: NodeId,
+        owner: Option<OwnerId>,
+        lease: LeaseId,
+        report: Report,
+        busy: Duration,
+    ) {
+        let (job, results) = (report.job, report.body.results());
+        let finished = self.leave_pipeline(node, lease, job, results.iter().map(|result| result.index));
+        // Failures say nothing of how long the work takes.
+        let successes = results.iter().filter(|result| result.failure().is_none()).count();
+        let measured = if successes == finished.len() { successes } else { 0 };
+        if let Some(round_trip) = self.leases.note_progress(node, lease, finished.len(), measured, busy, self.now) {
+            self.nodes.entry(node).and_modify(|node| node.measure_round_trip(round_trip));
+        }
+        if self.jobs.get(&job).is_some_and(|job| job.unsettled.is_none()) {
+            self.return_credit(owner, &finished);
+        }
+        if !finished.is_empty() {
+            self.judge_node(job, node, results.iter().map(|result| result.failure()));
+        }
+        if owner.is_none_or(|owner| self.is_news_to(owner, node, report.sequence)) {
+            self.deliver(owner, Report { node: Some(node), ..report });
+        }
+        self.forget_job_if_done(job);
+    }
+
+    /// Passes a report on to the job's owner, or to the store.
+    pub(super) fn deliver(&mut self, owner: Option<OwnerId>, report: Report) {
+        let (id, results) = (report.job, report.body.results());
+        let failures = results.iter().filter(|result| result.failure().is_some()).count();
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.owner == owner) {
+            job.succeeded += (results.len() - failures) as u64;
+            job.failed += failures as u64;
+            if !job.cancelled.is_empty() {
+                results.iter().for_each(|result| _ = job.cancelled.remove(&result.index));
+            }
+            if let Some(unsettled) = &mut job.unsettled {
+                unsettled.finished.extend(results.iter().map(|result| result.index));
+            }
+        }
+        match owner {
+            Some(owner) => self.deliver_to_owner(owner, report),
+            None => self.store_results(report),
+        }
+        if failures > 0 {
+            self.stop_if_failing(id);
+        }
+    }
+
+    pub(super) fn take_back(&mut self, node: NodeId, lease: LeaseId, job: JobId, indexes: &[u64], cause: Cause) {
+        let mut tasks = self.leave_pipeline(node, lease, job, indexes.iter().copied());
+        if tasks.is_empty() {
+            return;
+        }
+        tasks.iter().for_each(|task| self.dispatches.forget(job, task.index, &mut self.effects));
+        match cause {
+            Cause::Blameless => {}
+            Cause::Recalled => self.leases.fall_back(lease),
+            Cause::Retry => {
+                tasks.iter_mut().for_each(|task| task.attempt = task.attempt.saturating_add(1));
+                self.judge_retried(job, node);
+            }
+            Cause::CannotStart(failure) if !self.avoid_node(job, node) => {
+                self.fail_tasks(job, std::mem::take(&mut tasks), failure);
+            }
+            Cause::CannotStart(_) => {}
+        }
+        self.enqueue(job, tasks, End::Front);
+        self.forget_job_if_done(job);
+    }
+
+    /// Ends a lease whose node is gone. Only the oldest task can have been running.
+    pub(super) fn lose_lease(&mut self, id: LeaseId, failure: &Failure, is_charged: bool) {
+        let lease = self.leases.lease(id).expect("a node's leases exist");
+        let (node, held) = (lease.node, lease.pipeline.iter().map(|(job, task)| (*job, task.index)).collect_vec());
+        let mut is_oldest = true;
+        for (job, indexes) in &held.into_iter().chunk_by(|(job, _)| *job) {
+            let mut tasks = self.leave_pipeline(node, id, job, indexes.map(|(_, index)| index));
+            let Some(spec) = self.jobs.get(&job).map(|job| job.spec.clone()) else { continue };
+            if std::mem::take(&mut is_oldest) && (is_charged || spec.is_at_most_once()) {
+                match spec.has_retry_after(tasks[0].attempt) {
+                    true => tasks[0].attempt = tasks[0].attempt.saturating_add(1),
+                    false => self.fail_tasks(job, vec![tasks.remove(0)], failure.clone()),
+                }
+            }
+            self.enqueue(job, tasks, End::Front);
+            self.forget_job_if_done(job);
+        }
+        self.end_lease(id);
+    }
+
+    /// Takes those of the tasks that are in the pipeline out of it, and ends their children.
+    pub(super) fn leave_pipeline(
+        &mut self,
+        node: NodeId,
+        lease: LeaseId,
+        id: JobId,
+        indexes: impl Iterator<Item = u64>,
+    ) -> Vec<Task> {
+        let (tasks, orphans) = self.leases.take_in_flight(node, lease, id, indexes);
+        if let Some(job) = self.jobs.get_mut(&id).filter(|_| !tasks.is_empty()) {
+            match job.in_flight[&lease] - tasks.len() {
+                0 => job.in_flight.remove(&lease),
+                left => job.in_flight.insert(lease, left),
+            };
+        }
+        orphans.into_iter().for_each(|owner| self.end_owner(owner, "its parent task ended"));
+        tasks
+    }
+}

@@ -1,0 +1,105 @@
+//! `ClusterService`: health, metadata, status and nodes.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use tonic::{Request, Response, Status};
+
+use super::{
+    Storage,
+    role::{Role, Shared},
+};
+use crate::{
+    model::{NodeId, PROTOCOL_REVISION, VERSION, limits},
+    wire::{
+        api::{self, cluster_service_client::ClusterServiceClient, cluster_service_server::ClusterService},
+        values::{id_text, page_start},
+    },
+};
+
+pub struct Cluster(pub Arc<Shared>);
+
+impl Cluster {
+    async fn are_alive(&self, request: api::CheckAliveRequest) -> Result<Vec<bool>, Status> {
+        let role = self.0.role.borrow().clone();
+        if let Role::Standby(leader) = role {
+            let answer = ClusterServiceClient::new(leader.connection.channel.clone()).check_alive(request).await;
+            return Ok(answer.map_err(crate::model::Error::from)?.into_inner().nodes_alive);
+        }
+        let nodes: Vec<NodeId> = request.node_ids.iter().map(|id| id.parse()).try_collect()?;
+        Ok(self.0.call(|driver| Ok(nodes.into_iter().map(|node| driver.scheduler.is_alive(node)).collect())).await?)
+    }
+}
+
+#[tonic::async_trait]
+impl ClusterService for Cluster {
+    async fn check_alive(
+        &self,
+        request: Request<api::CheckAliveRequest>,
+    ) -> Result<Response<api::CheckAliveResponse>, Status> {
+        let request = request.into_inner();
+        let refusal =
+            Some(self.0.role.borrow()).filter(|role| !self.0.health.is_ready(role)).map(|role| role.refusal());
+        let nodes_alive = match refusal {
+            Some(refusal) => return Err(refusal.into()),
+            None if request.node_ids.is_empty() => Vec::new(),
+            // Boxed, so that the plain check does not pay for this future's size.
+            None => Box::pin(self.are_alive(request)).await?,
+        };
+        Ok(Response::new(api::CheckAliveResponse {
+            version: VERSION.into(),
+            protocol_revision: PROTOCOL_REVISION,
+            nodes_alive,
+        }))
+    }
+
+    async fn get_cluster_metadata(
+        &self,
+        request: Request<api::GetClusterMetadataRequest>,
+    ) -> Result<Response<api::GetClusterMetadataResponse>, Status> {
+        let (Self(shared), nonce) = (self, request.into_inner().nonce);
+        limits::check("bytes in the nonce", nonce.len(), 64)?;
+        let (cluster_id, leader) = match &*shared.role.borrow() {
+            Role::Leader(handle) => (handle.cluster.to_string(), shared.advertise.to_string()),
+            Role::Standby(leader) => (leader.cluster_id.clone(), leader.address.to_string()),
+            Role::Starting | Role::Stopping => Default::default(),
+        };
+        Ok(Response::new(api::GetClusterMetadataResponse {
+            cluster_id,
+            version: VERSION.into(),
+            protocol_revision: PROTOCOL_REVISION,
+            store: if matches!(shared.options.storage, Storage::Etcd(_)) { "etcd" } else { "redb" }.into(),
+            leader,
+            start_time: Some(shared.started.into()),
+            limits: limits::PUBLISHED.into_iter().map(|(name, limit)| (name.into(), limit as u64)).collect(),
+            proof: if nonce.is_empty() { Vec::new() } else { shared.options.token.proof(&nonce) }.into(),
+        }))
+    }
+
+    async fn get_cluster_status(
+        &self,
+        _: Request<api::GetClusterStatusRequest>,
+    ) -> Result<Response<api::GetClusterStatusResponse>, Status> {
+        Ok(Response::new(self.0.call(|driver| Ok(driver.scheduler.status())).await?.into()))
+    }
+
+    async fn list_nodes(
+        &self,
+        request: Request<api::ListNodesRequest>,
+    ) -> Result<Response<api::ListNodesResponse>, Status> {
+        let (first, size) = (page_start(&request.get_ref().page_token)?, request.get_ref().page_size as usize);
+        let page = self.0.call(move |driver| Ok(driver.scheduler.nodes(first, size))).await?;
+        Ok(Response::new(api::ListNodesResponse {
+            nodes: page.items.into_iter().map_into().collect(),
+            next_page_token: id_text(page.next),
+        }))
+    }
+
+    async fn drain_node(
+        &self,
+        request: Request<api::DrainNodeRequest>,
+    ) -> Result<Response<api::DrainNodeResponse>, Status> {
+        let node = self.0.call(move |driver| driver.scheduler.drain_node(&request.get_ref().node)).await?;
+        Ok(Response::new(api::DrainNodeResponse { node: Some(node.into()) }))
+    }
+}

@@ -1,0 +1,242 @@
+//! The loop that drives the scheduler: it applies events, runs a pass, sends what is ready and starts the next commit.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::ensure;
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    peers::{Peers, Watchers},
+    role::{Role, Shared},
+};
+use crate::{
+    model::{
+        ClusterId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time,
+        messages::{ToNode, ToOwner},
+        records::{Record, Write},
+    },
+    scheduler::{Commit, Scheduler},
+    store::Store,
+    wire::values::random_id,
+};
+
+/// Events that may wait for the loop. A stream whose frame finds no room is not read meanwhile.
+const QUEUED_EVENTS: usize = 1024;
+/// Calls that may wait for the loop or for a commit. More are refused.
+const CALLS: usize = 65_536;
+/// How long one turn applies events before it schedules.
+const TURN: Duration = Duration::from_millis(2);
+
+type Event = Box<dyn FnOnce(&mut Driver) + Send>;
+
+/// The way into the loop.
+#[derive(Clone)]
+pub struct Handle {
+    pub cluster: ClusterId,
+    events: mpsc::Sender<Event>,
+    calls: Arc<Semaphore>,
+}
+
+pub fn stepped_down() -> Error {
+    ErrorKind::Unavailable.because("the server has stopped leading; try again")
+}
+
+impl Handle {
+    pub async fn tell(&self, work: impl FnOnce(&mut Driver) + Send + 'static) -> Result<()> {
+        self.events.send(Box::new(work)).await.map_err(|_| stepped_down())
+    }
+
+    /// Runs `work` in the loop, and returns its answer once everything that it could have seen is durable. The work is
+    /// done whole or not at all, even if the caller goes away.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Driver) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _permit = self
+            .calls
+            .try_acquire()
+            .map_err(|_| ErrorKind::Exhausted.because("the server has too many calls in progress; try again"))?;
+        let (reply, answer) = oneshot::channel();
+        self.tell(|driver| {
+            let outcome = work(driver);
+            driver.replies.push_back((driver.scheduler.effects.latest_commit(), Box::new(|| _ = reply.send(outcome))));
+        })
+        .await?;
+        answer.await.map_err(|_| stepped_down())?
+    }
+}
+
+pub struct Driver {
+    pub scheduler: Scheduler,
+    pub nodes: Peers<NodeId, ToNode>,
+    pub owners: Peers<OwnerId, ToOwner>,
+    pub group_watchers: Watchers<GroupId>,
+    pub job_watchers: Watchers<JobId>,
+    /// Those who wait for a node to send output.
+    pub reads: FxHashMap<u64, oneshot::Sender<Result<Bytes, String>>>,
+    replies: VecDeque<(Commit, Box<dyn FnOnce() + Send>)>,
+}
+
+/// The wall clock at the start, carried on by the monotonic one.
+struct Clock {
+    started: Instant,
+    at_start: Time,
+}
+
+impl Clock {
+    fn new() -> Self {
+        Self { started: Instant::now(), at_start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() }
+    }
+
+    fn time_at(&self, instant: Instant) -> Time {
+        self.at_start + (instant - self.started)
+    }
+
+    fn instant_at(&self, time: Time) -> Instant {
+        self.started + time.saturating_sub(self.at_start)
+    }
+}
+
+/// The store, working on one commit at a time beside the loop.
+struct Committer {
+    requests: mpsc::UnboundedSender<(Commit, Vec<Write>)>,
+    outcomes: mpsc::UnboundedReceiver<anyhow::Result<Commit>>,
+    tenure: Option<watch::Receiver<Instant>>,
+    is_busy: bool,
+}
+
+impl Driver {
+    /// Leads until `shutdown` is cancelled or the store fails, and closes the store.
+    pub async fn lead(
+        shared: &Arc<Shared>,
+        mut store: Store,
+        records: Vec<Record>,
+        shutdown: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let (clock, config) = (Clock::new(), shared.options.scheduler);
+        let load = move || Scheduler::load(config, records, ClusterId(random_id()), clock.at_start);
+        let mut scheduler = tokio::task::spawn_blocking(load).await?;
+        // The new epoch is durable before anything is said in its name.
+        if let Some((commit, writes)) = scheduler.effects.take_writes() {
+            store.commit(writes).await?;
+            scheduler.committed(commit);
+        }
+
+        let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let committer = Committer { requests, outcomes, tenure: store.tenure(), is_busy: false };
+        let storing = tokio::spawn(async move {
+            while let Some((commit, writes)) = commits.recv().await {
+                _ = report.send(store.commit(writes).await.map(|()| commit));
+            }
+            store.close().await
+        });
+
+        let ((events, inbox), membership) = (mpsc::channel(QUEUED_EVENTS), scheduler.membership());
+        shared.role.send_replace(Role::Leader(Handle {
+            cluster: membership.cluster,
+            events,
+            calls: Arc::new(Semaphore::new(CALLS)),
+        }));
+        tracing::info!(cluster = %membership.cluster, epoch = membership.epoch, "ready");
+        let (nodes, owners, group_watchers, job_watchers, reads, replies) = Default::default();
+        let driver = Self { scheduler, nodes, owners, group_watchers, job_watchers, reads, replies };
+        let outcome = tokio::spawn(driver.run(shared.clone(), clock, inbox, committer, shutdown.clone())).await;
+        shared.role.send_replace(if shutdown.is_cancelled() { Role::Stopping } else { Role::Starting });
+        outcome?.and(storing.await?)
+    }
+
+    async fn run(
+        mut self,
+        shared: Arc<Shared>,
+        clock: Clock,
+        mut inbox: mpsc::Receiver<Event>,
+        mut committer: Committer,
+        shutdown: CancellationToken,
+    ) -> anyhow::Result<()> {
+        let (mut alarm, mut stop) = (Box::pin(tokio::time::sleep(Duration::ZERO)), Box::pin(shutdown.cancelled()));
+        loop {
+            let (mut event, mut committed) = (None, None);
+            tokio::select! {
+                biased;
+                () = &mut stop => return self.finish(committer).await,
+                Some(outcome) = committer.outcomes.recv(), if committer.is_busy => committed = Some(outcome?),
+                next = inbox.recv() => event = next,
+                () = &mut alarm => {}
+            }
+            let started = Instant::now();
+            ensure!(
+                committer.tenure.as_ref().is_none_or(|tenure| started < *tenure.borrow()),
+                "the leader's lease ran out"
+            );
+            shared.health.pulse();
+            self.scheduler.advance(clock.time_at(started));
+            if let Some(commit) = committed {
+                committer.is_busy = false;
+                self.scheduler.committed(commit);
+            }
+            while let Some(work) = event.take().or_else(|| (started.elapsed() < TURN).then(|| inbox.try_recv().ok())?) {
+                work(&mut self);
+            }
+            self.scheduler.pass();
+            self.start_commit(&mut committer);
+            self.flush();
+
+            let deadline = clock.instant_at(self.scheduler.deadline()).into();
+            if alarm.deadline() != deadline || alarm.is_elapsed() {
+                alarm.as_mut().reset(deadline);
+            }
+            if started.elapsed() >= TURN {
+                // What this turn has woken may be queued behind it on this thread.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn start_commit(&mut self, committer: &mut Committer) {
+        if !committer.is_busy
+            && let Some(commit) = self.scheduler.effects.take_writes()
+        {
+            committer.is_busy = committer.requests.send(commit).is_ok();
+        }
+    }
+
+    /// Commits what is left, so that calls in progress get their answers.
+    async fn finish(mut self, mut committer: Committer) -> anyhow::Result<()> {
+        self.start_commit(&mut committer);
+        while committer.is_busy
+            && let Some(outcome) = committer.outcomes.recv().await
+        {
+            committer.is_busy = false;
+            self.scheduler.committed(outcome?);
+            self.start_commit(&mut committer);
+        }
+        self.flush();
+        Ok(())
+    }
+
+    /// Sends the messages and replies that wait for no commit.
+    pub fn flush(&mut self) {
+        let effects = &mut self.scheduler.effects;
+        for (node, message, urgency) in effects.nodes.ready.drain(..) {
+            let farewell = if let ToNode::Dismissed(reason) = &message { Some(reason.clone()) } else { None };
+            farewell.iter().for_each(|reason| tracing::info!(%node, reason, "node is gone"));
+            self.nodes.send(node, message, urgency, farewell.is_some());
+        }
+        for (owner, message, urgency) in effects.owners.ready.drain(..) {
+            let is_last = matches!(message, ToOwner::Dismissed(_));
+            self.owners.send(owner, message, urgency, is_last);
+        }
+        effects.changed_groups.drain(..).for_each(|group| self.group_watchers.wake(group));
+        effects.changed_jobs.drain(..).for_each(|job| self.job_watchers.wake(job));
+        while let Some((_, reply)) = self.replies.pop_front_if(|(commit, _)| *commit <= effects.durable_commit()) {
+            reply();
+        }
+    }
+}

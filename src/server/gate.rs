@@ -1,0 +1,79 @@
+//! What every request passes first: the check of its token, and on a standby the forwarding to the leader.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::future::{BoxFuture, Either, FutureExt};
+use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
+use tonic::{Status, body::Body, service::Routes};
+use tower::{Service, ServiceExt};
+
+use super::role::{Role, Shared};
+use crate::model::{Error, ErrorKind};
+
+/// Marks a call that a standby has forwarded, so that two standbys cannot pass it back and forth.
+const FORWARDED: &str = "billet-forwarded";
+
+#[derive(Clone)]
+pub struct Gate {
+    routes: Routes,
+    shared: Arc<Shared>,
+}
+
+/// Whether the call needs no token. Each server answers these itself.
+fn is_open(path: &str) -> bool {
+    matches!(path, "/billet.v1.ClusterService/CheckAlive" | "/billet.v1.ClusterService/GetClusterMetadata")
+        || !path.starts_with("/billet.")
+}
+
+fn refuse(error: Error) -> Response<Body> {
+    Status::from(error).into_http()
+}
+
+impl Gate {
+    pub fn new(routes: Routes, shared: Arc<Shared>) -> Self {
+        Self { routes: routes.prepare(), shared }
+    }
+
+    /// Takes a call that has the token, on a server that is not the leader just now.
+    async fn pass_on(self, mut request: Request<Body>) -> Result<Response<Body>, Infallible> {
+        let is_forwarded = request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1")).is_some();
+        match self.shared.settled_role().await {
+            Role::Leader(_) => self.routes.oneshot(request).await,
+            Role::Standby(leader) if !is_forwarded => {
+                let answer = leader.connection.channel.clone().oneshot(request).await;
+                Ok(answer.unwrap_or_else(|_| refuse(Role::Standby(leader).refusal())))
+            }
+            role => Ok(refuse(role.refusal())),
+        }
+    }
+}
+
+impl Service<Request<Body>> for Gate {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future =
+        Either<<Routes as Service<Request<Body>>>::Future, BoxFuture<'static, Result<Response<Body>, Infallible>>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        if is_open(request.uri().path()) {
+            return Either::Left(self.routes.call(request));
+        }
+        let problem = match request.headers().get(AUTHORIZATION) {
+            None => "this call needs the cluster's token, as the metadata \"authorization: Bearer TOKEN\"",
+            Some(header) if !self.shared.options.token.accepts(header.as_bytes()) => "the token is not this cluster's",
+            Some(_) if matches!(*self.shared.role.borrow(), Role::Leader(_)) => {
+                return Either::Left(self.routes.call(request));
+            }
+            Some(_) => return Either::Right(self.clone().pass_on(request).boxed()),
+        };
+        Either::Right(std::future::ready(Ok(refuse(ErrorKind::Unauthenticated.because(problem)))).boxed())
+    }
+}

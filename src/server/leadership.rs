@@ -1,0 +1,114 @@
+//! Leading on a store, and with etcd standing by until there is the chance to.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Storage,
+    driver::Driver,
+    role::{Leader, Role, Shared},
+};
+use crate::{
+    model::{Address, Result, records::Record},
+    store::{Campaign, Embedded, Etcd, Store},
+    wire::{
+        api::{GetClusterMetadataRequest, cluster_service_client::ClusterServiceClient},
+        dial::Connection,
+    },
+};
+
+const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(100);
+const LEADER_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub async fn run(shared: &Arc<Shared>, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    match &shared.options.storage {
+        Storage::Embedded(directory) => {
+            let mut store = Store::Embedded(Embedded::open(directory.clone()).await?);
+            let records = store.load().await?;
+            Driver::lead(shared, store, records, shutdown).await
+        }
+        Storage::Etcd(options) => take_turns(shared, Etcd::new(options)?, shutdown).await,
+    }
+}
+
+async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    while let Some((store, records)) = shutdown.run_until_cancelled(stand_by(shared, &etcd)).await.transpose()? {
+        if let Err(error) = Driver::lead(shared, store, records, shutdown).await {
+            tracing::warn!(error = format!("{error:#}"), "stepping down");
+            tokio::time::sleep(CAMPAIGN_INTERVAL).await;
+        }
+    }
+    Ok(())
+}
+
+/// Forwards to whoever leads, until this server has won and loaded the store.
+async fn stand_by(shared: &Shared, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
+    let mut complaint = String::new();
+    loop {
+        let problem = match etcd.campaign(&shared.advertise.to_string()).await {
+            Ok(Campaign::Won(term)) => {
+                forget_leader(shared);
+                let mut store = Store::Etcd(term);
+                match store.load().await {
+                    Ok(records) => return Ok((store, records)),
+                    Err(error) if Store::is_passing(&error) => Some(store.close().await.err().unwrap_or(error)),
+                    Err(error) => return store.close().await.and(Err(error)),
+                }
+            }
+            Ok(Campaign::Led { address, term }) => follow(shared, &address, term).await.err().map(Into::into),
+            Ok(Campaign::Lost) => None,
+            // The leader may well be fine, so it is kept.
+            Err(error) => Some(error),
+        };
+        let problem = problem.map_or(String::new(), |error: anyhow::Error| format!("{error:#}"));
+        if std::mem::replace(&mut complaint, problem.clone()) != problem && !problem.is_empty() {
+            tracing::warn!(error = problem, "standing by");
+        }
+        tokio::time::sleep(CAMPAIGN_INTERVAL).await;
+    }
+}
+
+/// Ends the forwarded calls too, so that their callers come back for the next leader.
+fn forget_leader(shared: &Shared) {
+    shared.role.send_if_modified(|role| {
+        let Role::Standby(leader) = role else { return false };
+        leader.connection.close();
+        *role = Role::Starting;
+        true
+    });
+}
+
+/// Keeps a proved connection to the leader of this term.
+async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
+    let is_following =
+        matches!(&*shared.role.borrow(), Role::Standby(leader) if leader.term == term && leader.connection.is_open());
+    if is_following {
+        return Ok(());
+    }
+    forget_leader(shared);
+    let (address, options): (Address, _) = (address.parse()?, &shared.options);
+    options.security.check(&address, "--tls-cert and --tls-key")?;
+    let connect = async {
+        let connection = Connection::open(&address, &options.security).await?;
+        connection.prove(&options.token).await?;
+        let metadata = ClusterServiceClient::new(connection.channel.clone())
+            .get_cluster_metadata(GetClusterMetadataRequest::default())
+            .await?;
+        Result::<_>::Ok((connection, metadata.into_inner()))
+    };
+    // A leader that is still loading, or this server's own earlier run, has no cluster to speak for.
+    if let Ok(connected) = tokio::time::timeout(LEADER_TIMEOUT, connect).await
+        && let (connection, metadata) = connected?
+        && metadata.leader == address.to_string()
+    {
+        tracing::info!(leader = %address, "forwarding to the leader");
+        shared.role.send_replace(Role::Standby(Arc::new(Leader {
+            address,
+            term,
+            cluster_id: metadata.cluster_id,
+            connection,
+        })));
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! Leadership through an etcd lease, and writes that are fenced by it.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Code, Response, Status};
+
+use super::{
+    Etcd,
+    etcd::{QUICK, described},
+    format,
+};
+use crate::{
+    model::records::Write,
+    wire::etcd::{
+        Compare, DeleteRangeRequest, LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest, PutRequest,
+        RequestOp, TxnRequest,
+        compare::{CompareTarget, TargetUnion},
+        lease_client::LeaseClient,
+        request_op::Request,
+    },
+};
+
+/// How long a dead leader blocks its successor.
+const LEASE_SECONDS: i64 = 3;
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(300);
+/// etcd's defaults are 128 operations and 1.5 MiB. One record can be a little over 1 MiB.
+const TRANSACTION_OPERATIONS: usize = 120;
+const TRANSACTION_BYTES: usize = 1 << 20;
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(2);
+const TRANSACTION_TRIES: usize = 100;
+
+const LEADER: &str = "leader";
+const SEQUENCE: &str = "sequence";
+const RECORDS: &str = "records";
+
+pub enum Campaign {
+    Won(Term),
+    /// Another server leads, at this address, in the term with this number.
+    Led {
+        address: String,
+        term: i64,
+    },
+    /// Another server has just won.
+    Lost,
+}
+
+/// One server's time as the leader.
+pub struct Term {
+    etcd: Etcd,
+    lease: i64,
+    /// The revision that created the leader's key. Every write checks that it is still so.
+    revision: i64,
+    /// Counts this term's transactions, so that a repeated or late one changes nothing.
+    sequence: u64,
+    tenure: watch::Receiver<Instant>,
+    _renewal: AbortOnDropHandle<()>,
+}
+
+fn put(key: Vec<u8>, value: Vec<u8>, lease: i64) -> RequestOp {
+    RequestOp { request: Some(Request::RequestPut(PutRequest { key, value, lease })) }
+}
+
+fn created_at(key: Vec<u8>, revision: i64) -> Compare {
+    Compare { target: CompareTarget::Create.into(), key, target_union: Some(TargetUnion::CreateRevision(revision)) }
+}
+
+impl Etcd {
+    /// Becomes the leader if there is none.
+    pub async fn campaign(&self, address: &str) -> anyhow::Result<Campaign> {
+        if let Some(leader) = self.get(LEADER).await.map_err(described)? {
+            return Ok(Campaign::Led { address: String::from_utf8(leader.value)?, term: leader.create_revision });
+        }
+        let asked_at = Instant::now();
+        let grant = self.call(QUICK, async |channel| {
+            LeaseClient::new(channel).lease_grant(LeaseGrantRequest { ttl: LEASE_SECONDS }).await
+        });
+        let lease = grant.await.map_err(described)?.id;
+        let success =
+            vec![put(self.key(LEADER), address.into(), lease), put(self.key(SEQUENCE), format!("{lease}/0").into(), 0)];
+        let claim = TxnRequest { compare: vec![created_at(self.key(LEADER), 0)], success };
+        let answer = self.transact(claim, TRANSACTION_TIMEOUT).await.map_err(described)?;
+        let Some(header) = answer.header.filter(|_| answer.succeeded) else { return Ok(Campaign::Lost) };
+        let (extend, tenure) = watch::channel(asked_at + Duration::from_secs(LEASE_SECONDS as u64));
+        let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_renewing(lease, extend)));
+        Ok(Campaign::Won(Term {
+            etcd: self.clone(),
+            lease,
+            revision: header.revision,
+            sequence: 0,
+            tenure,
+            _renewal: renewal,
+        }))
+    }
+
+    /// The tenure counts from when a renewal was sent, so it ends here before it can end in etcd.
+    async fn keep_renewing(self, lease: i64, tenure: watch::Sender<Instant>) {
+        loop {
+            let sent_at = Instant::now();
+            let renewal = self.call(QUICK, async |channel| {
+                let request = futures_util::stream::iter([LeaseKeepAliveRequest { id: lease }]);
+                let answer = LeaseClient::new(channel).lease_keep_alive(request).await?.into_inner().message().await?;
+                answer.map(Response::new).ok_or_else(|| Status::unavailable("no answer"))
+            });
+            match renewal.await {
+                // A lease that is gone is renewed for 0 s, with no error.
+                Ok(answer) => _ = tenure.send(sent_at + Duration::from_secs(answer.ttl.max(0) as u64)),
+                Err(status) => tracing::debug!(error = status.message(), "cannot renew the leader's lease"),
+            }
+            tokio::time::sleep_until((sent_at + RENEWAL_INTERVAL).into()).await;
+        }
+    }
+}
+
+impl Term {
+    pub(super) fn tenure(&self) -> watch::Receiver<Instant> {
+        self.tenure.clone()
+    }
+
+    pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
+        self.etcd.values_in(RECORDS).await
+    }
+
+    /// Commits the writes in order, in as many transactions as etcd's limits make necessary.
+    pub(super) async fn commit(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
+        let (mut changes, mut bytes) = (BTreeMap::new(), 0);
+        for (key, value) in writes.into_iter().map(format::encode) {
+            let size = value.as_ref().map_or(0, Vec::len);
+            if changes.len() == TRANSACTION_OPERATIONS || (bytes > 0 && bytes + size > TRANSACTION_BYTES) {
+                self.apply(std::mem::take(&mut changes)).await?;
+                bytes = 0;
+            }
+            bytes += size;
+            changes.insert(key, value);
+        }
+        self.apply(changes).await
+    }
+
+    async fn apply(&mut self, changes: BTreeMap<String, Option<Vec<u8>>>) -> anyhow::Result<()> {
+        let [before, after] =
+            [self.sequence, self.sequence + 1].map(|number| format!("{}/{number}", self.lease).into_bytes());
+        self.sequence += 1;
+        let etcd = &self.etcd;
+        let in_turn = Compare {
+            target: CompareTarget::Value.into(),
+            key: etcd.key(SEQUENCE),
+            target_union: Some(TargetUnion::Value(before)),
+        };
+        let operations = changes.into_iter().map(|(key, value)| match (etcd.key(&format!("{RECORDS}/{key}")), value) {
+            (key, Some(value)) => put(key, value, 0),
+            (key, None) => RequestOp { request: Some(Request::RequestDeleteRange(DeleteRangeRequest { key })) },
+        });
+        let success = operations.chain([put(etcd.key(SEQUENCE), after.clone(), 0)]).collect();
+        let request = TxnRequest { compare: vec![created_at(etcd.key(LEADER), self.revision), in_turn], success };
+
+        for tries_left in (0..TRANSACTION_TRIES).rev() {
+            match self.try_to_apply(request.clone(), &after).await {
+                Ok(true) => break,
+                Ok(false) => bail!("another server has become the leader"),
+                Err(status) if status.code() == Code::Unavailable && tries_left > 0 => {
+                    ensure!(Instant::now() < *self.tenure.borrow(), "the leader's lease ran out: {}", status.message());
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+                Err(status) => return Err(described(status)).context("cannot write to the store"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the transaction is in, by this try or by an earlier one whose answer was lost.
+    async fn try_to_apply(&self, request: TxnRequest, sequence: &[u8]) -> Result<bool, Status> {
+        let is_in = self.etcd.transact(request, TRANSACTION_TIMEOUT).await?.succeeded;
+        Ok(is_in || self.etcd.get(SEQUENCE).await?.is_some_and(|stored| stored.value == sequence))
+    }
+
+    pub(super) async fn resign(self) -> anyhow::Result<()> {
+        let revocation = self.etcd.call(QUICK, async |channel| {
+            LeaseClient::new(channel).lease_revoke(LeaseRevokeRequest { id: self.lease }).await
+        });
+        if let Err(status) = revocation.await {
+            tracing::debug!(error = status.message(), "cannot revoke the leader's lease, which will run out");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! The default store: one redb file in the server's data directory.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Context;
+use bytes::Bytes;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use tokio::task::spawn_blocking;
+
+use super::format;
+use crate::{model::records::Write, wire};
+
+const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+/// Every record is in memory anyway, so the cache only serves writes.
+const CACHE_BYTES: usize = 16 << 20;
+
+pub struct Embedded {
+    database: Arc<Database>,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Embedded {
+    /// Makes the directory and an empty store if there are none.
+    pub async fn open(directory: PathBuf) -> anyhow::Result<Self> {
+        let path = directory.join("store.redb");
+        let lock = wire::lock_directory(&directory, "server", "stop that one, or pass another --data-dir")
+            .with_context(|| format!("cannot use the data directory {}", directory.display()))?;
+        if !path.try_exists()? {
+            create(&path, &directory).with_context(|| format!("cannot create the store {}", path.display()))?;
+        }
+        let file = path.clone();
+        let opened = spawn_blocking(|| {
+            Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(file)
+        })
+        .await;
+        let database = opened.map_err(anyhow::Error::from).and_then(|opened| Ok(opened?));
+        let database = database.with_context(|| {
+            format!("cannot open the store {}; if it is damaged, restore it from a backup", path.display())
+        })?;
+        Ok(Self { database: Arc::new(database), path, _lock: lock })
+    }
+
+    pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
+        self.with_database("read", |database| {
+            let table = database.begin_read()?.open_table(RECORDS)?;
+            table.iter()?.map(|entry| Ok(Bytes::copy_from_slice(entry?.1.value()))).collect()
+        })
+        .await
+    }
+
+    pub(super) async fn commit(&self, writes: Vec<Write>) -> anyhow::Result<()> {
+        self.with_database("write to", |database| commit(database, format::encode_last(writes))).await
+    }
+
+    /// A store that was not closed is repaired when it is next opened.
+    pub(super) async fn close(self) -> anyhow::Result<()> {
+        let database = Arc::into_inner(self.database);
+        Ok(spawn_blocking(|| database.map_or(Ok(()), Database::close)).await??)
+    }
+
+    async fn with_database<T: Send + 'static>(
+        &self,
+        verb: &str,
+        work: impl FnOnce(&Database) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let database = self.database.clone();
+        spawn_blocking(move || work(&database))
+            .await?
+            .with_context(|| format!("cannot {verb} the store {}", self.path.display()))
+    }
+}
+
+/// Builds the store under another name first, so that an empty or partial file is always damage and never a new store.
+fn create(path: &Path, directory: &Path) -> anyhow::Result<()> {
+    let file = tempfile::NamedTempFile::new_in(directory)?;
+    let database = Database::create(file.path())?;
+    commit(&database, [].into_iter())?;
+    database.close()?;
+    file.persist(path)?;
+    Ok(File::open(directory)?.sync_all()?)
+}
+
+pub(super) fn commit(database: &Database, changes: impl Iterator<Item = format::Change>) -> anyhow::Result<()> {
+    let transaction = database.begin_write()?;
+    let mut table = transaction.open_table(RECORDS)?;
+    for (key, value) in changes {
+        match value {
+            Some(value) => table.insert(key.as_bytes(), value.as_slice())?,
+            None => table.remove(key.as_bytes())?,
+        };
+    }
+    drop(table);
+    Ok(transaction.commit()?)
+}

@@ -1,0 +1,138 @@
+//! Calls to etcd, each sent to the member that last answered.
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use tonic::{
+    Response, Status,
+    transport::{Channel, Identity},
+};
+
+use crate::{
+    model::{Address, ErrorKind, Result},
+    wire::{
+        dial::{self, Security},
+        etcd::{KeyValue, RangeRequest, RangeResponse, TxnRequest, TxnResponse, kv_client::KvClient},
+        read_file,
+    },
+};
+
+/// Few enough that a page of the largest records still fits in memory, and many enough for etcd 3.4, where each page
+/// costs as much as all that follows it.
+const PAGE_KEYS: i64 = 20_000;
+pub(super) const QUICK: Duration = Duration::from_millis(700);
+
+#[derive(Clone, Debug)]
+pub struct EtcdOptions {
+    pub members: Vec<Address>,
+    /// Clusters with different prefixes can share one etcd.
+    pub prefix: String,
+    pub security: Security,
+    /// The certificate and key that this server shows to etcd.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Clone)]
+pub struct Etcd {
+    members: Arc<[(Address, Channel)]>,
+    current: Arc<AtomicUsize>,
+    prefix: String,
+}
+
+impl Etcd {
+    /// Connects lazily.
+    pub fn new(options: &EtcdOptions) -> anyhow::Result<Self> {
+        ensure!(!options.members.is_empty(), "no member of etcd is given");
+        let members = options.members.iter().map(|address| Ok((address.clone(), channel(address, options)?)));
+        let prefix = options.prefix.trim_end_matches('/').to_owned();
+        Ok(Self { members: members.collect::<Result<_>>()?, current: Arc::default(), prefix })
+    }
+
+    /// The separator cannot be part of a prefix that is typed, so no cluster's keys lie within another's.
+    pub(super) fn key(&self, name: &str) -> Vec<u8> {
+        format!("{}/\0{name}", self.prefix).into_bytes()
+    }
+
+    /// Makes one try. After a failure, the next call goes to the next member.
+    pub(super) async fn call<T, F>(&self, timeout: Duration, call: impl FnOnce(Channel) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let current = self.current.load(Ordering::Relaxed);
+        let (address, channel) = &self.members[current % self.members.len()];
+        let answer = tokio::time::timeout(timeout, call(channel.clone()))
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("no answer")));
+        answer.map(Response::into_inner).map_err(|status| {
+            _ = self.current.compare_exchange(current, current + 1, Ordering::Relaxed, Ordering::Relaxed);
+            let code = if crate::wire::is_transient(&status) { tonic::Code::Unavailable } else { status.code() };
+            let cause = std::error::Error::source(&status).map_or(status.message().to_owned(), crate::wire::root_cause);
+            Status::new(code, format!("etcd at {address}: {cause}"))
+        })
+    }
+
+    async fn range(&self, request: RangeRequest, timeout: Duration) -> Result<RangeResponse, Status> {
+        self.call(timeout, async |channel| {
+            KvClient::new(channel).max_decoding_message_size(usize::MAX).range(request).await
+        })
+        .await
+    }
+
+    pub(super) async fn get(&self, name: &str) -> Result<Option<KeyValue>, Status> {
+        Ok(self.range(RangeRequest { key: self.key(name), ..Default::default() }, QUICK).await?.kvs.pop())
+    }
+
+    pub(super) async fn transact(&self, request: TxnRequest, timeout: Duration) -> Result<TxnResponse, Status> {
+        self.call(timeout, async |channel| KvClient::new(channel).txn(request).await).await
+    }
+
+    /// The values of all keys in the folder. Only the leader writes there, so the pages need no common revision.
+    pub(super) async fn values_in(&self, folder: &str) -> anyhow::Result<Vec<bytes::Bytes>> {
+        // "0" is the character after "/".
+        let (mut key, range_end, mut values) =
+            (self.key(&format!("{folder}/")), self.key(&format!("{folder}0")), Vec::new());
+        loop {
+            let request = RangeRequest { key, range_end: range_end.clone(), limit: PAGE_KEYS };
+            let page = self
+                .range(request, Duration::from_secs(60))
+                .await
+                .map_err(described)
+                .context("cannot read the store")?;
+            let next = page.kvs.last().filter(|_| page.more).map(|last| [&last.key[..], b"\0"].concat());
+            values.extend(page.kvs.into_iter().map(|pair| pair.value.into()));
+            let Some(next) = next else { return Ok(values) };
+            key = next;
+        }
+    }
+}
+
+/// A status without the noise of its other fields.
+pub(super) fn described(status: Status) -> anyhow::Error {
+    let kind = if status.code() == tonic::Code::Unavailable { ErrorKind::Unavailable } else { ErrorKind::Other };
+    kind.because(status.message()).into()
+}
+
+fn channel(address: &Address, options: &EtcdOptions) -> Result<Channel> {
+    options.security.check(address, "https:// and --etcd-ca")?;
+    let mut tls = options
+        .security
+        .uses_tls(address)
+        .then(|| dial::tls_config(address, options.security.tls_ca.as_deref()))
+        .transpose()?;
+    if let Some((certificate, key)) = &options.identity {
+        let identity = Identity::from_pem(read_file("certificate", certificate)?, read_file("key", key)?);
+        tls = tls.map(|tls| tls.identity(identity));
+    }
+    // etcd ends connections that ping more often than every 5 s.
+    Ok(dial::endpoint(address, tls)?
+        .connect_timeout(QUICK)
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .connect_lazy())
+}

@@ -1,0 +1,231 @@
+//! Records as keys and bytes.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use itertools::Itertools;
+use prost::Message;
+
+use crate::{
+    model::{
+        Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Reservation, Resources, Result,
+        records::{GroupRecord, JobRecord, Key, Record, Write},
+    },
+    wire::{
+        results_from, results_to,
+        stored::{self, record::Kind},
+        values::*,
+    },
+};
+
+pub const FORMAT: u32 = 1;
+
+/// A key, and its new value or `None` to delete it.
+pub type Change = (String, Option<Vec<u8>>);
+
+pub fn encode(write: Write) -> Change {
+    let key = match write.key() {
+        Key::Cluster => "c".into(),
+        Key::Node(id) => format!("n{:016x}", id.0),
+        Key::Owner(id) => format!("o{:016x}", id.0),
+        Key::Group(id) => format!("g{:016x}", id.0),
+        Key::Job(id) => format!("j{:016x}", id.0),
+        Key::Payloads(job, first) => format!("p{:016x}{first:016x}", job.0),
+        Key::Results(job, cursor) => format!("r{:016x}{cursor:016x}", job.0),
+        Key::Dispatch(job, index) => format!("d{:016x}{index:016x}", job.0),
+    };
+    let Write::Put(record) = write else { return (key, None) };
+    (key, Some(stored::Record { format: FORMAT, kind: Some(record_to(record)) }.encode_to_vec()))
+}
+
+/// The last write to each key, for writes that are committed as one.
+pub fn encode_last(writes: Vec<Write>) -> impl Iterator<Item = Change> {
+    writes.into_iter().map(|write| (write.key(), write)).collect::<BTreeMap<_, _>>().into_values().map(encode)
+}
+
+pub fn decode_all(values: Vec<Bytes>) -> anyhow::Result<Vec<Record>> {
+    let mut records: Vec<Record> = values.into_iter().map(decode).try_collect()?;
+    records.sort_by_key(Record::key);
+    check_whole(&records).context("the store is damaged; restore it from a backup")?;
+    Ok(records)
+}
+
+fn decode(value: Bytes) -> anyhow::Result<Record> {
+    let damaged = "the store has a damaged record; restore it from a backup";
+    let stored::Record { format, kind } = Message::decode(value).context(damaged)?;
+    ensure!(
+        format <= FORMAT,
+        "the store has format {format}, and this release reads up to {FORMAT}; use a newer release"
+    );
+    record_from(kind.context(damaged)?).context(damaged)
+}
+
+/// Checks what the scheduler takes for granted.
+fn check_whole(records: &[Record]) -> anyhow::Result<()> {
+    ensure!(matches!(records.first(), None | Some(Record::Cluster { .. })), "it has records but no cluster id");
+    let (mut gpus, mut missing_payloads, mut results) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    for record in records {
+        match record {
+            Record::Node(id, spec) => _ = gpus.insert(*id, spec.gpus.len()),
+            Record::Group(group) if !group.removed => {
+                let is_there = |at: &Reservation| {
+                    gpus.get(&at.node).is_some_and(|gpus| at.devices.iter().all(|device| usize::from(*device) < *gpus))
+                };
+                ensure!(
+                    group.reservations.iter().flatten().all(is_there),
+                    "{} is on a node that is not stored",
+                    group.id
+                );
+                ensure!(
+                    group.original_bundles.max(group.reservations.len()) <= group.spec.bundles.len(),
+                    "{} lacks bundles",
+                    group.id
+                );
+            }
+            Record::Job(job) => {
+                missing_payloads.insert(job.id, job.tasks);
+                results.insert(job.id, (0, job.tasks));
+            }
+            Record::Payloads { job, payloads, .. } => {
+                _ = missing_payloads
+                    .entry(*job)
+                    .and_modify(|missing| *missing = missing.wrapping_sub(payloads.len() as u64))
+            }
+            Record::Results { job, cursor, results: batch } if let Some((count, tasks)) = results.get_mut(job) => {
+                ensure!(cursor == count && batch.iter().all(|result| result.index < *tasks), "{job} lacks results");
+                *count += batch.len() as u64;
+            }
+            _ => {}
+        }
+    }
+    if let Some((job, _)) = missing_payloads.into_iter().find(|(_, missing)| *missing != 0) {
+        bail!("{job} lacks payloads");
+    }
+    Ok(())
+}
+
+fn record_to(record: Record) -> Kind {
+    match record {
+        Record::Cluster { id, epoch } => Kind::Cluster(stored::Cluster { id: id.0, epoch }),
+        Record::Node(id, spec) => Kind::Node(stored::Node { id: id.0, spec: Some(spec.as_ref().into()) }),
+        Record::Owner(id, parent) => Kind::Owner(stored::Owner { id: id.0, parent: parent.map(Into::into) }),
+        Record::Group(group) => Kind::Group(group_to(&group)),
+        Record::Job(job) => Kind::Job(stored::Job {
+            id: job.id.0,
+            spec: Some(job.spec.as_ref().into()),
+            tasks: job.tasks,
+            request_id: job.request_id.unwrap_or_default(),
+            submitted: job.submitted.as_secs(),
+            stopped: job.stopped.map(Into::into),
+            finished: job.finished.map(|time| time.as_secs()),
+            read: job.read.map(|time| time.as_secs()),
+        }),
+        Record::Payloads { job, first_index, payloads } => {
+            Kind::Payloads(stored::Payloads { job: job.0, first_index, payloads: Arc::unwrap_or_clone(payloads) })
+        }
+        Record::Results { job, cursor, results } => {
+            Kind::Results(stored::Results { job: job.0, cursor, results: Some(results_to(&results)) })
+        }
+        Record::Dispatch { job, index, node, owner } => Kind::Dispatch(stored::Dispatch {
+            job: job.0,
+            index,
+            node: node.0,
+            owner: owner.map_or(0, |owner| owner.0),
+        }),
+    }
+}
+
+fn record_from(kind: Kind) -> Result<Record> {
+    Ok(match kind {
+        Kind::Cluster(stored::Cluster { id, epoch }) => Record::Cluster { id: ClusterId(id), epoch },
+        Kind::Node(stored::Node { id, spec }) => {
+            Record::Node(NodeId(id), Arc::new(required(spec, "a node's spec")?.try_into()?))
+        }
+        Kind::Owner(stored::Owner { id, parent }) => Record::Owner(OwnerId(id), parent.map(Into::into)),
+        Kind::Group(group) => Record::Group(Arc::new(group_from(group)?)),
+        Kind::Job(job) => Record::Job(JobRecord {
+            id: JobId(job.id),
+            spec: Arc::new(required(job.spec, "a job's spec")?.try_into()?),
+            tasks: job.tasks,
+            request_id: non_empty(job.request_id),
+            submitted: Duration::from_secs(job.submitted),
+            stopped: job.stopped.map(Into::into),
+            finished: job.finished.map(Duration::from_secs),
+            read: job.read.map(Duration::from_secs),
+        }),
+        Kind::Payloads(stored::Payloads { job, first_index, payloads }) => {
+            Record::Payloads { job: JobId(job), first_index, payloads: Arc::new(payloads) }
+        }
+        Kind::Results(stored::Results { job, cursor, results }) => Record::Results {
+            job: JobId(job),
+            cursor,
+            results: Arc::new(results_from(required(results, "a batch of results")?)?),
+        },
+        Kind::Dispatch(stored::Dispatch { job, index, node, owner }) => {
+            Record::Dispatch { job: JobId(job), index, node: NodeId(node), owner: OwnerId::new(owner) }
+        }
+    })
+}
+
+fn group_to(group: &GroupRecord) -> stored::Group {
+    let spec = &group.spec;
+    let runs = spec.bundles.iter().dedup_with_count().map(|(count, bundle)| stored::group::Run {
+        count: count as u32,
+        resources: resources_to(&bundle.resources),
+        selector: bundle.selector.to_string(),
+    });
+    let reservations = group.reservations.iter().map(|reservation| {
+        let stored = reservation
+            .as_ref()
+            .map(|at| stored::group::Reservation { node: at.node.0, devices: devices_to(&at.devices) });
+        stored.unwrap_or_default()
+    });
+    stored::Group {
+        id: group.id.0,
+        name: spec.name.clone(),
+        namespace: spec.namespace.clone(),
+        strategy: strategy_to(spec.strategy),
+        bundles: runs.collect(),
+        same_label: spec.same_label.clone().unwrap_or_default(),
+        priority: spec.priority,
+        idle_timeout: duration_to(spec.idle_timeout),
+        original_bundles: group.original_bundles as u32,
+        reservations: reservations.collect(),
+        owner: group.owner.map_or(0, |owner| owner.0),
+        gang: group.gang.map_or(0, |job| job.0),
+        request_id: group.request_id.clone().unwrap_or_default(),
+        additions: group.additions.clone(),
+        removed: group.removed,
+    }
+}
+
+fn group_from(group: stored::Group) -> Result<GroupRecord> {
+    let runs = group.bundles.into_iter().map(|run| -> Result<_> {
+        let bundle = Bundle { resources: Resources::new(run.resources)?, selector: run.selector.parse()? };
+        Ok(std::iter::repeat_n(bundle, run.count as usize))
+    });
+    let reservations = group.reservations.into_iter().map(|at| -> Result<_> {
+        let devices = devices_from(at.devices)?;
+        Ok(NodeId::new(at.node).map(|node| Reservation { node, devices }))
+    });
+    Ok(GroupRecord {
+        id: GroupId(group.id),
+        spec: GroupSpec {
+            name: group.name,
+            namespace: group.namespace,
+            strategy: strategy_from(group.strategy)?,
+            bundles: runs.flatten_ok().try_collect()?,
+            same_label: non_empty(group.same_label),
+            priority: group.priority,
+            idle_timeout: duration_from(group.idle_timeout, "idle_timeout")?,
+        },
+        original_bundles: group.original_bundles as usize,
+        reservations: reservations.try_collect()?,
+        owner: OwnerId::new(group.owner),
+        gang: JobId::new(group.gang),
+        request_id: non_empty(group.request_id),
+        additions: group.additions,
+        removed: group.removed,
+    })
+}

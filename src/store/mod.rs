@@ -1,0 +1,61 @@
+//! Loads and commits records, in an embedded file or in etcd.
+
+mod election;
+mod embedded;
+mod etcd;
+mod format;
+#[cfg(test)]
+mod tests;
+
+use std::time::Instant;
+
+pub use election::{Campaign, Term};
+pub use embedded::Embedded;
+pub use etcd::{Etcd, EtcdOptions};
+
+use crate::model::{
+    Error, ErrorKind,
+    records::{Record, Write},
+};
+
+pub enum Store {
+    Embedded(Embedded),
+    Etcd(Term),
+}
+
+impl Store {
+    /// Every record, in the order of their keys. Refuses a store that is damaged or from a newer release.
+    pub async fn load(&mut self) -> anyhow::Result<Vec<Record>> {
+        let values = match self {
+            Self::Embedded(store) => store.values().await?,
+            Self::Etcd(term) => term.values().await?,
+        };
+        tokio::task::spawn_blocking(|| format::decode_all(values)).await?
+    }
+
+    /// Whether an error says only that etcd could not be reached just now.
+    pub fn is_passing(error: &anyhow::Error) -> bool {
+        error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::Unavailable)
+    }
+
+    /// After an error some of the writes may be durable all the same, and the store must not be used again.
+    pub async fn commit(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
+        match self {
+            Self::Embedded(store) => store.commit(writes).await,
+            Self::Etcd(term) => term.commit(writes).await,
+        }
+    }
+
+    /// Says until when no other server can have taken over. `None` for a store that no other server can use.
+    pub fn tenure(&self) -> Option<tokio::sync::watch::Receiver<Instant>> {
+        if let Self::Etcd(term) = self { Some(term.tenure()) } else { None }
+    }
+
+    /// Lets the next server start at once.
+    pub async fn close(self) -> anyhow::Result<()> {
+        match self {
+            Self::Embedded(store) => store.close().await,
+            Self::Etcd(term) => term.resign().await,
+        }
+    }
+}

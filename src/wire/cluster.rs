@@ -1,0 +1,138 @@
+//! Nodes, waiting reasons and the cluster's status on the wire.
+
+use std::collections::BTreeMap;
+
+use super::{api, values::resources_to};
+use crate::model::{
+    Amount, DirectoryId, Error, Holder, NodeSpec, Resource, Resources, Result, Shortage, WaitingKind, WaitingReason,
+    check_label, limits,
+    views::{ClusterStatus, NodeView},
+};
+
+impl TryFrom<api::NodeSpec> for NodeSpec {
+    type Error = Error;
+
+    fn try_from(
+        api::NodeSpec { name, resources, labels, gpus, handlers, advertise, directory }: api::NodeSpec,
+    ) -> Result<Self> {
+        if name.is_empty() {
+            return Err(Error::invalid("a node has no name"));
+        }
+        limits::check_name("node's name", &name)?;
+        limits::check_name("advertised host", &advertise)?;
+        limits::check("labels", labels.len(), limits::MAP_ENTRIES)?;
+        limits::check("handlers", handlers.len(), limits::MAP_ENTRIES)?;
+        limits::check("GPUs", gpus.len(), limits::GPUS_PER_NODE)?;
+        labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+        handlers.iter().chain(&gpus).try_for_each(|name| limits::check_name("name of a handler or a GPU", name))?;
+        let resources = Resources::new(resources)?.trimmed();
+        if resources.get(&Resource::Gpu) != Amount::new(gpus.len() as f64)? {
+            return Err(Error::invalid("a node's amount of GPU must be the number of its devices"));
+        }
+        Ok(Self {
+            name,
+            resources,
+            labels,
+            gpus,
+            handlers: handlers.into_iter().collect(),
+            advertise,
+            directory: DirectoryId(directory),
+        })
+    }
+}
+
+impl From<&NodeSpec> for api::NodeSpec {
+    fn from(spec: &NodeSpec) -> Self {
+        let NodeSpec { name, resources, labels, gpus, handlers, advertise, directory } = spec.clone();
+        let (resources, handlers) = (resources_to(&resources), handlers.into_iter().collect());
+        Self { name, resources, labels, gpus, handlers, advertise, directory: directory.0 }
+    }
+}
+
+impl From<NodeView> for api::Node {
+    fn from(NodeView { id, spec, free, connected, draining, leases }: NodeView) -> Self {
+        let api::NodeSpec { name, resources, labels, handlers, .. } = spec.as_ref().into();
+        let (id, free_resources) = (id.to_string(), resources_to(&free));
+        Self {
+            id,
+            name,
+            total_resources: resources,
+            free_resources,
+            labels,
+            handlers,
+            connected,
+            draining,
+            leases: leases as u64,
+        }
+    }
+}
+
+impl From<ClusterStatus> for api::GetClusterStatusResponse {
+    fn from(status: ClusterStatus) -> Self {
+        let named = |sums: BTreeMap<Resource, f64>| {
+            sums.into_iter().map(|(resource, sum)| (resource.to_string(), sum)).collect()
+        };
+        let waiting = status.waiting.into_iter().map(|waiting| api::get_cluster_status_response::Waiting {
+            id: waiting.id,
+            name: waiting.name,
+            reason: Some(waiting.reason.into()),
+        });
+        Self {
+            nodes: status.nodes as u64,
+            total_resources: named(status.total),
+            free_resources: named(status.free),
+            ready_groups: status.ready_groups as u64,
+            waiting_groups: status.waiting_groups as u64,
+            owners: status.owners as u64,
+            jobs: status.jobs as u64,
+            scheduling_keys: status.scheduling_keys as u64,
+            leases: status.leases as u64,
+            queued_tasks: status.queued_tasks as u64,
+            tasks_in_flight: status.tasks_in_flight as u64,
+            waiting: waiting.collect(),
+        }
+    }
+}
+
+const KINDS: [(WaitingKind, api::waiting_reason::Kind); 6] = {
+    use api::waiting_reason::Kind;
+    [
+        (WaitingKind::Infeasible, Kind::Infeasible),
+        (WaitingKind::Capacity, Kind::Capacity),
+        (WaitingKind::Searching, Kind::Searching),
+        (WaitingKind::SearchGaveUp, Kind::SearchGaveUp),
+        (WaitingKind::GroupNotReady, Kind::GroupNotReady),
+        (WaitingKind::Recovering, Kind::Recovering),
+    ]
+};
+
+impl From<WaitingReason> for api::WaitingReason {
+    fn from(WaitingReason { kind, message, bundle_index, shortage, holders }: WaitingReason) -> Self {
+        let kind = KINDS.iter().find(|(ours, _)| *ours == kind).map_or(0, |(_, theirs)| (*theirs).into());
+        let (resource, needed, available) =
+            shortage.map(|short| (short.resource.to_string(), short.needed, short.available)).unwrap_or_default();
+        let holders = holders.into_iter().map(|Holder { id, name, amount, callers_own }| api::waiting_reason::Holder {
+            id,
+            name,
+            amount,
+            callers_own,
+        });
+        Self { kind, message, bundle_index, resource, needed, available, holders: holders.collect() }
+    }
+}
+
+impl From<api::WaitingReason> for WaitingReason {
+    fn from(reason: api::WaitingReason) -> Self {
+        let kind =
+            KINDS.iter().find(|(_, theirs)| *theirs == reason.kind()).map_or(WaitingKind::Capacity, |(ours, _)| *ours);
+        let api::WaitingReason { message, bundle_index, resource, needed, available, holders, .. } = reason;
+        let shortage = resource.parse().ok().map(|resource| Shortage { resource, needed, available });
+        let holders = holders.into_iter().map(|api::waiting_reason::Holder { id, name, amount, callers_own }| Holder {
+            id,
+            name,
+            amount,
+            callers_own,
+        });
+        Self { kind, message, bundle_index, shortage, holders: holders.collect() }
+    }
+}

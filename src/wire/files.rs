@@ -1,0 +1,53 @@
+//! The few files that servers, agents and clients all keep or read.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use etcetera::BaseStrategy;
+
+use crate::model::{Error, Result};
+
+/// Where the token and, unless they are told otherwise, servers and agents keep their files.
+pub fn state_directory() -> Result<PathBuf> {
+    let directory = etcetera::base_strategy::Xdg::new().ok().and_then(|xdg| xdg.state_dir());
+    Ok(directory
+        .ok_or_else(|| Error::invalid("there is no home directory; set HOME or XDG_STATE_HOME"))?
+        .join("billet"))
+}
+
+pub fn read_file(what: &str, path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|error| Error::invalid(format!("cannot read the {what} {}: {error}", path.display())))
+}
+
+/// Writes a file that only this user can read, whole or not at all. Unless `replace` is set, one that exists stays.
+pub fn write_private(path: &Path, text: &str, replace: bool) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let directory = path.parent().unwrap_or(&path);
+    create_private(directory)?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    writeln!(file, "{text}")?;
+    file.as_file().sync_all()?;
+    match if replace { file.persist(&path) } else { file.persist_noclobber(&path) } {
+        Err(refusal) if refusal.error.kind() != io::ErrorKind::AlreadyExists => Err(refusal.error),
+        _ => Ok(()),
+    }
+}
+
+fn create_private(directory: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)
+}
+
+/// Makes a data directory if there is none, and keeps others of this `role` out of it for as long as the file is open.
+pub fn lock_directory(directory: &Path, role: &str, remedy: &str) -> io::Result<File> {
+    create_private(directory)?;
+    let file = File::create(directory.join(format!("{role}.lock")))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(io::Error::other(format!("another {role} is using it; {remedy}"))),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}

@@ -1,0 +1,142 @@
+//! Placement groups on the wire.
+
+use super::{api, values::*};
+use crate::model::{
+    Bundle, Error, GroupId, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Resources, Result, check_label,
+    limits, views::GroupView,
+};
+
+pub fn bundles_from(bundles: Vec<api::Bundle>) -> Result<Vec<Bundle>> {
+    limits::check("bundles", bundles.len(), limits::BUNDLES_PER_GROUP)?;
+    let bundles = bundles
+        .into_iter()
+        .enumerate()
+        .map(|(index, bundle)| bundle_from(bundle).map_err(|error| error.within(format!("bundle {index}"))));
+    let bundles = bundles.collect::<Result<Vec<_>>>()?;
+    GroupSpec::check_size(bundles.iter())?;
+    if bundles.is_empty() { Err(Error::invalid("give at least one bundle")) } else { Ok(bundles) }
+}
+
+fn bundle_from(bundle: api::Bundle) -> Result<Bundle> {
+    let resources = Resources::new(bundle.resources)?.trimmed();
+    if resources.is_empty() {
+        return Err(Error::invalid("it is empty; give it an amount above 0 of some resource"));
+    }
+    Ok(Bundle { resources, selector: bundle.label_selector.parse()? })
+}
+
+pub fn bundles_to(bundles: &[Bundle]) -> Vec<api::Bundle> {
+    let to = |bundle: &Bundle| api::Bundle {
+        resources: resources_to(&bundle.resources),
+        label_selector: bundle.selector.to_string(),
+        ..Default::default()
+    };
+    bundles.iter().map(to).collect()
+}
+
+pub fn reference_from(id: &str, name: String, namespace: String) -> Result<GroupRef> {
+    match (optional_id(id)?, name.is_empty()) {
+        (Some(id), true) => Ok(GroupRef::Id(id)),
+        (None, false) => Ok(GroupRef::Name { namespace, name }),
+        _ => Err(Error::invalid("give either a group's id or its name")),
+    }
+}
+
+/// The id, the name and the namespace.
+pub fn reference_to(reference: &GroupRef) -> (String, String, String) {
+    match reference {
+        GroupRef::Id(id) => (id.to_string(), String::new(), String::new()),
+        GroupRef::Name { namespace, name } => (String::new(), name.clone(), namespace.clone()),
+    }
+}
+
+impl TryFrom<api::CreateOrGetRequest> for GroupRequest {
+    type Error = Error;
+
+    fn try_from(request: api::CreateOrGetRequest) -> Result<Self> {
+        limits::check_name("name", &request.name)?;
+        limits::check_name("namespace", &request.namespace)?;
+        if request.name.parse::<GroupId>().is_ok() {
+            return Err(Error::invalid(format!(
+                "the name {:?} has the form of a group's id; choose another",
+                request.name
+            )));
+        }
+        let same_label = non_empty(request.same_label);
+        same_label.iter().try_for_each(|key| check_label(key, "").map_err(|error| error.within("same_label")))?;
+        let (current, inherit) = (optional_id(&request.current_placement_group_id)?, request.inherit_placement_group);
+        let needs_no_bundles = inherit && current.is_some() && request.bundles.is_empty();
+        let spec = GroupSpec {
+            name: request.name,
+            namespace: request.namespace,
+            strategy: strategy_from(request.strategy)?,
+            bundles: if needs_no_bundles { Vec::new() } else { bundles_from(request.bundles)? },
+            same_label,
+            priority: request.priority,
+            idle_timeout: duration_from(request.idle_timeout, "idle_timeout")?,
+        };
+        let (owner, request_id) = (optional_id(&request.owner_id)?, request_id(request.request_id)?);
+        Ok(Self { spec, current, inherit, owner, request_id, fail_if_infeasible: request.fail_if_infeasible })
+    }
+}
+
+impl From<GroupRequest> for api::CreateOrGetRequest {
+    fn from(GroupRequest { spec, current, inherit, owner, request_id, fail_if_infeasible }: GroupRequest) -> Self {
+        Self {
+            name: spec.name,
+            namespace: spec.namespace,
+            strategy: strategy_to(spec.strategy),
+            bundles: bundles_to(&spec.bundles),
+            wait: None,
+            current_placement_group_id: id_text(current),
+            inherit_placement_group: inherit,
+            request_id: request_id.unwrap_or_default(),
+            owner_id: id_text(owner),
+            same_label: spec.same_label.unwrap_or_default(),
+            priority: spec.priority,
+            fail_if_infeasible,
+            idle_timeout: duration_to(spec.idle_timeout),
+        }
+    }
+}
+
+impl From<Outcome> for api::Outcome {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Created => Self::Created,
+            Outcome::Existing => Self::Existing,
+            Outcome::Inherited => Self::Inherited,
+        }
+    }
+}
+
+impl From<GroupView> for api::PlacementGroup {
+    fn from(GroupView { record, state, nodes, waiting }: GroupView) -> Self {
+        let (spec, mut bundles) = (&record.spec, bundles_to(&record.spec.bundles));
+        for ((bundle, reservation), node) in bundles.iter_mut().zip(&record.reservations).zip(nodes) {
+            if let (Some(reservation), Some(node)) = (reservation, node) {
+                (bundle.node_id, bundle.node_name) = (reservation.node.to_string(), node.name.clone());
+                bundle.gpus = node.gpu_names(&reservation.devices);
+            }
+        }
+        let state = match state {
+            GroupState::Pending => api::State::Pending,
+            GroupState::Ready => api::State::Ready,
+            GroupState::Repairing => api::State::Repairing,
+            GroupState::Removed => api::State::Removed,
+        };
+        Self {
+            id: record.id.to_string(),
+            name: spec.name.clone(),
+            namespace: spec.namespace.clone(),
+            state: state.into(),
+            strategy: strategy_to(spec.strategy),
+            bundles,
+            waiting_reason: waiting.map(Into::into),
+            same_label: spec.same_label.clone().unwrap_or_default(),
+            priority: spec.priority,
+            owner_id: id_text(record.owner),
+            idle_timeout: duration_to(spec.idle_timeout),
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The messages of a node's stream on the wire.
+
+use std::{sync::Arc, time::Duration};
+
+use itertools::Itertools;
+
+use super::{
+    api::{self, from_node as from, from_node::gave_back, to_node as to},
+    check_revision,
+    link::Decode,
+    tasks::{tasks_from, tasks_to},
+    values::*,
+};
+use crate::model::{
+    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Result,
+    messages::{Cause, FromNode, Grant, HeldPipeline, JobDefinition, NodeHello, OutputRange, Rank, ToNode, Verdict},
+};
+
+impl From<FromNode> for api::FromNode {
+    fn from(message: FromNode) -> Self {
+        let message = match message {
+            FromNode::Hello(NodeHello { node, membership, spec }) => from::Message::Hello(from::Hello {
+                node: node.0,
+                protocol_revision: PROTOCOL_REVISION,
+                membership: membership.map(Into::into),
+                spec: Some(spec.as_ref().into()),
+            }),
+            FromNode::Knows(definition) => from::Message::Knows(definition.into()),
+            FromNode::Holdings { pipelines, kept_jobs } => from::Message::Holdings(from::Holdings {
+                pipelines: pipelines.into_iter().map_into().collect(),
+                kept_jobs: kept_jobs.into_iter().map(|job| job.0).collect(),
+            }),
+            FromNode::Reported { owner, lease, report, busy } => from::Message::Reported(from::Reported {
+                owner: owner.map_or(0, |owner| owner.0),
+                lease: lease.0,
+                report: Some(report.into()),
+                busy_nanos: busy.as_nanos() as u64,
+            }),
+            FromNode::GaveBack { lease, job, indexes, cause } => {
+                let (cause, failure) = match cause {
+                    Cause::Blameless => (gave_back::Cause::Unspecified, None),
+                    Cause::Recalled => (gave_back::Cause::Recalled, None),
+                    Cause::Retry => (gave_back::Cause::Retry, None),
+                    Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into())),
+                };
+                let tasks = Some(api::TaskSet { job: job.0, indexes });
+                from::Message::GaveBack(from::GaveBack { lease: lease.0, tasks, cause: cause.into(), failure })
+            }
+            FromNode::Blocked(lease) => from::Message::Blocked(lease.0),
+            FromNode::RankEnded { lease, failure } => {
+                from::Message::RankEnded(from::RankEnded { lease: lease.0, failure: failure.map(Into::into) })
+            }
+            FromNode::Port { lease, port } => from::Message::Port(from::Port { lease: lease.0, port }),
+            FromNode::Data { read, data } => from::Message::Data(from::Data {
+                read,
+                data: data.clone().unwrap_or_default(),
+                error: data.err().unwrap_or_default(),
+            }),
+            FromNode::Draining => from::Message::Draining(from::Draining {}),
+            FromNode::Goodbye => from::Message::Goodbye(from::Goodbye {}),
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl Decode<FromNode> for api::FromNode {
+    fn decode(self) -> Result<Option<FromNode>> {
+        let Some(message) = self.message else { return Ok(None) };
+        Ok(Some(match message {
+            from::Message::Hello(from::Hello { node, protocol_revision, membership, spec }) => {
+                check_revision("the agent", protocol_revision)?;
+                let (node, spec) = (required(NodeId::new(node), "the node's id")?, required(spec, "the node's spec")?);
+                FromNode::Hello(NodeHello {
+                    node,
+                    membership: membership_from(membership),
+                    spec: Arc::new(spec.try_into()?),
+                })
+            }
+            from::Message::Knows(definition) => FromNode::Knows(definition.try_into()?),
+            from::Message::Holdings(from::Holdings { pipelines, kept_jobs }) => FromNode::Holdings {
+                pipelines: pipelines.into_iter().map(TryInto::try_into).try_collect()?,
+                kept_jobs: kept_jobs.into_iter().map(JobId).collect(),
+            },
+            from::Message::Reported(from::Reported { owner, lease, report, busy_nanos }) => FromNode::Reported {
+                owner: OwnerId::new(owner),
+                lease: LeaseId(lease),
+                report: required(report, "the report")?.try_into()?,
+                busy: Duration::from_nanos(busy_nanos),
+            },
+            from::Message::GaveBack(given) => {
+                let cause = match given.cause() {
+                    gave_back::Cause::Unspecified => Cause::Blameless,
+                    gave_back::Cause::Recalled => Cause::Recalled,
+                    gave_back::Cause::Retry => Cause::Retry,
+                    gave_back::Cause::CannotStart => Cause::CannotStart(required(given.failure, "the failure")?.into()),
+                };
+                let api::TaskSet { job, indexes } = required(given.tasks, "the set of tasks")?;
+                FromNode::GaveBack { lease: LeaseId(given.lease), job: JobId(job), indexes, cause }
+            }
+            from::Message::Blocked(lease) => FromNode::Blocked(LeaseId(lease)),
+            from::Message::RankEnded(from::RankEnded { lease, failure }) => {
+                FromNode::RankEnded { lease: LeaseId(lease), failure: failure.map(Into::into) }
+            }
+            from::Message::Port(from::Port { lease, port }) => FromNode::Port { lease: LeaseId(lease), port },
+            from::Message::Data(from::Data { read, data, error }) => {
+                FromNode::Data { read, data: non_empty(error).map_or(Ok(data), Err) }
+            }
+            from::Message::Draining(_) => FromNode::Draining,
+            from::Message::Goodbye(_) => FromNode::Goodbye,
+        }))
+    }
+}
+
+impl From<ToNode> for api::ToNode {
+    fn from(message: ToNode) -> Self {
+        let message = match message {
+            ToNode::Welcome(welcome) => to::Message::Welcome(welcome.into()),
+            ToNode::Define(definition) => to::Message::Define(definition.into()),
+            ToNode::ForgetJob(job) => to::Message::ForgetJob(job.0),
+            ToNode::Grant(grant) => to::Message::Grant(grant.into()),
+            ToNode::Run { lease, job, tasks, recall_after, rank } => to::Message::Run(to::Run {
+                lease: lease.0,
+                tasks: Some(tasks_to(job, tasks)),
+                recall_after: duration_to(recall_after),
+                rank: rank.map(|rank| (*rank).into()),
+            }),
+            ToNode::Stop { job, indexes, failure } => to::Message::Stop(to::Stop {
+                tasks: Some(api::TaskSet { job: job.0, indexes }),
+                failure: Some(failure.into()),
+            }),
+            ToNode::Return(lease) => to::Message::ReturnLease(lease.0),
+            ToNode::Acknowledge { owner, sequence, credit, keep_output } => to::Message::Acknowledge(to::Acknowledge {
+                owner: owner.map_or(0, |owner| owner.0),
+                sequence,
+                credit: credit as u64,
+                keep_output,
+            }),
+            ToNode::FindPort(lease) => to::Message::FindPort(lease.0),
+            ToNode::Verdict(lease, verdict) => to::Message::Verdict(to::Verdict {
+                lease: lease.0,
+                retry: verdict != Verdict::Final,
+                charged: verdict == Verdict::Retry { charged: true },
+            }),
+            ToNode::Read { read, range: OutputRange { job, run, channel, offset } } => {
+                to::Message::Read(to::Read { read, job: job.0, run, channel: channel_to(channel), offset })
+            }
+            ToNode::DeleteOutput(job) => to::Message::DeleteOutput(job.0),
+            ToNode::Drain => to::Message::Drain(to::Drain {}),
+            ToNode::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl Decode<ToNode> for api::ToNode {
+    fn decode(self) -> Result<Option<ToNode>> {
+        let Some(message) = self.message else { return Ok(None) };
+        Ok(Some(match message {
+            to::Message::Welcome(welcome) => ToNode::Welcome(welcome.try_into()?),
+            to::Message::Define(definition) => ToNode::Define(definition.try_into()?),
+            to::Message::ForgetJob(job) => ToNode::ForgetJob(JobId(job)),
+            to::Message::Grant(lease) => ToNode::Grant(lease.try_into()?),
+            to::Message::Run(to::Run { lease, tasks, recall_after, rank }) => {
+                let (job, tasks) = tasks_from(required(tasks, "the batch of tasks")?)?;
+                let rank = rank.map(|rank| rank.try_into().map(Box::new)).transpose()?;
+                ToNode::Run {
+                    lease: LeaseId(lease),
+                    job,
+                    tasks,
+                    recall_after: duration_from(recall_after, "recall_after")?,
+                    rank,
+                }
+            }
+            to::Message::Stop(to::Stop { tasks, failure }) => {
+                let api::TaskSet { job, indexes } = required(tasks, "the set of tasks")?;
+                ToNode::Stop { job: JobId(job), indexes, failure: required(failure, "the failure")?.into() }
+            }
+            to::Message::ReturnLease(lease) => ToNode::Return(LeaseId(lease)),
+            to::Message::Acknowledge(to::Acknowledge { owner, sequence, credit, keep_output }) => {
+                ToNode::Acknowledge { owner: OwnerId::new(owner), sequence, credit: credit as usize, keep_output }
+            }
+            to::Message::FindPort(lease) => ToNode::FindPort(LeaseId(lease)),
+            to::Message::Verdict(to::Verdict { lease, retry, charged }) => {
+                ToNode::Verdict(LeaseId(lease), if retry { Verdict::Retry { charged } } else { Verdict::Final })
+            }
+            to::Message::Read(read) => {
+                let range = OutputRange {
+                    job: JobId(read.job),
+                    run: read.run,
+                    channel: channel_from(read.channel()),
+                    offset: read.offset,
+                };
+                ToNode::Read { read: read.read, range }
+            }
+            to::Message::DeleteOutput(job) => ToNode::DeleteOutput(JobId(job)),
+            to::Message::Drain(_) => ToNode::Drain,
+            to::Message::Dismissed(dismissed) => ToNode::Dismissed(dismissed.reason),
+        }))
+    }
+}
+
+impl From<JobDefinition> for api::JobDefinition {
+    fn from(JobDefinition { job, owner, spec }: JobDefinition) -> Self {
+        Self { job: job.0, owner: owner.map_or(0, |owner| owner.0), spec: Some(spec.as_ref().into()) }
+    }
+}
+
+impl TryFrom<api::JobDefinition> for JobDefinition {
+    type Error = Error;
+
+    fn try_from(api::JobDefinition { job, owner, spec }: api::JobDefinition) -> Result<Self> {
+        Ok(Self {
+            job: JobId(job),
+            owner: OwnerId::new(owner),
+            spec: Arc::new(required(spec, "the job's spec")?.try_into()?),
+        })
+    }
+}
+
+impl From<Grant> for api::Lease {
+    fn from(Grant { lease, bundle_index, devices, lender }: Grant) -> Self {
+        Self { id: lease.0, bundle_index, devices: devices_to(&devices), lender: lender.map_or(0, |lender| lender.0) }
+    }
+}
+
+impl TryFrom<api::Lease> for Grant {
+    type Error = Error;
+
+    fn try_from(api::Lease { id, bundle_index, devices, lender }: api::Lease) -> Result<Self> {
+        Ok(Self { lease: LeaseId(id), bundle_index, devices: devices_from(devices)?, lender: LeaseId::new(lender) })
+    }
+}
+
+impl From<HeldPipeline> for from::holdings::Pipeline {
+    fn from(HeldPipeline { grant, tasks }: HeldPipeline) -> Self {
+        let runs = tasks.chunk_by(|a, b| a.0 == b.0);
+        let tasks = runs.map(|run| tasks_to(run[0].0, run.iter().map(|(_, task)| task.clone()).collect()));
+        Self { lease: Some(grant.into()), tasks: tasks.collect() }
+    }
+}
+
+impl TryFrom<from::holdings::Pipeline> for HeldPipeline {
+    type Error = Error;
+
+    fn try_from(from::holdings::Pipeline { lease, tasks }: from::holdings::Pipeline) -> Result<Self> {
+        let tasks =
+            tasks.into_iter().map(tasks_from).map_ok(|(job, tasks)| tasks.into_iter().map(move |task| (job, task)));
+        Ok(Self { grant: required(lease, "the lease")?.try_into()?, tasks: tasks.flatten_ok().try_collect()? })
+    }
+}
+
+impl From<Rank> for to::Rank {
+    fn from(Rank { local_rank, local_world_size, group_rank, master_address, master_port, devices }: Rank) -> Self {
+        Self { local_rank, local_world_size, group_rank, master_address, master_port, devices: devices_to(&devices) }
+    }
+}
+
+impl TryFrom<to::Rank> for Rank {
+    type Error = Error;
+
+    fn try_from(
+        to::Rank { local_rank, local_world_size, group_rank, master_address, master_port, devices }: to::Rank,
+    ) -> Result<Self> {
+        Ok(Self {
+            local_rank,
+            local_world_size,
+            group_rank,
+            master_address,
+            master_port,
+            devices: devices_from(devices)?,
+        })
+    }
+}

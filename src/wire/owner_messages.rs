@@ -1,0 +1,99 @@
+//! The messages of an owner's stream on the wire.
+
+use std::sync::Arc;
+
+use super::{
+    api::{self, from_owner as from, to_owner as to},
+    check_revision,
+    link::Decode,
+    tasks::{tasks_from, tasks_to},
+    values::*,
+};
+use crate::model::{
+    JobId, JobSpec, OwnerId, PROTOCOL_REVISION, Result,
+    messages::{FromOwner, OwnerHello, ToOwner},
+};
+
+impl From<FromOwner> for api::FromOwner {
+    fn from(message: FromOwner) -> Self {
+        let message = match message {
+            FromOwner::Hello(OwnerHello { owner, membership, parent }) => from::Message::Hello(from::Hello {
+                owner: owner.0,
+                protocol_revision: PROTOCOL_REVISION,
+                membership: membership.map(Into::into),
+                parent: parent.map(Into::into),
+            }),
+            FromOwner::Open { job, spec, failures } => from::Message::Open(from::Open {
+                job: job.0,
+                spec: spec.ok().map(|spec| spec.as_ref().into()),
+                failures,
+            }),
+            FromOwner::Submit { job, tasks } => from::Message::Submit(tasks_to(job, tasks)),
+            FromOwner::Cancel { job, indexes } => from::Message::Cancel(from::Cancel { job: job.0, indexes }),
+            FromOwner::Close(job) => from::Message::Close(job.0),
+            FromOwner::Resumed => from::Message::Resumed(from::Resumed {}),
+            FromOwner::Acknowledge(count) => from::Message::Acknowledge(count),
+            FromOwner::Goodbye => from::Message::Goodbye(from::Goodbye {}),
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl Decode<FromOwner> for api::FromOwner {
+    fn decode(self) -> Result<Option<FromOwner>> {
+        let Some(message) = self.message else { return Ok(None) };
+        Ok(Some(match message {
+            from::Message::Hello(from::Hello { owner, protocol_revision, membership, parent }) => {
+                check_revision("the client", protocol_revision)?;
+                let owner = required(OwnerId::new(owner), "the owner's id")?;
+                FromOwner::Hello(OwnerHello {
+                    owner,
+                    membership: membership_from(membership),
+                    parent: parent.map(Into::into),
+                })
+            }
+            from::Message::Open(from::Open { job, spec, failures }) => {
+                let spec = required(spec, "the job's spec").and_then(JobSpec::try_from).map(Arc::new);
+                FromOwner::Open { job: required(JobId::new(job), "the job's id")?, spec, failures }
+            }
+            from::Message::Submit(batch) => tasks_from(batch).map(|(job, tasks)| FromOwner::Submit { job, tasks })?,
+            from::Message::Cancel(from::Cancel { job, indexes }) => FromOwner::Cancel { job: JobId(job), indexes },
+            from::Message::Close(job) => FromOwner::Close(JobId(job)),
+            from::Message::Resumed(_) => FromOwner::Resumed,
+            from::Message::Acknowledge(count) => FromOwner::Acknowledge(count),
+            from::Message::Goodbye(_) => FromOwner::Goodbye,
+        }))
+    }
+}
+
+impl From<ToOwner> for api::ToOwner {
+    fn from(message: ToOwner) -> Self {
+        let message = match message {
+            ToOwner::Welcome(welcome) => to::Message::Welcome(welcome.into()),
+            ToOwner::Report(report) => to::Message::Report(report.into()),
+            ToOwner::Credit(bytes) => to::Message::Credit(bytes as u64),
+            ToOwner::Waiting(job, reason) => {
+                to::Message::Waiting(to::Waiting { job: job.0, reason: Some(reason.into()) })
+            }
+            ToOwner::NodeAvoided(job, node_name) => to::Message::NodeAvoided(to::NodeAvoided { job: job.0, node_name }),
+            ToOwner::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl Decode<ToOwner> for api::ToOwner {
+    fn decode(self) -> Result<Option<ToOwner>> {
+        let Some(message) = self.message else { return Ok(None) };
+        Ok(Some(match message {
+            to::Message::Welcome(welcome) => ToOwner::Welcome(welcome.try_into()?),
+            to::Message::Report(report) => ToOwner::Report(report.try_into()?),
+            to::Message::Credit(bytes) => ToOwner::Credit(bytes as usize),
+            to::Message::Waiting(to::Waiting { job, reason }) => {
+                ToOwner::Waiting(JobId(job), required(reason, "the reason")?.into())
+            }
+            to::Message::NodeAvoided(to::NodeAvoided { job, node_name }) => ToOwner::NodeAvoided(JobId(job), node_name),
+            to::Message::Dismissed(dismissed) => ToOwner::Dismissed(dismissed.reason),
+        }))
+    }
+}
