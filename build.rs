@@ -11,16 +11,18 @@ const API: [&str; 4] = [
     "billet/v1/job_service.proto",
     "billet/v1/placement_group_service.proto",
 ];
-const STORE: [&str; 2] = ["records.proto", "etcd.proto"];
+const INTERNAL: [&str; 3] = ["records.proto", "etcd.proto", "relay.proto"];
+const FOLDERS: [&str; 3] = ["proto", "src/store/proto", "benches/proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=proto");
-    println!("cargo::rerun-if-changed=src/store/proto");
+    for folder in FOLDERS {
+        println!("cargo::rerun-if-changed={folder}");
+    }
 
     let api = protox::compile(API, ["proto"])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
 
-    let all = protox::compile(API.iter().chain(&STORE), ["proto", "src/store/proto"])?;
+    let all = protox::compile(API.iter().chain(&INTERNAL), FOLDERS)?;
     let mut config = Config::new();
     config.enable_type_names();
     tonic_prost_build::configure().bytes(".billet").btree_map(".").compile_fds_with_config(all, config)?;

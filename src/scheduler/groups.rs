@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Commit, Scheduler,
+    jobs::Job,
     pool::{Subject, Waiter},
 };
 use crate::model::{
@@ -283,7 +284,12 @@ impl Scheduler {
 
     pub(super) fn remove_groups_of_ended_gangs(&mut self, groups: impl IntoIterator<Item = GroupId>) {
         for id in groups {
-            if self.groups.record(id).and_then(|record| record.gang).is_some_and(|job| !self.jobs.contains_key(&job)) {
+            if self
+                .groups
+                .record(id)
+                .and_then(|record| record.gang)
+                .is_some_and(|job| self.jobs.get(&job).is_none_or(Job::is_finished_gang))
+            {
                 self.dissolve_group(id);
             }
         }

@@ -50,6 +50,12 @@ pub struct Job {
     pub told: Option<String>,
 }
 
+impl Job {
+    pub fn is_finished_gang(&self) -> bool {
+        self.spec.gang.is_some_and(|gang| self.succeeded + self.failed >= gang.size.into()) && self.in_flight.is_empty()
+    }
+}
+
 impl Scheduler {
     pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, failures: u64) {
         match self.jobs.get_mut(&id) {
@@ -220,10 +226,14 @@ impl Scheduler {
         self.unsettled.remove(&id);
         self.return_credit(owner, resent.iter().flat_map(|resent| &resent.tasks));
         self.stop_job(id, Failure::cancelled());
-        self.forget_job_if_done(id);
+        self.tidy_up_job(id);
     }
 
-    pub(super) fn forget_job_if_done(&mut self, id: JobId) {
+    /// Lets go of what the job no longer needs: the group that was made for it, and in the end its own record.
+    pub(super) fn tidy_up_job(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get(&id).filter(|job| job.is_finished_gang()) {
+            self.remove_groups_of_ended_gangs(job.spec.group);
+        }
         let Some(job) = self.jobs.get(&id) else { return };
         // A node that is still reporting may have told of the job and not yet of its tasks.
         let is_reported = || job.defined_on.iter().all(|node| self.nodes[node].has_reported);
@@ -245,7 +255,7 @@ impl Scheduler {
     pub(super) fn forget_definitions_on(&mut self, node: NodeId) {
         for id in self.nodes.get_mut(&node).map(|node| std::mem::take(&mut node.jobs)).unwrap_or_default() {
             self.jobs.entry(id).and_modify(|job| _ = job.defined_on.remove(&node));
-            self.forget_job_if_done(id);
+            self.tidy_up_job(id);
         }
     }
 }

@@ -113,12 +113,17 @@ impl Scheduler {
 
     /// Acts on all that the events since the last pass have noted.
     pub fn pass(&mut self) {
-        if self.now >= self.next_tick {
+        let is_tick_due = self.now >= self.next_tick;
+        if is_tick_due {
             self.next_tick = self.now + self.config.tick();
             self.tick();
         }
         self.pools.wake(self.now);
         self.allot();
+        // Only what is still waiting now is worth explaining.
+        if is_tick_due {
+            self.tell_owners_why();
+        }
     }
 
     /// When the next pass is due, if no event comes first.
@@ -138,7 +143,6 @@ impl Scheduler {
         self.remove_idle_groups();
         self.expire_jobs();
         self.offer_blocked_leases();
-        self.tell_owners_why();
     }
 
     /// Fills pipelines and serves the pools' lines, until nothing is left to do or the steps are spent.

@@ -165,7 +165,7 @@ impl Scheduler {
         }
         for job in self.nodes[&node].jobs.clone() {
             self.repeat_stops(job, node);
-            self.forget_job_if_done(job);
+            self.tidy_up_job(job);
         }
         let children = self.nodes.get_mut(&node).map(|node| std::mem::take(&mut node.unconfirmed_children));
         children.into_iter().flatten().for_each(|child| self.attach_to_parent(child));
@@ -246,5 +246,6 @@ impl Scheduler {
             tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains_key(node))).collect();
         self.fail_tasks(id, lost, FailureKind::NodeLost.because("its node was lost while the server was away"));
         self.enqueue(id, tasks, End::Back);
+        self.tidy_up_job(id);
     }
 }

@@ -36,7 +36,7 @@ impl Scheduler {
         if owner.is_none_or(|owner| self.is_news_to(owner, node, report.sequence)) {
             self.deliver(owner, Report { node: Some(node), ..report });
         }
-        self.forget_job_if_done(job);
+        self.tidy_up_job(job);
     }
 
     /// Passes a report on to the job's owner, or to the store.
@@ -81,7 +81,7 @@ impl Scheduler {
             Cause::CannotStart(_) => {}
         }
         self.enqueue(job, tasks, End::Front);
-        self.forget_job_if_done(job);
+        self.tidy_up_job(job);
     }
 
     /// Ends a lease whose node is gone. Only the oldest task can have been running.
@@ -99,7 +99,7 @@ impl Scheduler {
                 }
             }
             self.enqueue(job, tasks, End::Front);
-            self.forget_job_if_done(job);
+            self.tidy_up_job(job);
         }
         self.end_lease(id);
     }

@@ -87,6 +87,9 @@ impl Scheduler {
             let body = ReportBody::Results(Arc::new(batch));
             self.deliver(owner, Report { job: id, node: None, sequence: 0, acknowledge_now: true, body });
         }
+        if self.jobs.get(&id).is_some_and(|job| job.is_finished_gang()) {
+            self.tidy_up_job(id);
+        }
     }
 
     /// The server holds these tasks no longer.

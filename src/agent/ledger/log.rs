@@ -98,6 +98,11 @@ impl Logs {
         self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.parked.push(lease)).is_none()
     }
 
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.logs.is_empty()
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.logs.values().any(|log| !log.unsent.is_empty())
     }

@@ -124,6 +124,11 @@ impl Ledger {
         self.pipelines.values().any(|pipeline| pipeline.held().next().is_some()) || self.logs.has_unsent()
     }
 
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty() && self.pipelines.is_empty() && self.logs.is_empty()
+    }
+
     /// Only a node that no server has welcomed can still change how it describes itself.
     pub fn advertise(&mut self, host: String) {
         if self.membership.is_none() {

@@ -12,7 +12,7 @@ use super::{
 use crate::model::{Amount, Devices};
 
 /// A few milliseconds.
-const MOST_STEPS: u64 = 600_000;
+const MOST_STEPS: u64 = 1_200_000;
 
 pub fn on_all_hosts(problem: &Problem, steps: &mut u64) -> Fit {
     Search::new(problem, steps).run(problem.hosts())
@@ -76,7 +76,7 @@ impl<'a> Search<'a> {
     /// Where the item can go, the first choice last. Of hosts or GPUs that look alike, only one is worth trying.
     fn choices(&mut self, depth: usize, hosts: Range<usize>) -> Vec<(usize, Devices)> {
         let (kind, _) = self.items[depth];
-        *self.steps += 4 * hosts.len() as u64;
+        *self.steps += 12 * hosts.len() as u64;
         let fitting = hosts.filter_map(|host| Some((host, self.problem.fit(&self.room, kind, host)?)));
         let distinct = fitting.unique_by(|(host, _)| {
             let selectors: Vec<bool> = self.problem.eligible.iter().map(|hosts| hosts.contains(*host)).collect();
@@ -100,7 +100,7 @@ impl<'a> Search<'a> {
     fn rest_cannot_fit(&mut self, depth: usize) -> bool {
         // Looking further ahead costs more than it saves.
         let rest = &self.items[depth..self.items.len().min(depth + 16)];
-        *self.steps += (rest.len() * self.problem.slots.len()) as u64;
+        *self.steps += (2 * rest.len() * self.problem.slots.len()) as u64;
         let width = self.problem.needed.len();
         let (mut missing, mut placeable, mut wanted) = (vec![0i128; width], 0u32, vec![0i128; width]);
         for host in self.problem.hosts() {

@@ -1,0 +1,241 @@
+//! Owners: the real bookkeeping, with a reader that checks every event.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+
+use super::{
+    World, job,
+    nodes::piece,
+    servers::{Stream, arrived},
+};
+use crate::{
+    client::book::{Book, Event},
+    model::{
+        JobId, JobSpec, OwnerId, Parent, TaskResult, Time,
+        messages::{FromOwner, ToOwner},
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Behaviour {
+    Succeed,
+    Fail,
+    Crash,
+    /// Crashes half of the time.
+    Flaky,
+    Print(u8),
+    /// Submits this many tasks, and waits for them.
+    Parent(u8),
+}
+
+/// What a task does, which is its payload.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub millis: u16,
+    pub behaviour: Behaviour,
+}
+
+impl Work {
+    pub fn lasting(millis: u16) -> Self {
+        Self { millis, behaviour: Behaviour::Succeed }
+    }
+
+    pub fn times(self, count: usize) -> impl Iterator<Item = Self> + Clone {
+        std::iter::repeat_n(self, count)
+    }
+
+    pub fn payload(self) -> Bytes {
+        let (kind, count) = match self.behaviour {
+            Behaviour::Succeed => (0, 0),
+            Behaviour::Fail => (1, 0),
+            Behaviour::Crash => (2, 0),
+            Behaviour::Flaky => (3, 0),
+            Behaviour::Print(count) => (4, count),
+            Behaviour::Parent(count) => (5, count),
+        };
+        [self.millis.to_le_bytes(), [kind, count]].concat().into()
+    }
+
+    /// A gang's ranks have no payload, and find their work in the job's context.
+    pub fn from_payload(payload: &[u8], context: &[u8]) -> Self {
+        let &[low, high, kind, count] = (if payload.is_empty() { context } else { payload }) else {
+            panic!("a task lost its payload")
+        };
+        let kinds = [
+            Behaviour::Succeed,
+            Behaviour::Fail,
+            Behaviour::Crash,
+            Behaviour::Flaky,
+            Behaviour::Print(count),
+            Behaviour::Parent(count),
+        ];
+        Self { millis: u16::from_le_bytes([low, high]), behaviour: kinds[usize::from(kind)] }
+    }
+}
+
+#[derive(Default)]
+pub struct Job {
+    payloads: Vec<Bytes>,
+    pub results: BTreeMap<u64, TaskResult>,
+    output: BTreeMap<(u64, u64), Vec<u8>>,
+    pub reasons: Vec<String>,
+    pub avoided: Vec<String>,
+}
+
+impl Job {
+    pub fn is_done(&self) -> bool {
+        self.results.len() == self.payloads.len()
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Output(chunk) => {
+                self.output.entry((chunk.index, chunk.run)).or_default().extend_from_slice(&chunk.data)
+            }
+            Event::Waiting(reason) => self.reasons.push(reason.message),
+            Event::NodeAvoided(name) => self.avoided.push(name),
+            Event::Finished(result) => {
+                let payload = &self.payloads[result.index as usize];
+                if result.failure().is_none() {
+                    assert_eq!(&result.value, payload, "a task got another's result");
+                }
+                if let (None, false) = (result.failure(), payload.is_empty())
+                    && let Behaviour::Print(pieces @ 1..) = Work::from_payload(payload, &[]).behaviour
+                {
+                    let output = self.output.remove(&(result.index, result.detail.as_ref().unwrap().run));
+                    assert!(
+                        output == Some((0..pieces).map(piece).collect::<Vec<_>>().concat()),
+                        "output was lost or repeated"
+                    );
+                }
+                assert!(self.results.insert(result.index, result).is_none(), "a task has two final states");
+            }
+        }
+    }
+}
+
+pub struct Owner {
+    pub id: OwnerId,
+    pub book: Book,
+    pub stream: Option<Stream<FromOwner, ToOwner>>,
+    pub jobs: BTreeMap<JobId, Job>,
+    pub is_dead: bool,
+    pub is_child: bool,
+    pub cut_off_until: Time,
+    pub is_reading: bool,
+}
+
+impl Owner {
+    pub fn has_ended(&self) -> bool {
+        self.is_dead || self.book.dismissal.is_some()
+    }
+}
+
+impl World {
+    pub(super) fn add_owner(&mut self, parent: Option<Parent>) -> usize {
+        let (id, is_child) = (OwnerId(self.next_id()), parent.is_some());
+        let book = Book::new(id, parent);
+        self.owners.push(Owner {
+            id,
+            book,
+            stream: None,
+            jobs: BTreeMap::new(),
+            is_dead: false,
+            is_child,
+            cut_off_until: Time::ZERO,
+            is_reading: true,
+        });
+        self.owners.len() - 1
+    }
+
+    pub(super) fn open(&mut self, owner: usize, spec: Arc<JobSpec>) -> JobId {
+        let (id, ranks) = (JobId(self.next_id()), spec.gang.map_or(0, |gang| gang.size as usize));
+        self.owners[owner].book.open(id, spec);
+        self.owners[owner].jobs.insert(id, Job { payloads: vec![Bytes::new(); ranks], ..Job::default() });
+        id
+    }
+
+    pub(super) fn submit(&mut self, owner: usize, job: JobId, tasks: impl IntoIterator<Item = Work>) {
+        let (Owner { book, jobs, .. }, payloads) =
+            (&mut self.owners[owner], tasks.into_iter().map(Work::payload).collect::<Vec<_>>());
+        jobs.get_mut(&job).unwrap().payloads.extend(payloads.clone());
+        book.submit(job, payloads);
+    }
+
+    pub(super) fn spawn_children(&mut self, parent: Parent, spec: &JobSpec, count: u8) -> (usize, JobId) {
+        let owner = self.add_owner(Some(parent));
+        let job = self.open(
+            owner,
+            Arc::new(JobSpec { group: spec.group.filter(|_| spec.inherit_placement_group), ..job("CPU=1") }),
+        );
+        self.submit(owner, job, Work::lasting(2).times(count.into()));
+        (owner, job)
+    }
+
+    pub(super) fn kill_owner(&mut self, at: usize) {
+        self.cut_owner(at);
+        self.owners[at].is_dead = true;
+    }
+
+    pub(super) fn cut_owner(&mut self, at: usize) {
+        self.owners[at].book.disconnect();
+        self.owners[at].stream = None;
+    }
+
+    pub(super) fn deliver_from_owner(&mut self, at: usize, server: u64) {
+        let (id, now) = (self.owners[at].id, self.now);
+        while let Some(stream) = self.owners[at].stream.as_mut().filter(|stream| stream.server == server) {
+            let (message, is_greeted) = (arrived(&mut stream.said, now), stream.is_greeted);
+            stream.is_greeted |= message.is_some();
+            let scheduler = self.server(server).unwrap();
+            match message {
+                Some(FromOwner::Hello(hello)) => {
+                    _ = scheduler.owner_hello(hello).map_err(|_| self.owners[at].stream = None)
+                }
+                Some(message) => scheduler.owner_said(id, message),
+                None => {
+                    return if is_greeted {
+                        scheduler.heard_from_owner(id)
+                    };
+                }
+            }
+        }
+    }
+
+    pub(super) fn step_owner(&mut self, at: usize) {
+        if self.owners[at].has_ended() {
+            return;
+        }
+        let now = self.now;
+        if self.owners[at]
+            .stream
+            .as_ref()
+            .map(|stream| stream.server)
+            .is_none_or(|server| self.server(server).is_none())
+        {
+            self.cut_owner(at);
+            if let Some(server) = self.some_server().filter(|_| now >= self.owners[at].cut_off_until) {
+                self.owners[at].book.connect();
+                self.owners[at].stream = Some(Stream::to(server));
+            }
+        }
+        let Owner { book, stream, jobs, is_reading, .. } = &mut self.owners[at];
+        while let Some(message) = stream.as_mut().and_then(|stream| arrived(&mut stream.told, now)) {
+            book.hear(message);
+            stream.take_if(|_| book.dismissal.is_some());
+        }
+        for id in if *is_reading { std::mem::take(&mut book.stirred) } else { Vec::new() } {
+            let mut events = VecDeque::new();
+            book.take_events(id, &mut events);
+            events.into_iter().for_each(|event| jobs.get_mut(&id).unwrap().take(event));
+        }
+        for message in book.pull() {
+            let arrival = self.arrival();
+            self.owners[at].stream.iter_mut().next().map(|stream| stream.said.push_back((arrival, message)));
+        }
+    }
+}
