@@ -60,6 +60,8 @@ pub struct Ledger {
     runnable: VecDeque<LeaseId>,
     /// Leases with results that are not yet in a log.
     with_results: Vec<LeaseId>,
+    /// Whether any of those should not wait for more of its pipeline to run.
+    has_due_results: bool,
     logs: Logs,
     outgoing: Vec<FromNode>,
     pub orders: Vec<Order>,
@@ -87,6 +89,7 @@ impl Ledger {
             pipelines: BTreeMap::new(),
             runnable: VecDeque::new(),
             with_results: Vec::new(),
+            has_due_results: false,
             logs: Logs::default(),
             outgoing: Vec::new(),
             orders: Vec::new(),
@@ -158,8 +161,7 @@ impl Ledger {
     /// Whether `pull` has something.
     pub fn has_urgent(&self) -> bool {
         !self.outgoing.is_empty()
-            || (self.heartbeat.is_some()
-                && (!self.with_results.is_empty() || self.logs.can_send() || self.is_drained()))
+            || (self.heartbeat.is_some() && (self.has_due_results || self.logs.can_send() || self.is_drained()))
     }
 
     fn is_drained(&self) -> bool {
@@ -168,6 +170,7 @@ impl Ledger {
 
     pub fn pull(&mut self) -> Vec<FromNode> {
         if self.heartbeat.is_some() {
+            self.has_due_results = false;
             std::mem::take(&mut self.with_results).into_iter().for_each(|lease| self.log_results(lease));
             let unblocked = self.logs.send(self.node, &mut self.outgoing);
             self.runnable.extend(unblocked);
@@ -284,6 +287,7 @@ impl Ledger {
     /// Acts on time-outs, recalls, stalls and the end of a drain.
     pub fn tick(&mut self, now: Time) {
         self.next_tick = now + TICK;
+        self.has_due_results = !self.with_results.is_empty();
         if let Phase::Draining(deadline) = self.phase {
             if now >= deadline {
                 self.interrupt_all(&FailureKind::NodeLost.because(format!("node {} was drained", self.spec.name)));

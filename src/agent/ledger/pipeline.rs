@@ -130,6 +130,16 @@ impl Pipeline {
         )
     }
 
+    /// Results can wait while more tasks are still to run than have finished, which saves most of the messages for short
+    /// commands. They wait no longer than those tasks may before they are recalled.
+    pub fn can_hold_results(&self) -> bool {
+        let (finished, mut waiting) = (self.finished.as_ref().map_or(0, |finished| finished.results.len()), 0);
+        self.waiting.iter().take_while(|batch| batch.recall_at.is_some()).any(|batch| {
+            waiting += batch.tasks.len();
+            waiting > finished
+        })
+    }
+
     /// When the oldest unstarted task will have waited too long behind running ones.
     pub fn recall_at(&self) -> Option<Time> {
         self.waiting.front().filter(|_| self.is_running())?.recall_at

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Ledger, Order, Phase,
-    pipeline::{Assignment, Batch, Context, Finished, Outcome, Running},
+    pipeline::{Assignment, Batch, Context, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
     Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Task, TaskResult, Time, limits,
@@ -114,7 +114,9 @@ impl Ledger {
     /// A rank's result waits for the verdict, and any other is final.
     fn conclude(&mut self, lease: LeaseId, job: &Arc<JobDefinition>, attempt: u32, result: TaskResult, busy: Duration) {
         if job.spec.gang.is_none() {
-            return self.publish(lease, job, result, busy);
+            self.publish(lease, job, result, busy);
+            self.has_due_results |= !self.pipelines.get(&lease).is_some_and(Pipeline::can_hold_results);
+            return;
         }
         let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
         pipeline.ended_rank = Some((job.clone(), attempt, result));
@@ -127,7 +129,10 @@ impl Ledger {
             return;
         };
         match verdict {
-            Verdict::Final => self.publish(lease, &job, result, Duration::ZERO),
+            Verdict::Final => {
+                self.publish(lease, &job, result, Duration::ZERO);
+                self.has_due_results = true;
+            }
             Verdict::Retry { charged } => {
                 let cause = if charged { Cause::Retry } else { Cause::Blameless };
                 self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![result.index], cause });
@@ -179,6 +184,7 @@ impl Ledger {
             }
             pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
         }
+        self.has_due_results = true;
         for (lease, job, tasks) in unstarted {
             for (task, result) in
                 tasks.iter().zip(TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone()))

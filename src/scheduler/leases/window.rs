@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use crate::scheduler::Config;
 
-/// Even on loopback, a busy machine takes this long to answer a result with a task.
-const LEAST_COVER: Duration = Duration::from_millis(1);
+/// On a machine whose CPUs are all busy, answering a result with a task can take a whole time slice.
+const LEAST_COVER: Duration = Duration::from_millis(6);
 /// For tasks this many times longer than the cover, a window of 1 loses next to nothing.
-const LONG: u32 = 16;
+const LONG: u32 = 4;
 /// Each measured task lets the window grow by this many, so that one quick task does not open it wide.
 const GROWTH: usize = 4;
-/// Below this, a worker that merely lost its time slice would set off recalls.
-const LEAST_RECALL_AFTER: Duration = Duration::from_millis(15);
 
 /// The estimate of how long a key's tasks take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,12 +40,13 @@ impl Estimate {
         if config.fixed_window {
             return Window { tasks: cap, recall_after: None };
         }
-        let cover = (round_trip * 2).max(LEAST_COVER);
+        // Twice what hides the round trip, since an agent reports when half of the pipeline has run.
+        let cover = (round_trip * 4).max(LEAST_COVER);
         let behind = match self.length {
             long if long > cover * LONG => 0,
             length => cover.as_nanos().div_ceil(length.as_nanos().max(1)) as usize,
         };
         let tasks = cap.min(1 + behind.min(self.measured.saturating_mul(GROWTH)));
-        Window { tasks, recall_after: (tasks > 1).then(|| ((cover + self.length) * 4).max(LEAST_RECALL_AFTER)) }
+        Window { tasks, recall_after: (tasks > 1).then(|| (cover + self.length) * 3) }
     }
 }
