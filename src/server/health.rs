@@ -4,6 +4,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
     },
     time::Duration,
 };
@@ -62,9 +63,22 @@ async fn report(reporter: &HealthReporter, names: &[&str], is_serving: bool) {
     }
 }
 
+/// A stuck loop can hold the one thread that was polling sockets and timers, while the runtime's others sleep. A task
+/// from outside wakes one of them, which then takes the polling over. Stops when the returned sender is dropped.
+fn keep_runtime_polling() -> mpsc::Sender<()> {
+    let ((alive, ended), runtime) = (mpsc::channel(), tokio::runtime::Handle::current());
+    std::thread::spawn(move || {
+        while ended.recv_timeout(LOOK_INTERVAL / 2) == Err(RecvTimeoutError::Timeout) {
+            runtime.spawn(async {});
+        }
+    });
+    alive
+}
+
 /// Runs until shutdown begins, after which nothing can report the server as ready again.
 pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
     let (health, mut roles) = (&shared.health, shared.role.subscribe());
+    let _polling = keep_runtime_polling();
     let (mut last_turns, mut looks_without_turn, mut was_ready) = (0, 0, false);
     loop {
         let role = roles.borrow_and_update().clone();

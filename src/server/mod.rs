@@ -11,6 +11,8 @@ mod listener;
 mod peers;
 mod role;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::{
     net::SocketAddr,

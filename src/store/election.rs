@@ -123,6 +123,11 @@ impl Term {
         self.tenure.clone()
     }
 
+    #[cfg(test)]
+    pub(super) fn stop_renewing(&self) {
+        self._renewal.abort();
+    }
+
     pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
         self.etcd.values_in(RECORDS).await
     }

@@ -1,1 +1,213 @@
+//! One suite for both stores, and what only etcd has to get right.
 
+#[path = "../../tests/common/processes.rs"]
+mod processes;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use prost::Message;
+use tempfile::TempDir;
+
+use super::{Campaign, Embedded, Etcd, EtcdOptions, Store, format};
+use crate::{
+    model::{
+        Bundle, ClusterId, Detail, DirectoryId, Failure, GroupId, GroupSpec, JobId, JobSpec, NodeId, NodeSpec, OwnerId,
+        Reservation, Strategy, TaskResult, limits,
+        records::{GroupRecord, JobRecord, Key, Record, Write},
+    },
+    wire::stored,
+};
+
+struct Place {
+    etcd: Option<processes::Etcd>,
+    directory: TempDir,
+}
+
+impl Place {
+    fn new(members: usize) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        Self { etcd: (members > 0).then(|| processes::Etcd::start(members, directory.path(), &[])), directory }
+    }
+
+    async fn open_at(&self, prefix: &str) -> Store {
+        let Some(etcd) = &self.etcd else {
+            return Store::Embedded(Embedded::open(self.directory.path().join(prefix)).await.unwrap());
+        };
+        let members = etcd.addresses.iter().map(|address| address.parse().unwrap()).collect();
+        let etcd =
+            Etcd::new(&EtcdOptions { members, prefix: prefix.into(), security: Default::default(), identity: None })
+                .unwrap();
+        for _ in 0..600 {
+            if let Ok(Campaign::Won(term)) = etcd.campaign("127.0.0.1:1").await {
+                return Store::Etcd(term);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        panic!("the election was never won");
+    }
+
+    async fn open(&self) -> Store {
+        self.open_at("a").await
+    }
+
+    async fn after(&self, writes: impl IntoIterator<Item = Write>) -> anyhow::Result<Vec<Record>> {
+        let mut store = self.open().await;
+        store.commit(writes.into_iter().collect()).await?;
+        store.close().await?;
+        let mut store = self.open().await;
+        let records = store.load().await;
+        store.close().await.and(records)
+    }
+}
+
+const CLUSTER: Record = Record::Cluster { id: ClusterId(1), epoch: 2 };
+
+fn owners(ids: std::ops::Range<u64>) -> impl Iterator<Item = Record> + Clone {
+    ids.map(|id| Record::Owner(OwnerId(id), None))
+}
+
+fn job(tasks: u64) -> Record {
+    let (spec, time) = (Arc::new(JobSpec { retries: 0, ..JobSpec::command(["echo", "{}"]) }), Duration::from_secs(9));
+    let (request_id, stopped) = (Some("r".into()), Some(Failure::cancelled()));
+    Record::Job(JobRecord {
+        id: JobId(6),
+        spec,
+        tasks,
+        request_id,
+        submitted: time,
+        stopped,
+        finished: Some(time),
+        read: None,
+    })
+}
+
+fn one_of_each() -> Vec<Record> {
+    let node = NodeSpec {
+        name: "a".into(),
+        resources: "CPU=2,GPU=1".parse().unwrap(),
+        labels: [("zone".into(), "a".into())].into(),
+        gpus: vec!["GPU-1".into()],
+        handlers: ["h".into()].into(),
+        advertise: "a.example".into(),
+        directory: DirectoryId(8),
+    };
+    let bundle =
+        Bundle { resources: "CPU=0.0001,GPU=0.5".parse().unwrap(), selector: "zone in (a,b)".parse().unwrap() };
+    let (name, namespace, same_label) = ("g".into(), "n".into(), Some("zone".into()));
+    let spec = GroupSpec {
+        name,
+        namespace,
+        strategy: Strategy::Spread,
+        bundles: vec![bundle; 3],
+        same_label,
+        priority: -1,
+        idle_timeout: Some(Duration::from_secs(1)),
+    };
+    let reservations = vec![None, Some(Reservation { node: NodeId(3), devices: [0].into_iter().collect() })];
+    let (owner, gang, request_id, additions) = (Some(OwnerId(4)), Some(JobId(6)), Some("q".into()), vec!["x".into()]);
+    let group = GroupRecord {
+        id: GroupId(5),
+        spec,
+        original_bundles: 2,
+        reservations,
+        owner,
+        gang,
+        request_id,
+        additions,
+        removed: false,
+    };
+    let detail = Detail {
+        failure: Some(Failure::cancelled()),
+        stdout: "out".into(),
+        run: 7,
+        attempt: 2,
+        kept_in: Some(DirectoryId(8)),
+        ..Detail::default()
+    };
+    let results = vec![
+        TaskResult { index: 1, value: "v".into(), detail: None },
+        TaskResult { index: 0, value: Bytes::new(), detail: Some(detail.into()) },
+    ];
+    vec![
+        CLUSTER,
+        Record::Node(NodeId(3), node.into()),
+        Record::Owner(OwnerId(4), None),
+        Record::Group(group.into()),
+        job(2),
+        Record::Payloads { job: JobId(6), first_index: 0, payloads: vec![Bytes::new(), b"\0\xff"[..].into()].into() },
+        Record::Results { job: JobId(6), cursor: 0, results: results.into() },
+        Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), owner: Some(OwnerId(4)) },
+    ]
+}
+
+async fn every_kind_of_record_comes_back_as_it_was(place: Place) {
+    assert_eq!(place.after(one_of_each().into_iter().rev().map(Write::Put)).await.unwrap(), one_of_each());
+}
+
+async fn the_last_write_to_a_key_wins_in_a_commit_of_any_size(place: Place) {
+    let deletes = (1..22_000).step_by(1000).map(|id| Write::Delete(Key::Owner(OwnerId(id))));
+    let puts = [CLUSTER].into_iter().chain(owners(1..22_000)).map(Write::Put);
+    let records = place.after(puts.chain(deletes).chain(owners(1..2).map(Write::Put))).await.unwrap();
+    let kept = (1..22_000).filter(|id| *id == 1 || id % 1000 != 1).flat_map(|id| owners(id..id + 1));
+    assert!(records.into_iter().eq([CLUSTER].into_iter().chain(kept)));
+}
+
+async fn the_largest_records_fit(place: Place) {
+    let payloads = Arc::new(vec![Bytes::from(vec![1; limits::STORED_SPEC_BYTES + (200 << 10)])]);
+    let chunks = (0..4).map(|first_index| Record::Payloads { job: JobId(6), first_index, payloads: payloads.clone() });
+    let records: Vec<_> = [CLUSTER, job(4)].into_iter().chain(chunks).collect();
+    assert!(place.after(records.iter().cloned().map(Write::Put)).await.unwrap() == records);
+}
+
+async fn a_store_with_records_missing_is_refused(place: Place) {
+    let error = place.after([CLUSTER, job(1)].map(Write::Put)).await.unwrap_err();
+    assert!(format!("{error:#}").contains("damaged"), "{error:#}");
+}
+
+async fn clusters_side_by_side_do_not_see_each_other(place: Place) {
+    place.after([Write::Put(CLUSTER)]).await.unwrap();
+    for other in ["ab", "a/records"] {
+        assert_eq!(place.open_at(other).await.load().await.unwrap(), []);
+    }
+}
+
+macro_rules! for_both_stores {
+    ($($name:ident),*) => {
+        mod embedded {
+            $(#[tokio::test] async fn $name() { super::$name(super::Place::new(0)).await })*
+        }
+        mod etcd {
+            $(#[tokio::test] #[ignore = "needs etcd"] async fn $name() { super::$name(super::Place::new(1)).await })*
+        }
+    };
+}
+
+for_both_stores!(
+    every_kind_of_record_comes_back_as_it_was,
+    the_last_write_to_a_key_wins_in_a_commit_of_any_size,
+    the_largest_records_fit,
+    a_store_with_records_missing_is_refused,
+    clusters_side_by_side_do_not_see_each_other
+);
+
+#[test]
+fn a_newer_format_is_refused() {
+    let error =
+        format::decode_all(vec![stored::Record { format: format::FORMAT + 1, kind: None }.encode_to_vec().into()])
+            .unwrap_err();
+    assert!(error.to_string().contains("use a newer release"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn a_deposed_leader_stores_nothing_more() {
+    let place = Place::new(1);
+    let mut deposed = place.open().await;
+    deposed.commit(vec![Write::Put(CLUSTER)]).await.unwrap();
+    let Store::Etcd(term) = &deposed else { unreachable!() };
+    term.stop_renewing();
+    let mut successor = place.open().await;
+    assert!(deposed.commit(owners(1..2).map(Write::Put).collect()).await.is_err());
+    assert_eq!(successor.load().await.unwrap(), [CLUSTER]);
+}

@@ -1,0 +1,151 @@
+//! Several servers on a real etcd.
+
+use rustix::process::Signal;
+use tonic_health::pb::health_check_response::ServingStatus;
+
+use crate::{
+    cluster::{Cluster, HOLD, read},
+    health::status_of,
+    processes::{Etcd, Process, new_address, until},
+    recovery::Workload,
+    security::{admitted_calls, make_certificate},
+};
+
+struct Replicas {
+    servers: Vec<(String, Process)>,
+    etcd: Etcd,
+    cluster: Cluster,
+}
+
+fn with_token() -> Cluster {
+    let cluster = Cluster::stopped("--token-file .local/state/billet/token");
+    std::fs::create_dir_all(cluster.path(".local/state/billet")).unwrap();
+    std::fs::write(cluster.path(".local/state/billet/token"), "shared").unwrap();
+    cluster
+}
+
+impl Replicas {
+    fn start(servers: usize, members: usize) -> Self {
+        let mut cluster = with_token();
+        let etcd = Etcd::start(members, cluster.home.path(), &[]);
+        cluster.options.extend(["--etcd".into(), etcd.addresses.join(",")]);
+        let addresses: Vec<_> = (0..servers).map(|_| new_address()).collect();
+        cluster.address = addresses.join(",");
+        let servers =
+            addresses.into_iter().map(|address| (address.clone(), cluster.spawn_server(&address).process)).collect();
+        let replicas = Self { servers, etcd, cluster };
+        replicas.leader();
+        replicas
+    }
+
+    /// Waits until all servers are ready and agree.
+    fn leader(&self) -> usize {
+        let mut leader = None;
+        until("all agree on a leader", || {
+            self.servers.iter().for_each(|(address, _)| self.cluster.until_healthy(address));
+            let status = self.cluster.billet("status").text();
+            leader = self.servers.iter().position(|(address, _)| status.contains(&format!("led by {address})")));
+            leader.is_some()
+        });
+        leader.unwrap()
+    }
+
+    fn restart(&mut self, at: usize, signal: Signal) {
+        let (address, server) = &mut self.servers[at];
+        server.signal(signal);
+        server.exit_code();
+        *server = self.cluster.spawn_server(address).process;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs etcd"]
+async fn failures_of_leaders_and_members_lose_nothing_and_repeat_nothing() {
+    for is_detached in [false, true] {
+        let mut replicas = Replicas::start(3, 3);
+        let mut workload = Workload::start(&replicas.cluster, is_detached);
+        for (count, signal) in [(15_000, Signal::KILL), (30_000, Signal::TERM)] {
+            let leader = replicas.leader();
+            workload.reach(count).await;
+            replicas.restart(leader, signal);
+        }
+
+        let paused = replicas.leader();
+        workload.reach(45_000).await;
+        replicas.servers[paused].1.signal(Signal::STOP);
+        let (standby, old) = (&replicas.servers[(paused + 1) % 3].0, &replicas.servers[paused].0);
+        until("another leads", || {
+            replicas
+                .cluster
+                .billet(&format!("status --address {standby}"))
+                .ok()
+                .split("led by ")
+                .nth(1)
+                .is_some_and(|leader| !leader.starts_with(old))
+        });
+        replicas.servers[paused].1.signal(Signal::CONT);
+
+        for (count, member) in [(60_000, 0), (75_000, 1)] {
+            replicas.etcd.revive();
+            workload.reach(count).await;
+            replicas.etcd.members[member] = None;
+        }
+        workload.check().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn a_standby_forwards_calls_and_streams_behind_the_same_token() {
+    let mut replicas = Replicas::start(2, 1);
+    replicas.cluster.address = replicas.servers[1 - replicas.leader()].0.clone();
+    let cluster = &mut replicas.cluster;
+    cluster.add_agent("--name a");
+    assert_eq!(cluster.billet("run -- echo forwarded").ok(), "forwarded\n");
+    assert_eq!(admitted_calls(cluster, None).await, ["CheckAlive", "GetClusterMetadata"]);
+    assert_eq!(status_of(&cluster.address, "readiness").await, Ok(ServingStatus::Serving));
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn with_etcd_wholly_down_liveness_passes_and_running_tasks_go_on() {
+    let mut replicas = Replicas::start(1, 1);
+    replicas.cluster.add_agent("--name a");
+    let (cluster, run) = (&replicas.cluster, replicas.cluster.background(&format!("run --retries 0 -- {HOLD}")));
+    cluster.until_exists("started");
+    replicas.etcd.members[0] = None;
+    until("the leader has stepped down", || cluster.billet("health-check").stderr.contains("has no leader"));
+    assert_eq!(status_of(&cluster.address, "liveness").await, Ok(ServingStatus::Serving));
+    assert_eq!(status_of(&cluster.address, "readiness").await, Ok(ServingStatus::NotServing));
+    cluster.touch("go");
+    replicas.etcd.revive();
+    assert_eq!((run.finish().ok(), read(cluster.path("started"))), ("done\n".into(), "a\n".into()));
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn etcd_and_forwarding_work_over_tls() {
+    let mut cluster = with_token();
+    ["etcd", "server"].into_iter().for_each(|name| make_certificate(&cluster, name));
+    let [certificate, key, authority] =
+        ["etcd.pem", "etcd.key", "etcd-ca.pem"].map(|file| cluster.path(file).display().to_string());
+    let etcd = Etcd::start(
+        1,
+        cluster.home.path(),
+        &["--cert-file", &certificate, "--key-file", &key, "--trusted-ca-file", &authority, "--client-cert-auth"],
+    );
+    let options = format!(
+        "--etcd https://{} --etcd-ca etcd-ca.pem --etcd-cert etcd.pem --etcd-key etcd.key \
+         --tls-cert server.pem --tls-key server.key --tls-ca server-ca.pem",
+        etcd.addresses[0]
+    );
+    cluster.options.extend(options.split_whitespace().map(Into::into));
+    let servers = [new_address(), new_address()]
+        .map(|address| (cluster.spawn_server(&address), format!("{address} --tls-ca server-ca.pem")));
+    for ((_, address), outcome) in servers.iter().zip(["CREATED", "EXISTING"]) {
+        cluster.until_healthy(address);
+        assert!(
+            cluster.billet(&format!("group create-or-get g --bundle CPU=1 --address {address}")).ok().contains(outcome)
+        );
+    }
+}
