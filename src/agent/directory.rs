@@ -5,19 +5,21 @@ use std::{
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom},
     path::PathBuf,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use anyhow::Context;
 use bytes::Bytes;
 
 use crate::{
-    model::{Channel, DirectoryId, JobId, limits, messages::OutputRange},
+    model::{Channel, ClusterId, DirectoryId, JobId, limits, messages::OutputRange},
     wire::{self, values::random_id},
 };
 
 pub struct Directory {
     root: PathBuf,
     pub id: DirectoryId,
+    cluster: AtomicU64,
     _lock: File,
 }
 
@@ -36,7 +38,7 @@ impl Directory {
             anyhow::Ok((fs::read_to_string(root.join("id"))?.trim().parse()?, lock))
         };
         let (id, lock) = open().with_context(|| format!("cannot use the data directory {}", root.display()))?;
-        Ok(Self { root, id, _lock: lock })
+        Ok(Self { root, id, cluster: AtomicU64::new(0), _lock: lock })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -47,14 +49,21 @@ impl Directory {
         self.path("task-token")
     }
 
-    pub fn kept_jobs(&self) -> io::Result<BTreeSet<JobId>> {
-        fs::create_dir_all(self.path("output"))?;
-        let names = fs::read_dir(self.path("output"))?.map(|entry| Ok(entry?.file_name()));
-        names.filter_map(|name: io::Result<_>| name.map(|name| name.to_str()?.parse().ok()).transpose()).collect()
+    /// Turns to a cluster's output, and returns the jobs that have some. Each cluster has a folder of its own, since a
+    /// server has the output of jobs that it does not know deleted.
+    pub fn enter(&self, cluster: ClusterId) -> BTreeSet<JobId> {
+        self.cluster.store(cluster.0, Relaxed);
+        // A folder that cannot be listed only keeps its files for longer.
+        let entries = fs::read_dir(self.cluster_folder()).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    fn cluster_folder(&self) -> PathBuf {
+        self.path("output").join(ClusterId(self.cluster.load(Relaxed)).to_string())
     }
 
     fn job_folder(&self, job: JobId) -> PathBuf {
-        self.path("output").join(job.to_string())
+        self.cluster_folder().join(job.to_string())
     }
 
     /// The run is part of the name, so that no attempt can overwrite the one whose result counts.
@@ -73,6 +82,10 @@ impl Directory {
         file.seek(SeekFrom::Start(range.offset))?;
         file.take(3 * limits::BATCH_BYTES as u64).read_to_end(&mut data)?;
         Ok(data.into())
+    }
+
+    pub fn delete_run(&self, job: JobId, run: u64) -> io::Result<()> {
+        Channel::ALL.into_iter().try_for_each(|channel| fs::remove_file(self.output_file(job, run, channel)))
     }
 
     pub fn delete_output(&self, job: JobId) -> io::Result<()> {

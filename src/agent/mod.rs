@@ -65,7 +65,7 @@ impl Agent {
     pub fn new(settings: Settings) -> Self {
         Self {
             settings,
-            name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            name: Self::host_name(),
             resources: Resources::default(),
             labels: Labels::new(),
             data_dir: None,
@@ -73,6 +73,10 @@ impl Agent {
             drain_timeout: Duration::from_secs(25),
             handlers: BTreeMap::new(),
         }
+    }
+
+    pub(crate) fn host_name() -> String {
+        rustix::system::uname().nodename().to_string_lossy().into_owned()
     }
 
     /// Offers a function for jobs to name. It runs on a thread of its own, and may block. An error is the task's own
@@ -108,7 +112,7 @@ impl Agent {
         tracing::info!(name = spec.name, resources = %spec.resources, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
-        Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout)?
+        Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout)
             .run(signals)
             .await
     }

@@ -25,7 +25,7 @@ use crate::{
         session::{self, Backoff, Session},
     },
     model::{
-        ErrorKind, LeaseId, NodeId, NodeSpec, Parent, Result, Time,
+        ErrorKind, JobId, LeaseId, NodeId, NodeSpec, Parent, Result, Time,
         messages::{FromNode, ToNode},
     },
     wire::{self, Token, api, values::random_id},
@@ -81,10 +81,9 @@ impl Node {
         directory: Directory,
         guardian: Guardian,
         drain_timeout: Duration,
-    ) -> anyhow::Result<Arc<Self>> {
-        let mut ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
-        ledger.kept_jobs = directory.kept_jobs()?;
-        Ok(Arc::new_cyclic(|this| Self {
+    ) -> Arc<Self> {
+        let ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
+        Arc::new_cyclic(|this| Self {
             spec,
             settings,
             handlers,
@@ -100,7 +99,7 @@ impl Node {
             joined: OnceLock::new(),
             runtime: tokio::runtime::Handle::current(),
             this: this.clone(),
-        }))
+        })
     }
 
     pub fn now(&self) -> Time {
@@ -108,7 +107,7 @@ impl Node {
     }
 
     /// Names a running task to the clients that it starts.
-    pub fn parent(&self, lease: LeaseId, job: crate::model::JobId, index: u64) -> Parent {
+    pub fn parent(&self, lease: LeaseId, job: JobId, index: u64) -> Parent {
         let ledger = &self.state.lock().ledger;
         let cluster = ledger.membership().expect("tasks come only after a welcome").cluster;
         Parent { cluster, node: ledger.node(), lease, job, index }
@@ -156,12 +155,15 @@ impl Node {
                     node.directory.read_output(range).map_err(|error| format!("it cannot be read there: {error}"));
                 node.update(|ledger| ledger.say(FromNode::Data { read, data }));
             })),
-            Order::DeleteOutput(job) => drop(self.runtime.spawn_blocking(move || {
-                node.directory
-                    .delete_output(job)
-                    .unwrap_or_else(|error| tracing::warn!(%job, %error, "cannot delete output"));
-            })),
+            Order::DeleteOutput(job) => self.clean_up(job, move || node.directory.delete_output(job)),
+            Order::DeleteRun(job, run) => self.clean_up(job, move || node.directory.delete_run(job, run)),
         }
+    }
+
+    fn clean_up(&self, job: JobId, delete: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
+        self.runtime.spawn_blocking(move || {
+            delete().unwrap_or_else(|error| tracing::warn!(%job, %error, "cannot delete output"))
+        });
     }
 
     pub async fn run(self: Arc<Self>, signals: Signals) -> anyhow::Result<()> {
@@ -184,7 +186,7 @@ impl Node {
 
     /// Ticks the ledger and passes signals on. Ends when a drain is over and no server can be told.
     async fn keep_time(&self, signals: &Signals) {
-        let (mut is_draining, mut is_hurrying) = (false, false);
+        let (mut is_draining, mut is_hurrying, mut has_said_why) = (false, false, false);
         loop {
             let now = self.now();
             let alarm = {
@@ -194,6 +196,10 @@ impl Node {
                 let has_nothing_to_tell = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.holds_results();
                 if has_nothing_to_tell || (ledger.is_overdue(now) && !ledger.is_running_tasks()) {
                     return;
+                }
+                let waits_for_server = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.is_running_tasks();
+                if waits_for_server && !std::mem::replace(&mut has_said_why, true) {
+                    tracing::info!("waiting until the drain's end for a server to take the last results");
                 }
                 state.alarm = state.ledger.next_tick;
                 self.follow_up(&mut state);
@@ -244,11 +250,7 @@ impl Node {
 
     async fn start_afresh(&self) {
         self.until(|ledger| !ledger.is_running_tasks()).await;
-        self.update(|ledger| {
-            let kept_jobs = std::mem::take(&mut ledger.kept_jobs);
-            *ledger = Ledger::new(NodeId(random_id()), self.spec.clone(), self.drain_timeout);
-            ledger.kept_jobs = kept_jobs;
-        });
+        self.update(|ledger| *ledger = Ledger::new(NodeId(random_id()), self.spec.clone(), self.drain_timeout));
     }
 }
 
@@ -295,6 +297,9 @@ impl Session for Node {
             for message in messages {
                 if let ToNode::Welcome(welcome) = &message {
                     tracing::info!(node = %ledger.node(), cluster = %welcome.membership.cluster, "joined");
+                    if ledger.membership().is_none() {
+                        ledger.kept_jobs = self.directory.enter(welcome.membership.cluster);
+                    }
                     self.joined.get().inspect(|joined| joined.cancel());
                 }
                 ledger.hear(message, now);

@@ -13,7 +13,6 @@ use super::{
 };
 use crate::model::{Channel, Failure, FailureKind, OutputChunk, limits};
 
-const CHANNELS: [Channel; 3] = [Channel::Stdout, Channel::Stderr, Channel::Value];
 /// An owned task's output is sent on once this much has gathered.
 const GATHERED_BYTES: usize = 64 << 10;
 
@@ -91,7 +90,7 @@ impl<'a> Sink<'a> {
 
     fn flush(&mut self) {
         for (channel, data) in
-            CHANNELS.into_iter().zip(std::mem::take(&mut self.gathered)).filter(|(_, data)| !data.is_empty())
+            Channel::ALL.into_iter().zip(std::mem::take(&mut self.gathered)).filter(|(_, data)| !data.is_empty())
         {
             self.pass_on(channel, data.into());
         }
@@ -111,7 +110,7 @@ impl<'a> Sink<'a> {
     /// Makes a file for every channel, so that one that is missing later was lost and not just empty.
     fn keep(&mut self, channel: Channel, data: &[u8]) -> io::Result<()> {
         let (job, node) = (self.assignment.context.job.job, &self.worker.node);
-        for channel in &CHANNELS[self.files.len()..] {
+        for channel in &Channel::ALL[self.files.len()..] {
             self.files.push(node.directory.create_output(job, self.assignment.run, *channel)?);
         }
         self.files[channel as usize].write_all(data)

@@ -57,10 +57,7 @@ impl Tree {
                     .environ()
                     .is_ok_and(|env| env.get(OsStr::new(variables::PARENT)).is_some_and(|mark| *mark == *self.mark))
             };
-            // Another task of this agent needs no look at its environment.
-            let is_ours = stat.pgrp == group
-                || self.members.contains(&(stat.pid, stat.starttime))
-                || (stat.ppid != std::process::id() as i32 && is_marked());
+            let is_ours = stat.pgrp == group || self.members.contains(&(stat.pid, stat.starttime)) || is_marked();
             Some((is_ours, stat))
         });
         let (mut ours, mut others): (Vec<_>, Vec<_>) = stats.partition(|(is_ours, _)| *is_ours);

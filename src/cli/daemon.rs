@@ -18,7 +18,7 @@ use super::{Interrupts, Usage, key_value, output::Output};
 use crate::{
     agent::{Agent, Signals},
     client::{Settings, TokenSource},
-    model::{Address, Resources},
+    model::{Address, Resources, limits},
     server::{self, Config, EtcdOptions, Server, Storage},
     wire::{self, dial::Security},
 };
@@ -83,9 +83,6 @@ pub struct AgentCommand {
     /// The host at which a gang's other ranks reach this node [default: its address toward the server]
     #[arg(long, value_name = "HOST")]
     advertise: Option<String>,
-    /// How long running tasks may go on after SIGTERM or a drain. A second signal ends them at once
-    #[arg(long, default_value = "25s", value_parser = parse_duration, value_name = "DURATION")]
-    drain_timeout: Duration,
     #[command(flatten)]
     logs: Logs,
 }
@@ -109,6 +106,9 @@ struct Node {
     /// A label for selectors to match. Can be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     label: Vec<(String, String)>,
+    /// How long running tasks may go on after SIGTERM or a drain. A second signal ends them at once
+    #[arg(long, default_value = "25s", value_parser = parse_duration, value_name = "DURATION")]
+    drain_timeout: Duration,
 }
 
 #[derive(Args)]
@@ -127,7 +127,7 @@ enum LogFormat {
 fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
     let timeout = parse_duration(text)?;
     anyhow::ensure!(timeout >= Duration::from_millis(100), "it must be at least 100ms");
-    Ok(timeout)
+    Ok(timeout.min(limits::LONGEST_DURATION))
 }
 
 impl Logs {
@@ -168,11 +168,13 @@ impl Serve {
         server.run(shutdown).await.map(|()| ExitCode::SUCCESS)
     }
 
+    fn data_dir(&self) -> crate::model::Result<PathBuf> {
+        self.data_dir.clone().map_or_else(|| Ok(wire::state_directory()?.join("server")), Ok)
+    }
+
     fn options(&self, settings: &Settings) -> anyhow::Result<server::Options> {
         let (storage, token) = if self.etcd.is_empty() {
-            let directory =
-                self.data_dir.clone().map_or_else(|| wire::state_directory().map(|state| state.join("server")), Ok)?;
-            (Storage::Embedded(directory), settings.token.read_or_create()?)
+            (Storage::Embedded(self.data_dir()?), settings.token.read_or_create()?)
         } else if matches!(settings.token, TokenSource::Local) {
             return Err(Usage(
                 "with --etcd all servers need the same token; give it with BILLET_TOKEN or --token-file".into(),
@@ -210,6 +212,7 @@ impl Node {
         let mut agent = Agent::new(settings);
         agent.name = self.name.unwrap_or(agent.name);
         agent.resources = self.resources.unwrap_or_default();
+        agent.drain_timeout = self.drain_timeout.min(limits::LONGEST_DURATION);
         agent.labels = self.label.into_iter().collect();
         agent
     }
@@ -218,7 +221,10 @@ impl Node {
 /// The first signal drains the agent, and the second hurries it.
 fn stop_on(mut interrupts: Interrupts) -> Signals {
     let signals = Signals::default();
-    let stages = [("draining", signals.drain.clone()), ("ending the running tasks", signals.hurry.clone())];
+    let stages = [
+        ("draining; a second signal ends the running tasks now", signals.drain.clone()),
+        ("ending the running tasks", signals.hurry.clone()),
+    ];
     tokio::spawn(async move {
         for (stage, token) in stages {
             interrupts.next().await;
@@ -233,7 +239,7 @@ impl AgentCommand {
     pub async fn run(self, settings: Settings, output: Output) -> anyhow::Result<ExitCode> {
         let signals = stop_on(self.logs.start(output)?);
         let mut agent = self.node.agent(settings);
-        (agent.data_dir, agent.advertise, agent.drain_timeout) = (self.data_dir, self.advertise, self.drain_timeout);
+        (agent.data_dir, agent.advertise) = (self.data_dir, self.advertise);
         agent.run(signals).await.map(|()| ExitCode::SUCCESS)
     }
 }
@@ -241,18 +247,16 @@ impl AgentCommand {
 impl Up {
     pub async fn run(self, settings: Settings, output: Output) -> anyhow::Result<ExitCode> {
         let (signals, options) = (stop_on(self.serve.logs.start(output)?), self.serve.options(&settings)?);
-        let server = Server::bind(options.clone()).await?;
-        let address = own_address(&options, server.address()?);
-        // Without an authority, the certificate may be its own.
-        let tls_ca =
-            options.tls.clone().map(|(certificate, _)| settings.security.tls_ca.clone().unwrap_or(certificate));
-        let security = Security { tls_ca, ..settings.security };
-        let mut agent = self.node.agent(Settings { security, ..Settings::new(address.clone(), options.token) });
-        let directory =
-            self.serve.data_dir.map_or_else(|| wire::state_directory().map(|state| state.join("server")), Ok)?;
-        // The server is about to go too, so no result could be delivered by waiting.
-        (agent.data_dir, agent.drain_timeout) = (Some(directory.join("agent")), Duration::ZERO);
-        agent.advertise = options.advertise.map(|address| address.host);
+        let mut server = Server::bind(options.clone()).await?;
+        let (bound, uses_tls) = (server.address()?, options.tls.is_some());
+        let address = local_address(&options, bound);
+        let own = if uses_tls { server.listen_locally().await?.into() } else { address.clone() };
+        let security = Security { tls_ca: None, ..settings.security };
+        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token) });
+        agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
+        // Its address toward the server is on loopback, where other nodes' ranks could not reach it.
+        let public_host = if bound.ip().is_unspecified() { Agent::host_name() } else { options.listen.host };
+        agent.advertise = Some(options.advertise.map_or(public_host, |address| address.host));
 
         let (joined, wants_hints) =
             (signals.joined.clone(), !output.json && self.serve.logs.log_format == LogFormat::Text);
@@ -271,8 +275,8 @@ impl Up {
     }
 }
 
-/// Where the agent finds the server in its own process. Under TLS that must be a name in the certificate.
-fn own_address(options: &server::Options, bound: SocketAddr) -> Address {
+/// Where a client on this machine finds the server.
+fn local_address(options: &server::Options, bound: SocketAddr) -> Address {
     let host = match (&options.advertise, bound.ip()) {
         (Some(advertised), _) if options.tls.is_some() => return Address { tls: Some(true), ..advertised.clone() },
         (_, ip) if !ip.is_unspecified() => options.listen.host.clone(),
@@ -289,6 +293,12 @@ fn print_hints(address: &Address) {
     } else {
         format!("  export BILLET_ADDRESS={address}\n")
     };
+    let export = export
+        + if address.tls == Some(true) {
+            "  export BILLET_TLS_CA=FILE   # the authority that signed the certificate\n"
+        } else {
+            ""
+        };
     let hints = format!(
         "\nBillet is up at {address}. In another terminal, try:\n\n{export}  \
          {billet} run --array 1-10 -- echo task {{}}\n  \

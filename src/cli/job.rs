@@ -15,6 +15,7 @@ use itertools::Itertools;
 use super::{
     exit_with,
     output::{Output, Reasons, note, printable, word, write_json},
+    run::{describe_failure, task_name},
 };
 use crate::{
     client::Client,
@@ -143,7 +144,11 @@ async fn print_output(client: &Client, id: JobId, follow: bool, output: Output) 
                 _ if output.json => write_json(&mut stdout, &result)?,
                 Some(failure) if failure.kind() != api::failure::Kind::Cancelled => {
                     stdout.flush()?;
-                    note(super::run::describe_failure(index, &result.payload, &result.node_name, &failure.message));
+                    note(describe_failure(
+                        &task_name("task", index, &result.payload),
+                        &result.node_name,
+                        &failure.message,
+                    ));
                 }
                 _ => {}
             }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     Channel, Failure, JobId, JobSpec, NodeId, OutputChunk, OwnerId, Parent, Task, TaskResult, WaitingReason, limits,
-    messages::{FromOwner, Membership, OwnerHello, Report, ReportBody, ToOwner, batches, take_batch},
+    messages::{FromOwner, Membership, OwnerHello, Report, ReportBody, ToOwner, batches, take_batch, take_task},
 };
 
 /// Reports are acknowledged only while less than this waits to be read, which is what slows the tasks down.
@@ -186,7 +186,7 @@ impl Book {
         self.backlog.extend((backlog == 0).then_some(id));
         let indexes = first..job.next_index;
         if job.is_cancelled {
-            self.cancel_unsent(id, |_| true);
+            self.cancel_unsent(id, None);
         }
         indexes
     }
@@ -197,7 +197,7 @@ impl Book {
         match index {
             None => job.is_cancelled = true,
             Some(index) if job.unfinished.contains(index) => _ = job.cancelled.insert(index),
-            Some(index) => return self.cancel_unsent(id, |task| task.index == index),
+            Some(index) => return self.cancel_unsent(id, Some(index)),
         }
         // The server looks through the queue once for each message, so cancels in a row share one.
         match (self.outgoing.last_mut(), index) {
@@ -207,19 +207,17 @@ impl Book {
             _ => self.say(FromOwner::Cancel { job: id, indexes: index.into_iter().collect() }),
         }
         if index.is_none() {
-            self.cancel_unsent(id, |_| true);
+            self.cancel_unsent(id, None);
         }
     }
 
-    fn cancel_unsent(&mut self, id: JobId, is_wanted: impl Fn(&Task) -> bool) {
+    fn cancel_unsent(&mut self, id: JobId, index: Option<u64>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let mut indexes = Vec::new();
-        job.unsent.retain(|task| {
-            !is_wanted(task) || {
-                indexes.push(task.index);
-                false
-            }
-        });
+        let tasks = match index {
+            Some(index) => take_task(&mut job.unsent, index).into_iter().collect(),
+            None => std::mem::take(&mut job.unsent),
+        };
+        let indexes = tasks.into_iter().map(|task| task.index);
         job.events.extend(TaskResult::all_failed(indexes, Failure::cancelled()).map(Event::Finished));
         self.stirred.push(id);
     }

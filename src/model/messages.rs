@@ -227,6 +227,11 @@ pub fn take_batch(queue: &mut VecDeque<Task>, count: usize, bytes: usize) -> Vec
     queue.drain(..fitting.count().max(1).min(queue.len())).collect()
 }
 
+/// Takes one task out of a queue that is in the order of the indexes.
+pub fn take_task(queue: &mut VecDeque<Task>, index: u64) -> Option<Task> {
+    queue.remove(queue.binary_search_by_key(&index, |task| task.index).ok()?)
+}
+
 /// Cuts `items` into batches of about [`limits::BATCH_BYTES`]. A larger item travels alone.
 pub fn batches<T>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter().peekable();

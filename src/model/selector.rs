@@ -65,7 +65,10 @@ impl FromStr for Selector {
         });
         let requirements = clauses.map(|clause| clause.trim().parse()).collect::<Result<Vec<Requirement>>>();
         let requirements = requirements.map_err(|error| error.within(format!("the selector {text:?}")))?;
-        Ok(Self(requirements.into_iter().sorted().dedup().collect()))
+        let selector = Self(requirements.into_iter().sorted().dedup().collect());
+        // It is stored as it prints, which can be longer, and must then parse again.
+        limits::check("bytes in a selector", selector.to_string().len(), limits::SELECTOR_BYTES)?;
+        Ok(selector)
     }
 }
 
@@ -124,6 +127,13 @@ mod tests {
             assert_eq!(selector.matches(&labels), matching.contains(&text), "{text}");
             assert_eq!(selector.to_string().parse(), Ok(selector));
         }
+    }
+
+    #[test]
+    fn a_selector_that_would_be_too_long_once_stored_is_refused() {
+        let text = (0..300).map(|key| format!("k{key:03} in(a,b)")).join(",");
+        let fitting = &text[..text[..limits::SELECTOR_BYTES].rfind(')').unwrap() + 1];
+        assert!(fitting.parse::<Selector>().is_err());
     }
 
     #[test]

@@ -90,6 +90,10 @@ pub enum Channel {
     Value,
 }
 
+impl Channel {
+    pub const ALL: [Self; 3] = [Self::Stdout, Self::Stderr, Self::Value];
+}
+
 /// A piece of a running task's output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OutputChunk {

@@ -118,9 +118,11 @@ impl Scheduler {
         record.shares().for_each(|(index, node, share)| self.add_bundle_to_node(id, index, node, &share, 0));
     }
 
-    pub(super) fn lose_bundles_on(&mut self, node: NodeId) {
-        let bundles = self.nodes.get_mut(&node).map(|node| std::mem::take(&mut node.bundles)).unwrap_or_default();
-        for (id, lost) in &bundles.into_iter().chunk_by(|(group, _)| *group) {
+    /// Takes many nodes at once, so that a large group is stored and put in line once and not for each of them.
+    pub(super) fn lose_bundles_on(&mut self, nodes: &[NodeId]) {
+        let bundles =
+            nodes.iter().filter_map(|id| self.nodes.get_mut(id).map(|node| std::mem::take(&mut node.bundles)));
+        for (id, lost) in &bundles.flatten().sorted().chunk_by(|(group, _)| *group) {
             let group = self.groups.live.get_mut(&id).expect("a removed group has no bundles");
             for (_, index) in lost {
                 Arc::make_mut(&mut group.record).reservations[index as usize] = None;

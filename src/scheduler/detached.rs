@@ -54,6 +54,10 @@ impl Scheduler {
 
     pub(super) fn store_results(&mut self, report: Report) {
         let is_finished = self.archive.add_results(report.job, report.body.results(), self.now, &mut self.effects);
+        // Only the archive knows which results it has had before.
+        if let (Some(job), Some(stored)) = (self.jobs.get_mut(&report.job), self.archive.jobs.get(&report.job)) {
+            (job.succeeded, job.failed) = (stored.ended - stored.failures, stored.failures);
+        }
         self.dispatches.forget_finished(&report, &mut self.effects);
         if let Some(node) = report.node {
             self.archive.unacknowledged.push_back((self.effects.latest_commit(), node, report.sequence));

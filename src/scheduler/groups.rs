@@ -22,6 +22,7 @@ use crate::model::{
 
 /// How many request ids of `AddBundles` a group remembers.
 const REMEMBERED_ADDITIONS: usize = 64;
+const FORGOTTEN_AT_ONCE: usize = 100;
 
 pub struct Group {
     pub record: Arc<GroupRecord>,
@@ -136,15 +137,17 @@ impl Groups {
         }
     }
 
-    /// Adds to the history, and returns the group that has to leave it.
-    fn bury(&mut self, record: Arc<GroupRecord>) -> Option<GroupId> {
+    /// Adds to the history, and returns the groups that leave it. They go many at a time, which makes commits cheaper.
+    fn bury(&mut self, record: Arc<GroupRecord>) -> Vec<GroupId> {
         self.removal_order.push_back(record.id);
         self.removed.insert(record.id, record);
-        let is_full = self.removal_order.len() > limits::REMOVED_GROUPS;
-        let oldest = self.removed.remove(&self.removal_order.pop_front_if(|_| is_full)?)?;
-        oldest.request_id.as_ref().map(|request| self.replays.remove(request));
-        oldest.name().filter(|name| self.names.get(name) == Some(&oldest.id)).map(|name| self.names.remove(&name));
-        Some(oldest.id)
+        let excess = self.removal_order.len().saturating_sub(limits::REMOVED_GROUPS);
+        let forgotten = self.removal_order.drain(..if excess >= FORGOTTEN_AT_ONCE { excess } else { 0 }).collect_vec();
+        for oldest in forgotten.iter().filter_map(|id| self.removed.remove(id)) {
+            oldest.request_id.as_ref().map(|request| self.replays.remove(request));
+            oldest.name().filter(|name| self.names.get(name) == Some(&oldest.id)).map(|name| self.names.remove(&name));
+        }
+        forgotten
     }
 }
 
@@ -276,7 +279,7 @@ impl Scheduler {
         let commit = self.effects.put(Record::Group(record.clone()));
         self.effects.changed_groups.push(id);
         self.release_bundles(&record, commit);
-        if let Some(forgotten) = self.groups.bury(record) {
+        for forgotten in self.groups.bury(record) {
             self.effects.delete(Key::Group(forgotten));
         }
         jobs.into_iter().for_each(|job| self.stop_job(job, Failure::group_removed()));

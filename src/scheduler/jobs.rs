@@ -51,6 +51,11 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn count_results(&mut self, results: usize, failures: usize) {
+        self.succeeded += (results - failures) as u64;
+        self.failed += failures as u64;
+    }
+
     pub fn is_finished_gang(&self) -> bool {
         self.spec.gang.is_some_and(|gang| self.succeeded + self.failed >= gang.size.into()) && self.in_flight.is_empty()
     }
@@ -58,6 +63,7 @@ impl Job {
 
 impl Scheduler {
     pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, failures: u64) {
+        let failures = failures.min(u32::MAX.into());
         match self.jobs.get_mut(&id) {
             Some(job) if job.owner == Some(owner) => return job.failed = job.failed.max(failures),
             None if !self.archive.contains(id) => {}
@@ -192,7 +198,7 @@ impl Scheduler {
     pub(super) fn stop_job(&mut self, id: JobId, failure: Failure) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.stopped.is_none()) else { return };
         job.stopped = Some(failure.clone());
-        let queued = self.leases.take_queued(job.entry, id, |_| true);
+        let queued = self.leases.take_queued(job.entry, id, None);
         match job.owner {
             None => self.archive.mark_stopped(id, failure.clone(), &mut self.effects),
             Some(owner) => self.effects.owners.hold(owner, self.effects.latest_commit()),

@@ -142,7 +142,7 @@ impl Scheduler {
         self.lose_silent_owners();
         self.remove_idle_groups();
         self.expire_jobs();
-        self.offer_blocked_leases();
+        self.renew_hopes();
     }
 
     /// Fills pipelines and serves the pools' lines, until nothing is left to do or the steps are spent.

@@ -172,6 +172,7 @@ impl Scheduler {
         let (tick, timeout) = (self.config.tick(), self.config.node_timeout);
         self.nodes.values_mut().for_each(|node| node.silence += tick);
         let silent: Vec<_> = self.nodes.iter().filter(|(_, node)| node.silence > timeout).map(|(id, _)| *id).collect();
+        self.lose_bundles_on(&silent);
         for id in silent {
             self.lose_node(id, &format!("it was silent for {}", humantime::format_duration(timeout)));
         }
@@ -184,7 +185,7 @@ impl Scheduler {
     fn remove_node(&mut self, id: NodeId, why: &str, is_charged: bool) {
         // The bundles' records must be written first: none may name a node that is not stored.
         self.change_node(id, |node| node.is_draining = true);
-        self.lose_bundles_on(id);
+        self.lose_bundles_on(&[id]);
         let commit = self.effects.delete(Key::Node(id));
         self.effects.nodes.hold(id, commit);
         self.effects.nodes.send(id, ToNode::Dismissed(why.into()));

@@ -12,7 +12,10 @@ use super::{
     pool::{Subject, Waiter},
     pools::PoolId,
 };
-use crate::model::{GroupId, Holder, JobId, LeaseId, OwnerId, Resource, WaitingKind, WaitingReason, messages::ToOwner};
+use crate::model::{
+    GroupId, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason, messages::ToOwner,
+    records::GroupRecord,
+};
 
 /// How many hosts are searched for holders, and how many holders are named.
 const HOSTS_SEARCHED: usize = 32;
@@ -48,10 +51,12 @@ impl Scheduler {
         let reason = self.pools.get(pool)?.explain(waiter, subject, &[])?;
         let group =
             pool.and_then(|group| self.groups.live.get(&group)).filter(|_| reason.kind == WaitingKind::Infeasible);
+        let has_bundles = self.pools.get(pool)?.hosts().len() > 0 && job.spec.bundle_index.is_none();
+        let own = if has_bundles { format!("{reason}; ") } else { String::new() };
         Some(match group.and_then(|group| self.group_reason(group)) {
             Some(inner) => WaitingReason {
                 kind: WaitingKind::GroupNotReady,
-                message: format!("its group is not ready: {inner}"),
+                message: format!("{own}its group is not ready: {inner}"),
                 ..inner
             },
             None => self.with_holders(reason, pool, waiter, self.caller(job.owner, None)),
@@ -120,7 +125,7 @@ impl Scheduler {
         &self,
         pool: PoolId,
         slot: Slot,
-        node: crate::model::NodeId,
+        node: NodeId,
         resource: &Resource,
         caller: &Caller,
     ) -> impl Iterator<Item = Holder> {
@@ -160,7 +165,7 @@ impl Scheduler {
     }
 }
 
-impl crate::model::records::GroupRecord {
+impl GroupRecord {
     fn title(&self) -> String {
         if self.spec.name.is_empty() { self.id.to_string() } else { format!("group {:?}", self.spec.name) }
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Config, Effects, Scheduler, leases::End, owners::Owner, pool::Use};
+use super::{Config, Effects, Scheduler, owners::Owner, pool::Use};
 use crate::model::{
     ClusterId, Failure, FailureKind, JobId, LeaseId, NodeId, OwnerId, Task, Time,
     messages::{Cause, HeldPipeline, JobDefinition, Membership, Report, ToNode},
@@ -19,8 +19,8 @@ use crate::model::{
 pub struct Unsettled {
     /// The unfinished tasks according to the owner or the store, in the order of their indexes.
     pub tasks: Vec<Task>,
-    /// Those that have got a final state since.
-    pub finished: FxHashSet<u64>,
+    /// Those that have got a final state since, and whether each failed.
+    pub finished: FxHashMap<u64, bool>,
     /// The attempts of those that nodes have given back since.
     pub attempts: FxHashMap<u64, u32>,
 }
@@ -213,8 +213,13 @@ impl Scheduler {
         let Some(unsettled) = job.unsettled.take_if(|_| is_complete) else { return };
         let Unsettled { mut tasks, finished, attempts } = *unsettled;
         self.unsettled.remove(&id);
+        if owner.is_some() {
+            let news = tasks.iter().filter_map(|task| finished.get(&task.index)).collect_vec();
+            job.count_results(news.len(), news.iter().filter(|has_failed| ***has_failed).count());
+        }
         if let Some(gang) = job.spec.gang {
-            job.succeeded = job.succeeded.max(u64::from(gang.size).saturating_sub(tasks.len() as u64 + job.failed));
+            let unfinished = tasks.iter().filter(|task| !finished.contains_key(&task.index)).count() as u64;
+            job.succeeded = job.succeeded.max(u64::from(gang.size).saturating_sub(unfinished + job.failed));
         }
 
         // Held tasks get their payloads back, in case they must run again.
@@ -224,7 +229,7 @@ impl Scheduler {
             let pipeline = self.leases.lease_mut(*lease).into_iter().flat_map(|lease| &mut lease.pipeline);
             for (_, task) in pipeline.filter(|(job, _)| *job == id) {
                 match tasks.binary_search_by_key(&task.index, |task| task.index) {
-                    Ok(at) if !finished.contains(&task.index) => {
+                    Ok(at) if !finished.contains_key(&task.index) => {
                         held.insert(task.index);
                         task.payload = tasks[at].payload.clone();
                     }
@@ -236,8 +241,8 @@ impl Scheduler {
         if !unwanted.is_empty() {
             self.stop_in_flight(id, unwanted, &Failure::cancelled());
         }
-        self.return_credit(owner, tasks.iter().filter(|task| finished.contains(&task.index)));
-        tasks.retain(|task| !finished.contains(&task.index) && !held.contains(&task.index));
+        self.return_credit(owner, tasks.iter().filter(|task| finished.contains_key(&task.index)));
+        tasks.retain(|task| !finished.contains_key(&task.index) && !held.contains(&task.index));
         tasks.iter_mut().for_each(|task| task.attempt = attempts.get(&task.index).copied().unwrap_or(task.attempt));
 
         // A node that is alive and has no trace of a task never started it. Of a lost node that cannot be known.
@@ -245,7 +250,8 @@ impl Scheduler {
         let lost =
             tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains_key(node))).collect();
         self.fail_tasks(id, lost, FailureKind::NodeLost.because("its node was lost while the server was away"));
-        self.enqueue(id, tasks, End::Back);
+        self.enqueue(id, tasks);
+        self.stop_if_failing(id);
         self.tidy_up_job(id);
     }
 }

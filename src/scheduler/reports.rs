@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{Scheduler, leases::End};
+use super::Scheduler;
 use crate::model::{
     Failure, JobId, LeaseId, NodeId, OwnerId, Task,
     messages::{Cause, Report},
@@ -44,13 +44,16 @@ impl Scheduler {
         let (id, results) = (report.job, report.body.results());
         let failures = results.iter().filter(|result| result.failure().is_some()).count();
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.owner == owner) {
-            job.succeeded += (results.len() - failures) as u64;
-            job.failed += failures as u64;
             if !job.cancelled.is_empty() {
                 results.iter().for_each(|result| _ = job.cancelled.remove(&result.index));
             }
-            if let Some(unsettled) = &mut job.unsettled {
-                unsettled.finished.extend(results.iter().map(|result| result.index));
+            match &mut job.unsettled {
+                // The owner may have had these from an earlier server, so they are counted when the job settles.
+                Some(unsettled) => {
+                    unsettled.finished.extend(results.iter().map(|result| (result.index, result.failure().is_some())))
+                }
+                None if owner.is_some() => job.count_results(results.len(), failures),
+                None => {}
             }
         }
         match owner {
@@ -80,7 +83,7 @@ impl Scheduler {
             }
             Cause::CannotStart(_) => {}
         }
-        self.enqueue(job, tasks, End::Front);
+        self.enqueue(job, tasks);
         self.tidy_up_job(job);
     }
 
@@ -98,7 +101,7 @@ impl Scheduler {
                     false => self.fail_tasks(job, vec![tasks.remove(0)], failure.clone()),
                 }
             }
-            self.enqueue(job, tasks, End::Front);
+            self.enqueue(job, tasks);
             self.tidy_up_job(job);
         }
         self.end_lease(id);

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Scheduler, leases::End};
+use super::Scheduler;
 use crate::model::{Failure, FailureKind, JobId, NodeId, messages::ToOwner};
 
 /// Failures in a row that put a node under suspicion, if it has never succeeded and if it has.
@@ -154,10 +154,10 @@ impl Scheduler {
         let job = self.jobs.get_mut(&id).expect("callers have looked at it");
         let avoided = job.suspects.avoided();
         if avoided != job.key.avoided {
-            let queued = self.leases.take_queued(job.entry, id, |_| true);
+            let queued = self.leases.take_queued(job.entry, id, None);
             Arc::make_mut(&mut job.key).avoided = avoided;
             job.entry = super::leases::KeyId::NONE;
-            self.enqueue(id, queued, End::Back);
+            self.enqueue(id, queued);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Scheduler, leases::End};
+use super::Scheduler;
 use crate::model::{
     Failure, FailureKind, JobId, OwnerId, Task, TaskResult,
     messages::{Report, ReportBody, batches},
@@ -26,7 +26,7 @@ impl Scheduler {
         let extra = tasks.split_off(tasks.partition_point(|task| task.index < ranks));
         match &mut job.unsettled {
             Some(unsettled) => unsettled.tasks.extend(tasks),
-            None => self.enqueue(id, tasks, End::Back),
+            None => self.enqueue(id, tasks),
         }
         if !extra.is_empty() {
             self.fail_tasks(id, extra, FailureKind::Refused.because("a gang takes one task for each rank"));
@@ -34,7 +34,7 @@ impl Scheduler {
     }
 
     /// Queues tasks that no node holds, unless they were called off meanwhile.
-    pub(super) fn enqueue(&mut self, id: JobId, mut tasks: Vec<Task>, end: End) {
+    pub(super) fn enqueue(&mut self, id: JobId, mut tasks: Vec<Task>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         if let Some(unsettled) = &mut job.unsettled {
             // These came from a node, without payloads. Settling will queue the owner's copies.
@@ -49,7 +49,7 @@ impl Scheduler {
         };
         if !tasks.is_empty() {
             let key = self.entry_for(id);
-            self.leases.push(key, id, tasks, end);
+            self.leases.push(key, id, tasks);
         }
         if !cancelled.is_empty() {
             self.fail_tasks(id, cancelled, Failure::cancelled());
@@ -63,7 +63,7 @@ impl Scheduler {
             return self.stop_job(id, Failure::cancelled());
         }
         let wanted: FxHashSet<u64> = indexes.into_iter().collect();
-        let queued = self.leases.take_queued(job.entry, id, |task| wanted.contains(&task.index));
+        let queued = self.leases.take_queued(job.entry, id, Some(&wanted));
         let pipelines = job.in_flight.keys().filter_map(|lease| self.leases.lease(*lease));
         let held = pipelines.flat_map(|lease| lease.tasks_of(id)).map(|task| task.index);
         let held: Vec<_> = held.filter(|index| wanted.contains(index)).collect();

@@ -82,6 +82,7 @@ pub struct Options {
 pub struct Server {
     listener: TcpListener,
     probe_listener: Option<TcpListener>,
+    local_listener: Option<TcpListener>,
     transport: tonic::transport::Server,
     shared: Arc<Shared>,
 }
@@ -121,16 +122,21 @@ impl Server {
             health: Health::default(),
             started: SystemTime::now(),
         };
-        Ok(Self { listener, probe_listener, transport, shared: Arc::new(shared) })
+        Ok(Self { listener, probe_listener, local_listener: None, transport, shared: Arc::new(shared) })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
+    /// Opens a plaintext port on loopback too, for an agent in this process that could not verify the certificate.
+    pub async fn listen_locally(&mut self) -> anyhow::Result<SocketAddr> {
+        Ok(self.local_listener.insert(listener::bind(&"127.0.0.1:0".parse()?).await?).local_addr()?)
+    }
+
     /// Serves until `shutdown` is cancelled, or the embedded store fails.
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
-        let Self { listener, probe_listener, transport, shared } = self;
+        let Self { listener, probe_listener, local_listener, transport, shared } = self;
         tracing::info!(address = %listener.local_addr()?, tls = shared.options.tls.is_some(), version = crate::model::VERSION, "listening");
         let reporter = shared.health.reporter().await;
         let health = || HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
@@ -138,6 +144,11 @@ impl Server {
 
         let closing = CancellationToken::new();
         let gate = Gate::new(routes(&shared)?.add_service(health()), shared.clone());
+        let _local = local_listener.map(|listener| {
+            AbortOnDropHandle::new(tokio::spawn(
+                listener::transport().serve_with_incoming(gate.clone(), listener::incoming(listener)),
+            ))
+        });
         let serving = transport.serve_with_incoming_shutdown(
             gate,
             listener::incoming(listener),
@@ -165,6 +176,7 @@ fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     Ok(Routes::new(ClusterServiceServer::new(Cluster(shared.clone())))
         .add_service(PlacementGroupServiceServer::new(Groups(shared.clone())))

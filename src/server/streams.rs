@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    driver::{Driver, Handle},
+    driver::{Driver, Handle, stepped_down},
     peers::{Mailbox, Peers},
     role::Shared,
 };
@@ -151,8 +151,14 @@ async fn read<P: Peer>(
     };
     let mut messages = tokio::time::timeout(HELLO_TIMEOUT, first_messages).await.map_err(|_| no_hello())??;
     let (first, own) = (messages.remove(0), mailbox.clone());
-    let peer =
-        handle.call(move |driver| P::greet(driver, first).inspect(|peer| P::peers(driver).connect(*peer, own))).await?;
+    // Not a call, which would wait for the next commit while the peer's heartbeats go unread.
+    let (reply, greeted) = oneshot::channel();
+    handle
+        .tell(move |driver| {
+            _ = reply.send(P::greet(driver, first).inspect(|peer| P::peers(driver).connect(*peer, own)))
+        })
+        .await?;
+    let peer = greeted.await.map_err(|_| stepped_down())??;
 
     let feed = async {
         loop {

@@ -337,6 +337,44 @@ fn a_crash_at_any_moment_neither_repeats_a_task_nor_loses_a_cancel() {
 }
 
 #[test]
+fn a_failure_that_is_reported_again_after_a_crash_counts_once() {
+    for moment in 0..12 {
+        let mut world = World::with_nodes(&["CPU=2"]);
+        let failing = Work { millis: 1, behaviour: Behaviour::Fail };
+        let job = world.run(JobSpec { max_failures: Some(2), ..job("CPU=1") }, [failing, Work::lasting(50)]);
+        world.run_for(ms(moment));
+        world.crash();
+        world.start_server();
+        world.finish(job, ms(200));
+        assert_eq!(world.failures(job), [(0, "failed".into())]);
+    }
+}
+
+#[test]
+fn a_child_borrows_cpu_once_the_gpu_that_it_also_needs_is_free() {
+    let mut world = World::with_nodes(&["CPU=1,GPU=1"]);
+    let holder = world.pack(&["GPU=1"]);
+    world.run(job("CPU=1"), [Work { millis: 10_000, ..parent_of(0) }]);
+    world.run_until(ms(10), |world| world.owners.len() == 2);
+    let child = world.open(1, Arc::new(job("CPU=1,GPU=1")));
+    world.submit(1, child, [Work::lasting(1)]);
+    world.run_for(ms(600));
+    world.remove(holder);
+    world.finish(child, ms(300));
+}
+
+#[test]
+fn many_jobs_of_one_parent_take_turns_at_its_cpu() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    world.run(job("CPU=1"), [Work { millis: 10_000, ..parent_of(0) }]);
+    world.run_until(ms(10), |world| world.owners.len() == 2);
+    let spec = |number: i32| JobSpec { env: [("N".into(), number.to_string())].into(), ..job("CPU=1") };
+    let jobs = (0..300).map(|number| world.open(1, Arc::new(spec(number)))).collect_vec();
+    jobs.iter().for_each(|job| world.submit(1, *job, [Work::lasting(1)]));
+    jobs.iter().for_each(|job| _ = world.finish(*job, ms(2000)));
+}
+
+#[test]
 fn a_task_without_retries_is_not_repeated_when_server_and_node_die_together() {
     let mut world = World::with_nodes(&["CPU=1"]);
     let job = world.run(JobSpec { retries: 0, ..job("CPU=1") }, Work::lasting(100).times(2));

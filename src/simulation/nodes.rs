@@ -137,7 +137,7 @@ impl World {
         self.work(at);
         for message in self.nodes[at].ledger.pull() {
             let arrival = self.arrival();
-            self.nodes[at].stream.iter_mut().next().map(|stream| stream.said.push_back((arrival, message)));
+            self.nodes[at].stream.iter_mut().for_each(|stream| stream.said.push_back((arrival, message)));
         }
         let node = &self.nodes[at];
         let own = node
@@ -179,7 +179,7 @@ impl World {
                     (running.ends, running.is_interrupted) = (self.now + self.delay.max(ms(2)), true);
                 }
                 Order::FindPort(lease) => node.ledger.say(FromNode::Port { lease, port: 29_500 }),
-                Order::Read { .. } | Order::DeleteOutput(_) => unreachable!("no output is kept"),
+                Order::Read { .. } | Order::DeleteOutput(_) | Order::DeleteRun(..) => unreachable!("no output is kept"),
             }
         }
     }

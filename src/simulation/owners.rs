@@ -235,7 +235,7 @@ impl World {
         }
         for message in book.pull() {
             let arrival = self.arrival();
-            self.owners[at].stream.iter_mut().next().map(|stream| stream.said.push_back((arrival, message)));
+            self.owners[at].stream.iter_mut().for_each(|stream| stream.said.push_back((arrival, message)));
         }
     }
 }

@@ -53,7 +53,13 @@ impl Security {
 pub fn tls_config(address: &Address, authority: Option<&Path>) -> Result<ClientTlsConfig> {
     let config = ClientTlsConfig::new().domain_name(&address.host);
     Ok(match authority {
-        Some(path) => config.ca_certificate(Certificate::from_pem(read_file("certificate authority", path)?)),
+        Some(path) => {
+            let pem = read_file("certificate authority", path)?;
+            if !String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE") {
+                return Err(Error::invalid(format!("{} has no certificate in PEM form", path.display())));
+            }
+            config.ca_certificate(Certificate::from_pem(pem))
+        }
         None => config.with_native_roots(),
     })
 }
@@ -119,6 +125,9 @@ impl Connection {
         });
         let channel = endpoint.connect_with_connector(once).await.map_err(|error| match root_cause(&error) {
             cause if !uses_tls => unreachable(format!("cannot connect to {address}: {cause}")),
+            cause if cause.contains("CaUsedAsEndEntity") => ErrorKind::Unauthenticated.because(format!(
+                "TLS mismatch at {address}: the server's certificate is marked as an authority; issue it with CA:FALSE"
+            )),
             cause if cause.contains("certificate") => ErrorKind::Unauthenticated
                 .because(format!("TLS mismatch at {address}: {cause}; check --tls-ca and the host name")),
             cause => unreachable(format!(

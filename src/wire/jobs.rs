@@ -19,11 +19,7 @@ impl TryFrom<api::JobSpec> for JobSpec {
 
     fn try_from(spec: api::JobSpec) -> Result<Self> {
         limits::check("bytes in a job's context", spec.context.len(), limits::PAYLOAD_BYTES)?;
-        limits::check(
-            "bytes in a job's command and environment",
-            spec.encoded_len() - spec.context.len(),
-            limits::COMMAND_BYTES,
-        )?;
+
         let hint = match spec.hint() {
             job_spec::Hint::Unspecified => None,
             job_spec::Hint::Spread => Some(Hint::Spread),
@@ -76,6 +72,9 @@ fn program_from(program: job_spec::Program) -> Result<Program> {
 fn check_job(job: &JobSpec) -> Result<()> {
     let args = if let Program::Command { args, .. } = &job.program { args.as_slice() } else { &[] };
     let mut texts = args.iter().chain(job.env.iter().flat_map(|(name, value)| [name, value])).chain(&job.workdir);
+    // Counted on the texts and not their encoding, which grows when defaults are filled in.
+    let bytes = texts.clone().map(|text| text.len() + 8).sum();
+    limits::check("bytes in a job's command and environment", bytes, limits::COMMAND_BYTES)?;
     let problem = if texts.any(|text| text.contains('\0')) {
         "no command can be given a NUL byte in its arguments, environment or directory"
     } else if job.env.keys().any(|name| name.is_empty() || name.contains('=')) {

@@ -21,7 +21,6 @@ use crate::model::{Error, ErrorKind, Result};
 pub struct Token {
     text: String,
     header: MetadataValue<Ascii>,
-    key: hmac::Key,
 }
 
 impl Token {
@@ -53,12 +52,16 @@ impl Token {
         presented.is_some_and(|(_, token)| subtle::ConstantTimeEq::ct_eq(token, self.text.as_bytes()).into())
     }
 
+    fn key(&self) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, self.text.as_bytes())
+    }
+
     pub(crate) fn proof(&self, nonce: &[u8]) -> Vec<u8> {
-        hmac::sign(&self.key, &challenge(nonce)).as_ref().to_vec()
+        hmac::sign(&self.key(), &challenge(nonce)).as_ref().to_vec()
     }
 
     pub(crate) fn is_proved_by(&self, nonce: &[u8], proof: &[u8]) -> bool {
-        hmac::verify(&self.key, &challenge(nonce), proof).is_ok()
+        hmac::verify(&self.key(), &challenge(nonce), proof).is_ok()
     }
 }
 
@@ -76,7 +79,7 @@ impl FromStr for Token {
         let mut header: MetadataValue<Ascii> =
             header.ok_or_else(|| Error::invalid("a token is one word of printable ASCII"))?;
         header.set_sensitive(true);
-        Ok(Self { text: text.into(), header, key: hmac::Key::new(hmac::HMAC_SHA256, text.as_bytes()) })
+        Ok(Self { text: text.into(), header })
     }
 }
 

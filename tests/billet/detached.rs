@@ -49,8 +49,12 @@ fn long_output_is_served_after_the_agent_restarts_and_missed_by_name_while_it_is
         cluster.billet(&format!("job output {id}")).fails(1, "the output of task 1 is kept on node a").text(),
         "1\n2\n"
     );
-    cluster.start_server();
-    cluster.add_agent("--name a");
+    // A visit to another cluster must not cost this one's output.
+    for directory in ["other", ".local/state/billet/server"] {
+        (cluster.agents, cluster.options) = (Vec::new(), vec!["--data-dir".into(), directory.into()]);
+        cluster.start_server();
+        cluster.add_agent("--name a");
+    }
     assert!(cluster.billet(&format!("job output {id}")).ok() == expected);
 }
 

@@ -167,7 +167,7 @@ fn a_failing_rank_stops_the_others_and_a_retry_restarts_them_all() {
     let script = "[ $BILLET_ATTEMPT = 2 ] && exec echo $RANK again; [ $RANK = 1 ] && exit 7; sleep 600";
     cluster
         .billet(&format!("run --gang 2 -- sh -c '{script}'"))
-        .fails(1, "task 1: exit status 7")
+        .fails(1, "rank 1: exit status 7")
         .fails(1, "stopped because rank 1 failed");
     assert_eq!(
         sorted_lines(&cluster.billet(&format!("run --gang 2 --retry-failed -- sh -c '{script}'")).ok()),

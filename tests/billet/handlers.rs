@@ -14,7 +14,10 @@ fn add_handlers(agent: &mut Agent) {
     agent.handle("echo", |call| match &call.payload()[..] {
         b"error" => Err("no good"),
         b"panic" => panic!("attempt {}", call.attempt()),
-        b"wait" => Ok(until("it is cancelled", || call.is_cancelled())).map(|()| Bytes::new()),
+        b"wait" => {
+            until("it is cancelled", || call.is_cancelled());
+            Ok(Bytes::new())
+        }
         _ if call.context().is_empty() => Ok(call.payload().clone()),
         _ => Ok(call.context().clone()),
     });

@@ -45,7 +45,7 @@ fn items_are_the_same_however_the_file_was_saved() {
         cluster.with_input("run -k --each-line - --null -- sh -c 'printf \"[$BILLET_ITEM]\"'", b"a\nb\r\0\0c").ok(),
         "[a\nb\r][c]"
     );
-    assert_eq!(cluster.billet("run -k --array 0-20:10,7 -- printf {},").ok(), "0,10,20,7,");
+    assert_eq!(cluster.billet("run -k --array 0-20:10,7,009-010 -- printf {},").ok(), "0,10,20,7,009,010,");
     assert_eq!(cluster.with_input("run --each-line - -- false", b"").ok(), "");
 
     assert_eq!(cluster.with_input("run --each-line - -- echo", b"a\0b\nc\n").fails(1, "NUL byte").text(), "c\n");

@@ -173,6 +173,15 @@ fn work_runs_over_tls_and_each_mismatch_is_named() {
 }
 
 #[test]
+fn up_works_with_a_certificate_that_it_cannot_verify_itself() {
+    let cluster = Cluster::stopped("");
+    make_certificate(&cluster, "server");
+    let up = cluster.background(&format!("up --listen {} --tls-cert server.pem --tls-key server.key", cluster.address));
+    until("it prints its hints", || up.stdout().contains("BILLET_TLS_CA"));
+    assert_eq!(cluster.billet("run --tls-ca server-ca.pem -- billet run -- echo nested").ok(), "nested\n");
+}
+
+#[test]
 fn the_token_does_not_leave_loopback_in_plaintext_unless_that_is_allowed() {
     let cluster = Cluster::stopped("");
     // All of these are refused before any socket is opened.

@@ -33,6 +33,8 @@ pub enum Order {
         range: OutputRange,
     },
     DeleteOutput(JobId),
+    /// Delete the output of an attempt that does not count.
+    DeleteRun(JobId, u64),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -12,7 +12,11 @@ use super::{
 use crate::model::{
     Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Task, TaskResult, Time, limits,
     messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, Verdict},
+    shorten,
 };
+
+/// What is left of a failure's text when the store is short of room.
+const SHORT_MESSAGE_BYTES: usize = 100;
 
 impl Ledger {
     pub(super) fn accept(
@@ -86,10 +90,14 @@ impl Ledger {
         let (lease, job) = (context.grant.lease, &context.job);
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
-        let (busy, failure) = (now.saturating_sub(running.started), running.stop.or(failure));
+        let (busy, mut failure) = (now.saturating_sub(running.started), running.stop.or(failure));
+        if let Some(failure) = failure.as_mut().filter(|_| job.owner.is_none() && self.keeps_all_output) {
+            failure.message = shorten(&failure.message, SHORT_MESSAGE_BYTES);
+        }
         let kept_in = (has_overflowed && job.owner.is_none()).then_some(self.spec.directory);
         self.kept_jobs.extend(kept_in.map(|_| job.job));
         if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, &task, failure)) {
+            self.orders.extend(kept_in.map(|_| Order::DeleteRun(job.job, run)));
             return self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![task.index], cause });
         }
         let is_plain = failure.is_none() && !has_overflowed && matches!(job.spec.program, Program::Handler(_));

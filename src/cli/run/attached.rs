@@ -38,6 +38,7 @@ const LAST_PRINTS: Duration = Duration::from_secs(1);
 struct Attached {
     job: Job,
     mode: Mode,
+    max_failures: u64,
     /// `None` once the last item has been read, or no more are wanted.
     input: Option<mpsc::Receiver<anyhow::Result<Bytes>>>,
     input_error: Option<anyhow::Error>,
@@ -66,12 +67,15 @@ pub async fn run(
     };
     let owner = client.owner().await?;
     let mut interrupts = Interrupts::catch()?;
-    let bar = if has_items && io::stderr().is_terminal() { progress_bar() } else { ProgressBar::hidden() };
+    // It would wipe out items that are being typed.
+    let wants_bar = items.as_ref().is_some_and(|items| !items.are_typed) && io::stderr().is_terminal();
+    let bar = if wants_bar { progress_bar() } else { ProgressBar::hidden() };
     let (prints, queued_prints) = mpsc::channel(64);
     let printing = tokio::task::spawn_blocking({
         let bar = bar.clone();
         move || Printer::new(mode, output.json).run(queued_prints, &bar)
     });
+    let max_failures = spec.max_failures.unwrap_or(u64::MAX);
     let job = match owner.open(spec) {
         Ok(job) => job,
         Err(error) => {
@@ -86,10 +90,12 @@ pub async fn run(
     }
     let unfinished: BTreeMap<_, _> =
         (0..ranks.unwrap_or(u64::from(!has_items))).map(|index| (index, Bytes::new())).collect();
-    let (submitted, input, summary) = (unfinished.len() as u64, items.map(read_ahead), Summary::default());
+    let (submitted, input, summary) =
+        (unfinished.len() as u64, items.map(read_ahead), Summary::new(if ranks.is_some() { "rank" } else { "item" }));
     let mut run = Attached {
         job,
         mode,
+        max_failures,
         input,
         input_error: None,
         has_unread_input: has_items,
@@ -125,7 +131,7 @@ pub async fn run(
     }
     unfinished.into_iter().try_for_each(|(index, item)| summary.add_unfinished(index, item))?;
     let is_success = summary.is_success();
-    summary.print(if has_items { "items" } else { "ranks" })?;
+    summary.print()?;
     if has_unread_input {
         note(format_args!("any items after the first {submitted} were not read", submitted = run.submitted));
     }
@@ -136,7 +142,7 @@ fn status_of_single(summary: Summary) -> u8 {
     let Some((failure, node_name)) = summary.last_failure else { return 0 };
     // A command that merely exits with a status has said what it has to say.
     if failure.message != format!("exit status {}", failure.exit_code.unwrap_or(0)) {
-        note(super::describe_failure(0, b"the task", &node_name, &failure.message));
+        note(super::describe_failure("the task", &node_name, &failure.message));
     }
     // As from coreutils' `timeout`.
     failure.exit_code.map_or(if failure.kind == FailureKind::TimedOut { 124 } else { 1 }, |code| code as u8)
@@ -237,7 +243,7 @@ impl Attached {
                     self.bar.set_message(format!("({} failed) ", self.summary.failures()));
                 }
                 // Tasks are called off only with their whole job.
-                if self.summary.interruption.is_some() {
+                if self.summary.interruption.is_some() || self.summary.failures() >= self.max_failures {
                     self.input = None;
                 }
                 return Ok(Some(Print::Finished(result, item)));

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, IsTerminal, Read},
     path::Path,
     str::FromStr,
 };
@@ -13,13 +13,16 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::model::limits;
 
-pub struct Items(Box<dyn Iterator<Item = anyhow::Result<Bytes>> + Send>);
+pub struct Items {
+    all: Box<dyn Iterator<Item = anyhow::Result<Bytes>> + Send>,
+    pub are_typed: bool,
+}
 
 impl Iterator for Items {
     type Item = anyhow::Result<Bytes>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.0.next()
+        self.all.next()
     }
 }
 
@@ -27,18 +30,22 @@ impl Items {
     pub fn lines(path: &Path, null: bool) -> io::Result<Self> {
         let source: Box<dyn Read + Send> =
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        if path.is_dir() && path != "-" {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
         // Opened with the first item, since that may have to wait for a pipe.
         let reader =
             std::iter::once_with(
                 move || if null { Ok(Box::new(BufReader::new(source)) as _) } else { without_mark(source) },
             );
-        Ok(Self(Box::new(reader.flat_map(move |reader| {
+        let all = reader.flat_map(move |reader| {
             let mut reader = Some(reader.map_err(anyhow::Error::from));
             std::iter::from_fn(move || match reader.take()? {
                 Ok(mut open) => next_item(&mut open, null).inspect(|_| reader = Some(Ok(open))).transpose(),
                 Err(error) => Some(Err(error)),
             })
-        }))))
+        });
+        Ok(Self { all: Box::new(all), are_typed: path == "-" && io::stdin().is_terminal() })
     }
 }
 
@@ -68,9 +75,17 @@ fn next_item(reader: &mut impl BufRead, null: bool) -> anyhow::Result<Option<Byt
     Ok(Some(item.into()))
 }
 
-/// Ranges of numbers: the first, the last and the step of each.
 #[derive(Clone)]
-pub struct Array(Vec<(u64, u64, usize)>);
+pub struct Array(Vec<Range>);
+
+#[derive(Clone)]
+struct Range {
+    first: u64,
+    last: u64,
+    step: usize,
+    /// Numbers are padded with zeros if the first is, as in a shell's `{001..100}`.
+    width: usize,
+}
 
 impl FromStr for Array {
     type Err = String;
@@ -79,8 +94,9 @@ impl FromStr for Array {
         let range = |text: &str| {
             let (range, step) = text.trim().split_once(':').unwrap_or((text.trim(), "1"));
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some((first.parse().ok()?, last.parse().ok()?, step.parse().ok()?))
-                .filter(|(first, last, step)| first <= last && *step > 0)
+            let width = if first.starts_with('0') { first.len() } else { 0 };
+            let range = Range { first: first.parse().ok()?, last: last.parse().ok()?, step: step.parse().ok()?, width };
+            (range.first <= range.last && range.step > 0).then_some(range)
         };
         text.split(',')
             .map(range)
@@ -92,7 +108,9 @@ impl FromStr for Array {
 
 impl Array {
     pub fn items(&self) -> Items {
-        let numbers = self.0.clone().into_iter().flat_map(|(first, last, step)| (first..=last).step_by(step));
-        Items(Box::new(numbers.map(|number| Ok(number.to_string().into()))))
+        let items = |Range { first, last, step, width }| {
+            (first..=last).step_by(step).map(move |number| Ok(format!("{number:0width$}").into()))
+        };
+        Items { all: Box::new(self.0.clone().into_iter().flat_map(items)), are_typed: false }
     }
 }

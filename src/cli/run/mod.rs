@@ -10,7 +10,7 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
-pub use summary::describe_failure;
+pub use summary::{describe_failure, task_name};
 
 use self::items::{Array, Items};
 use super::{Usage, key_value, output::Output};

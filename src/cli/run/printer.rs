@@ -2,17 +2,17 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, BufWriter, Stdout, Write},
+    io::{self, BufWriter, IsTerminal, Stdout, Write},
     sync::Arc,
 };
 
 use bytes::Bytes;
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressDrawTarget};
 use tokio::sync::mpsc::Receiver;
 
 use super::spool::{Piece, Spool};
 use crate::{
-    cli::output::write_json,
+    cli::output::{note, write_json},
     model::{Channel, OutputChunk, TaskResult},
     wire::stored_result,
 };
@@ -24,6 +24,18 @@ pub enum Print {
     Output(OutputChunk),
     /// With its item.
     Finished(TaskResult, Bytes),
+}
+
+impl Print {
+    /// The ends of a finished task's output.
+    fn ends(&self) -> impl Iterator<Item = &Bytes> {
+        let detail = if let Self::Finished(result, _) = self { result.detail.as_deref() } else { None };
+        detail.into_iter().flat_map(|detail| [&detail.stdout, &detail.stderr]).filter(|end| !end.is_empty())
+    }
+
+    fn leaves_line_open(&self) -> bool {
+        self.ends().any(|end| !end.ends_with(b"\n"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,19 +60,36 @@ pub struct Printer {
     /// Finished tasks that wait for earlier ones.
     finished: BTreeMap<u64, (TaskResult, Bytes)>,
     next: u64,
+    /// The run whose output each task has last printed live.
+    live_runs: BTreeMap<u64, u64>,
     partial_lines: BTreeMap<(u64, bool), Vec<u8>>,
 }
 
 impl Printer {
     pub fn new(mode: Mode, json: bool) -> Self {
-        let (spool, held, finished, partial_lines) = Default::default();
-        Self { mode, json, stdout: BufWriter::new(io::stdout()), spool, held, finished, next: 0, partial_lines }
+        let (spool, held, finished, live_runs, partial_lines) = Default::default();
+        Self {
+            mode,
+            json,
+            stdout: BufWriter::new(io::stdout()),
+            spool,
+            held,
+            finished,
+            next: 0,
+            live_runs,
+            partial_lines,
+        }
     }
 
     pub fn run(mut self, mut prints: Receiver<Print>, bar: &ProgressBar) -> io::Result<()> {
         let mut batch = Vec::new();
         while prints.blocking_recv_many(&mut batch, 64) > 0 {
-            let has_output = |print: &Print| !matches!(print, Print::Finished(result, _) if result.detail.as_ref().is_none_or(|detail| detail.stdout.is_empty() && detail.stderr.is_empty()));
+            // The bar would be drawn into an unfinished line.
+            if io::stdout().is_terminal() && batch.iter().any(Print::leaves_line_open) {
+                bar.finish_and_clear();
+                bar.set_draw_target(ProgressDrawTarget::hidden());
+            }
+            let has_output = |print: &Print| matches!(print, Print::Output(_)) || print.ends().next().is_some();
             let is_visible = self.json || !self.held.is_empty() || batch.iter().any(has_output);
             let mut print =
                 || batch.drain(..).try_for_each(|print| self.take(print)).and_then(|()| self.stdout.flush());
@@ -105,6 +134,11 @@ impl Printer {
     }
 
     fn take_output(&mut self, OutputChunk { index, run, channel, data }: OutputChunk) -> io::Result<()> {
+        let is_live = matches!(self.mode, Mode::Live | Mode::Lines) && !data.is_empty();
+        if is_live && self.live_runs.insert(index, run).is_some_and(|earlier| earlier != run) {
+            self.stdout.flush()?;
+            note(format_args!("task {index} is running again, and what it printed so far was from an earlier attempt"));
+        }
         match self.mode {
             _ if data.is_empty() => Ok(()),
             Mode::Live => write_to(&mut self.stdout, channel, |writer| writer.write_all(&data)),

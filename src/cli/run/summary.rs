@@ -13,8 +13,12 @@ use crate::{
 /// How many items of each kind are named on the terminal. All of them go to a file if there are more.
 const NAMED: usize = 50;
 
-pub fn describe_failure(index: u64, item: &[u8], node_name: &str, why: &str) -> String {
-    let task = if item.is_empty() { format!("task {index}") } else { shorten(&String::from_utf8_lossy(item), 300) };
+/// A task's item, or if it has none the noun and its index.
+pub fn task_name(noun: &str, index: u64, item: &[u8]) -> String {
+    if item.is_empty() { format!("{noun} {index}") } else { shorten(&String::from_utf8_lossy(item), 300) }
+}
+
+pub fn describe_failure(task: &str, node_name: &str, why: &str) -> String {
     let place = if node_name.is_empty() || why.contains(&format!("node {node_name}")) {
         String::new()
     } else {
@@ -66,6 +70,7 @@ impl List {
 
 #[derive(Default)]
 pub struct Summary {
+    noun: &'static str,
     succeeded: u64,
     failed: List,
     unfinished: List,
@@ -76,6 +81,10 @@ pub struct Summary {
 }
 
 impl Summary {
+    pub fn new(noun: &'static str) -> Self {
+        Self { noun, ..Self::default() }
+    }
+
     pub fn add(&mut self, result: &TaskResult, item: Bytes) -> io::Result<()> {
         let Some((failure, detail)) = result.failure().zip(result.detail.as_ref()) else {
             self.succeeded += 1;
@@ -86,13 +95,13 @@ impl Summary {
             self.interruption.get_or_insert_with(|| failure.clone());
             return self.add_unfinished(result.index, item);
         }
-        self.failed.add(item, |item| describe_failure(result.index, item, &detail.node_name, &failure.message))
+        self.failed.add(item, |item| {
+            describe_failure(&task_name(self.noun, result.index, item), &detail.node_name, &failure.message)
+        })
     }
 
     pub fn add_unfinished(&mut self, index: u64, item: Bytes) -> io::Result<()> {
-        self.unfinished.add(item, |item| {
-            if item.is_empty() { format!("task {index}") } else { shorten(&String::from_utf8_lossy(item), 300) }
-        })
+        self.unfinished.add(item, |item| task_name(self.noun, index, item))
     }
 
     pub fn failures(&self) -> u64 {
@@ -103,18 +112,19 @@ impl Summary {
         self.failed.count + self.unfinished.count == 0
     }
 
-    pub fn print(self, noun: &str) -> io::Result<()> {
+    pub fn print(self) -> io::Result<()> {
+        let noun = self.noun;
         let total = self.succeeded + self.failed.count + self.unfinished.count;
         for node in &self.avoided_nodes {
             note(format_args!("node {node} got no more of this job, since it failed tasks where other nodes did not"));
         }
         if self.failed.count > 0 {
-            note(format_args!("{} of {total} {noun} failed:", self.failed.count));
+            note(format_args!("{} of {total} {noun}s failed:", self.failed.count));
             self.failed.print()?;
         }
         if self.unfinished.count > 0 {
             let why = self.interruption.map_or(String::new(), |failure| format!(" ({failure})"));
-            note(format_args!("{} of {total} {noun} did not finish{why}:", self.unfinished.count));
+            note(format_args!("{} of {total} {noun}s did not finish{why}:", self.unfinished.count));
             self.unfinished.print()?;
         }
         Ok(())

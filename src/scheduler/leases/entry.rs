@@ -30,6 +30,8 @@ pub struct SchedulingKeyEntry {
     with_room: BTreeSet<(usize, LeaseId)>,
     /// Leases that have changed since the last pass.
     pub(super) touched: BTreeSet<LeaseId>,
+    /// The leases that have it among their askers.
+    pub(super) asked: BTreeSet<LeaseId>,
     /// A gang's leases in the order of their ranks, while it waits for its port.
     pub(super) assembling: Vec<LeaseId>,
 }
@@ -46,6 +48,7 @@ impl SchedulingKeyEntry {
             estimate: Estimate::default(),
             with_room: BTreeSet::new(),
             touched: BTreeSet::new(),
+            asked: BTreeSet::new(),
             assembling: Vec::new(),
         }
     }

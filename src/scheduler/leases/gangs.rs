@@ -41,8 +41,7 @@ impl Scheduler {
         };
         let entry = self.leases.entry_mut(key);
         let (Some((job, _)), leases) = (entry.key.gang, std::mem::take(&mut entry.assembling)) else { return };
-        let mut tasks = entry.queue.remove(job, |_| true);
-        tasks.sort_by_key(|task| task.index);
+        let tasks = entry.queue.remove(job, None);
         let attempt = tasks.iter().map(|task| task.attempt).max().unwrap_or(1);
 
         let nodes = leases.iter().map(|id| entry.leases[id].node).collect_vec();
@@ -84,7 +83,7 @@ impl Scheduler {
         let (is_spent, is_short) = (job.succeeded + job.failed > 0, !entry.queue.is_empty());
         let mut ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty()).collect_vec();
         if ranks.is_empty() {
-            let left = if is_spent { entry.queue.remove(id, |_| true) } else { Vec::new() };
+            let left = if is_spent { entry.queue.remove(id, None) } else { Vec::new() };
             return self.fail_tasks(
                 id,
                 left,

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{KeyId, Lease};
 use crate::{
     model::{
-        Amount, LeaseId, NodeId, Resource,
+        Amount, LeaseId, NodeId, Resource, Resources,
         messages::{Grant, HeldPipeline, ToNode, Urgency},
     },
     scheduler::{
@@ -77,8 +77,7 @@ impl Scheduler {
             && let Some(lender) = self.leases.lease_mut(id)
         {
             lender.lent.0 -= amount.0;
-            let askers = std::mem::take(&mut lender.askers);
-            self.leases.hopeful.extend(askers);
+            self.leases.repaid.push(id);
             self.leases.touch(id);
         }
         // The agent has nothing to do about it but to let another lease have the worker.
@@ -89,7 +88,8 @@ impl Scheduler {
     pub(in crate::scheduler) fn adopt_lease(&mut self, node: NodeId, HeldPipeline { grant, mut tasks }: HeldPipeline) {
         tasks.retain(|(job, _)| self.jobs.contains_key(job));
         let gpus = self.nodes[&node].spec.gpus.len();
-        let is_sound = !self.leases.homes.contains_key(&grant.lease)
+        let is_sound = grant.lease.0 <= self.last_id
+            && !self.leases.homes.contains_key(&grant.lease)
             && grant.devices.iter().all(|device| usize::from(*device) < gpus);
         let Some(&(first_job, _)) = tasks.first().filter(|_| is_sound) else { return };
         let key = self.entry_for(first_job);
@@ -101,7 +101,7 @@ impl Scheduler {
         let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|lender| lender.node == node));
         let borrowed = lender.map(|lender| (lender, self.spare_cpu(lender).min(share.resources.get(&Resource::Cpu))));
         if let Some((_, amount)) = borrowed {
-            share.resources.add(&crate::model::Resources::of(Resource::Cpu, amount), -1);
+            share.resources.add(&Resources::of(Resource::Cpu, amount), -1);
         }
         self.pools.change(pool).into_iter().for_each(|pool| pool.book(slot, &share, Use::Lease));
 

@@ -21,7 +21,7 @@ pub struct Lease {
     pub borrowed: Option<(LeaseId, Amount)>,
     pub lent: Amount,
     /// Keys that would have borrowed from it, had it any CPU to spare.
-    pub askers: Vec<KeyId>,
+    pub askers: VecDeque<KeyId>,
     pub pipeline: VecDeque<(JobId, Task)>,
     pub(super) weight: usize,
     /// The owners that run inside its tasks, with the job and the index of each one's parent.
@@ -56,7 +56,7 @@ impl Lease {
             share,
             borrowed: None,
             lent: Amount::ZERO,
-            askers: Vec::new(),
+            askers: VecDeque::new(),
             pipeline: VecDeque::new(),
             weight: 0,
             children: Vec::new(),

@@ -52,7 +52,9 @@ impl Scheduler {
         }
     }
 
-    pub(in crate::scheduler) fn offer_blocked_leases(&mut self) {
+    /// Has keys try again for loans that no event announces.
+    pub(in crate::scheduler) fn renew_hopes(&mut self) {
+        self.leases.hopeful.extend(std::mem::take(&mut self.leases.refused));
         let lenders =
             self.leases.blocked.iter().filter(|lease| self.spare_cpu(**lease) > Amount::ZERO).take(BLOCKED_LENDERS);
         let pools =
@@ -64,6 +66,11 @@ impl Scheduler {
 
     /// Lends to the first hopeful key that the pools have left waiting. Returns whether there was one.
     pub(in crate::scheduler) fn arrange_loans(&mut self) -> bool {
+        while let Some(lender) = self.leases.repaid.pop() {
+            if self.lend_to_askers(lender) {
+                return true;
+            }
+        }
         while let Some(key) = self.leases.hopeful.pop_front() {
             let Some(entry) = self.leases.entry(key) else { continue };
             if entry.leases_wanted == 0 || entry.key.gang.is_some() || !entry.key.takes_cpu() {
@@ -77,14 +84,41 @@ impl Scheduler {
             if lenders.iter().any(|lender| self.borrow(key, *lender).is_some()) {
                 return true;
             }
-            for lender in lenders {
-                self.leases
-                    .lease_mut(lender)
-                    .filter(|lender| !lender.askers.contains(&key))
-                    .map(|lender| lender.askers.push(key));
+            if lenders.iter().any(|lender| self.spare_cpu(*lender) > Amount::ZERO) {
+                self.leases.refused.insert(key);
             }
+            lenders.into_iter().for_each(|lender| self.ask(key, lender));
         }
         false
+    }
+
+    /// Puts the key in line for CPU that the lender has lent to others.
+    fn ask(&mut self, key: KeyId, lender: LeaseId) {
+        if self.leases.lease(lender).is_some_and(|lender| lender.lent > Amount::ZERO)
+            && self.leases.entry_mut(key).asked.insert(lender)
+        {
+            self.leases.lease_mut(lender).into_iter().for_each(|lender| lender.askers.push_back(key));
+        }
+    }
+
+    /// Lends to the askers in turn, for as long as the lender has CPU to spare. Returns whether it lent any.
+    fn lend_to_askers(&mut self, lender: LeaseId) -> bool {
+        let (mut has_lent, mut refused) = (false, Vec::new());
+        while self.spare_cpu(lender) > Amount::ZERO
+            && let Some(key) = self.leases.lease_mut(lender).and_then(|lender| lender.askers.pop_front())
+        {
+            let Some(entry) = self.leases.entries.get_mut(&key) else { continue };
+            entry.asked.remove(&lender);
+            if entry.leases_wanted > 0 {
+                match self.borrow(key, lender) {
+                    Some(_) => has_lent = true,
+                    None => refused.push(key),
+                }
+            }
+        }
+        self.leases.refused.extend(&refused);
+        refused.into_iter().for_each(|key| self.ask(key, lender));
+        has_lent
     }
 
     pub(super) fn spare_cpu(&self, lender: LeaseId) -> Amount {

@@ -24,8 +24,7 @@ use std::{
 pub use entry::SchedulingKeyEntry;
 pub use key::{KeyId, SchedulingKey};
 pub use lease::Lease;
-pub use queue::End;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{JobId, LeaseId, NodeId, OwnerId, Task, Time};
 
@@ -39,6 +38,10 @@ pub struct LeaseManager {
     due: BTreeSet<KeyId>,
     /// Keys that may be able to borrow CPU.
     hopeful: VecDeque<KeyId>,
+    /// Keys that could have had CPU, but lacked something else on its node.
+    refused: BTreeSet<KeyId>,
+    /// Leases that have had a loan back, and have askers.
+    repaid: Vec<LeaseId>,
     /// Leases whose worker waits for its owner to read.
     blocked: BTreeSet<LeaseId>,
 }
@@ -85,15 +88,15 @@ impl LeaseManager {
         }
     }
 
-    pub fn push(&mut self, key: KeyId, job: JobId, tasks: Vec<Task>, end: End) {
-        self.entry_mut(key).queue.push(job, tasks, end);
+    pub fn push(&mut self, key: KeyId, job: JobId, tasks: Vec<Task>) {
+        self.entry_mut(key).queue.push(job, tasks);
         self.due.insert(key);
     }
 
-    pub fn take_queued(&mut self, key: KeyId, job: JobId, is_wanted: impl Fn(&Task) -> bool) -> Vec<Task> {
+    pub fn take_queued(&mut self, key: KeyId, job: JobId, indexes: Option<&FxHashSet<u64>>) -> Vec<Task> {
         let Some(entry) = self.entries.get_mut(&key) else { return Vec::new() };
         self.due.insert(key);
-        entry.queue.remove(job, is_wanted)
+        entry.queue.remove(job, indexes)
     }
 
     /// Returns those of the tasks that were in the pipeline, and the owners that descend from them.

@@ -2,19 +2,20 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{JobId, Task, messages::take_batch};
+use crate::model::{
+    JobId, Task,
+    messages::{take_batch, take_task},
+};
 
-#[derive(Clone, Copy)]
-pub enum End {
-    /// For tasks that have waited once already.
-    Front,
-    Back,
-}
+/// Above this, one sweep over a queue is quicker than a search for each index.
+const FEW_INDEXES: usize = 8;
 
 #[derive(Default)]
 pub struct Queue {
+    /// Each in the order of the indexes, so tasks that come back go first.
     tasks: FxHashMap<JobId, VecDeque<Task>>,
     /// Each job of `tasks` once. A job whose tasks were removed stays until its turn.
     turns: VecDeque<JobId>,
@@ -38,16 +39,21 @@ impl Queue {
         self.turns.iter().copied().filter(|job| self.len_of(*job) > 0)
     }
 
-    pub fn push(&mut self, job: JobId, tasks: Vec<Task>, end: End) {
+    pub fn push(&mut self, job: JobId, mut tasks: Vec<Task>) {
         self.len += tasks.len();
         let queued = self.tasks.entry(job).or_insert_with(|| {
             self.turns.push_back(job);
             VecDeque::new()
         });
-        match end {
-            _ if queued.is_empty() => *queued = tasks.into(),
-            End::Front => tasks.into_iter().rev().for_each(|task| queued.push_front(task)),
-            End::Back => queued.extend(tasks),
+        tasks.sort_by_key(|task| task.index);
+        match (queued.back(), tasks.first(), tasks.last()) {
+            (None, ..) => *queued = tasks.into(),
+            (Some(back), Some(first), Some(last)) if first.index < back.index => {
+                let earlier: Vec<_> = queued.drain(..queued.partition_point(|task| task.index < last.index)).collect();
+                let merged = earlier.into_iter().rev().merge_by(tasks.into_iter().rev(), |a, b| a.index > b.index);
+                merged.for_each(|task| queued.push_front(task));
+            }
+            _ => queued.extend(tasks),
         }
     }
 
@@ -69,13 +75,21 @@ impl Queue {
         }
     }
 
-    pub fn remove(&mut self, job: JobId, is_wanted: impl Fn(&Task) -> bool) -> Vec<Task> {
+    /// Takes out these of the job's tasks, or with `None` all.
+    pub fn remove(&mut self, job: JobId, indexes: Option<&FxHashSet<u64>>) -> Vec<Task> {
         let Some(queued) = self.tasks.get_mut(&job) else { return Vec::new() };
-        let mut kept = Vec::from(std::mem::take(queued));
-        let removed: Vec<_> = kept.extract_if(.., |task| is_wanted(task)).collect();
-        if !kept.is_empty() {
-            *queued = kept.into();
-        }
+        let removed: Vec<_> = match indexes {
+            None => std::mem::take(queued).into(),
+            Some(indexes) if indexes.len() <= FEW_INDEXES => {
+                indexes.iter().filter_map(|index| take_task(queued, *index)).collect()
+            }
+            Some(indexes) => {
+                let (removed, kept): (Vec<_>, Vec<_>) =
+                    queued.drain(..).partition(|task| indexes.contains(&task.index));
+                *queued = kept.into();
+                removed
+            }
+        };
         self.len -= removed.len();
         removed
     }

@@ -13,6 +13,8 @@ use crate::model::{Amount, Devices};
 
 /// A few milliseconds.
 const MOST_STEPS: u64 = 1_200_000;
+/// With more bundles than this, a search that does not end at once will not end at all, so it gets a tenth of the steps.
+const SMALL: usize = 40;
 
 pub fn on_all_hosts(problem: &Problem, steps: &mut u64) -> Fit {
     Search::new(problem, steps).run(problem.hosts())
@@ -39,7 +41,7 @@ impl<'a> Search<'a> {
             problem,
             items: problem.items().collect(),
             room: problem.room.clone(),
-            limit: *steps + MOST_STEPS,
+            limit: *steps + if problem.bundles <= SMALL { MOST_STEPS } else { MOST_STEPS / 10 },
             steps,
         }
     }

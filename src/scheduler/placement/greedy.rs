@@ -10,7 +10,7 @@ use super::{
 };
 
 /// Bounds a sweep over many kinds of bundle and many full hosts to a few milliseconds.
-const MOST_STEPS: u64 = 1_500_000;
+const MOST_STEPS: u64 = 1_000_000;
 
 /// One host if there is one that holds everything, and otherwise the largest hosts first.
 pub fn pack(problem: &Problem, steps: &mut u64) -> Option<Assignment> {

@@ -33,7 +33,7 @@ pub enum Fit {
 }
 
 impl Problem {
-    /// The cheap attempts. Only PACK and SPREAD can be left unknown.
+    /// The cheap attempts.
     pub fn solve_quickly(&self, steps: &mut u64) -> Fit {
         if self.is_short_in_total() {
             return Fit::Impossible;
@@ -50,7 +50,10 @@ impl Problem {
     /// The cheap attempts, and then a search of a few milliseconds at most.
     pub fn solve(&self, steps: &mut u64) -> Fit {
         match self.solve_quickly(steps) {
-            Fit::Unknown if self.strategy != Strategy::StrictPack => exhaustive::on_all_hosts(self, steps),
+            Fit::Unknown if self.some_kind_lacks_room(steps) => Fit::Impossible,
+            Fit::Unknown if matches!(self.strategy, Strategy::Pack | Strategy::Spread) => {
+                exhaustive::on_all_hosts(self, steps)
+            }
             fit => fit,
         }
     }

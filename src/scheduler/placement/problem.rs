@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Capacity, Demand, Placement, Slot,
-    capacity::{DeviceAmounts, add_to_devices, pick_devices},
+    capacity::{DeviceAmounts, add_to_devices, per_device, pick_devices},
 };
 use crate::model::{Amount, Devices, Labels, Resource, Strategy};
 
@@ -121,6 +121,30 @@ impl Problem {
 
     pub(super) fn is_short_in_total(&self) -> bool {
         self.slots.is_empty() || self.needed.iter().zip(&self.offered).any(|(needed, offered)| needed > offered)
+    }
+
+    /// Whether the bundles of some one kind would not all fit, even without the others.
+    pub(super) fn some_kind_lacks_room(&self, steps: &mut u64) -> bool {
+        let limit = *steps + 500_000;
+        self.kinds.iter().any(|kind| {
+            let (mut missing, mut hosts) = (kind.members.len() as i64, self.hosts());
+            while missing > 0
+                && *steps < limit
+                && let Some(host) = hosts.next()
+            {
+                *steps += 2;
+                missing -= self.copies(kind, host);
+            }
+            missing > 0 && hosts.is_empty()
+        })
+    }
+
+    fn copies(&self, kind: &Kind, host: usize) -> i64 {
+        let by_amount = self.room.of(host).iter().zip(&kind.need).filter_map(|(left, need)| left.checked_div(*need));
+        let on_devices =
+            || self.room.devices[host].iter().map(|left| i64::from(left.max(&0) / per_device(kind.gpu))).sum::<i64>();
+        let by_devices = (kind.gpu > Amount::ZERO).then(|| on_devices() / kind.gpu.ceiling() as i64);
+        if self.is_eligible(kind, host) { by_amount.chain(by_devices).min().unwrap_or(i64::MAX) } else { 0 }
     }
 
     pub(super) fn is_eligible(&self, kind: &Kind, host: usize) -> bool {

@@ -57,7 +57,9 @@ impl Pool {
         };
         self.start_search(waiter, unsolved, now);
         self.judge(waiter, steps);
-        if self.requests[&waiter].lane != Lane::Infeasible {
+        // While a search is on, planning a claim would be the same hard problem again.
+        let request = &self.requests[&waiter];
+        if request.lane != Lane::Infeasible && !matches!(request.search, Search::Running { .. }) {
             self.stake_claim(waiter, now, steps);
         }
         // Never 0, which marks a request that is still to be tried.
@@ -88,6 +90,9 @@ impl Pool {
             self.lanes[lane as usize].insert(rank, waiter);
             self.heads_due = true;
             self.drop_claim(waiter);
+        }
+        if lane == Lane::Infeasible {
+            self.start_search(waiter, Vec::new(), Time::ZERO);
         }
     }
 
@@ -121,7 +126,10 @@ impl Pool {
             match remaining.pop() {
                 Some(problem) => **current = LocalSearch::new(problem),
                 None => {
-                    request.search = Search::GaveUp { rests_until: now + rest_after(*steps) / 4 };
+                    // It is tried once more, for the claim that it went without during the search.
+                    (request.search, request.tried_at) =
+                        (Search::GaveUp { rests_until: now + rest_after(*steps) / 4 }, 0);
+                    self.sweep.another_round = true;
                     self.searching.remove(&request.rank);
                 }
             }

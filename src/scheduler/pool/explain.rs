@@ -128,6 +128,11 @@ impl<'a> Examiner<'a> {
             _ if !nodes().any(|node| bundle.selector.matches(&node.labels)) => {
                 format!("{who} needs labels that match \"{}\", and no {place} has them", bundle.selector)
             }
+            _ if self.subject == Subject::Group && !self.demand.avoided.is_empty() => {
+                format!(
+                    "STRICT_SPREAD needs another node for {who}, and the group is already on each that it could use"
+                )
+            }
             _ => format!("every {host} that {who} could use is away, draining or ruled out"),
         }
     }
