@@ -60,7 +60,7 @@ pub struct Cluster {
     pub directory: TempDir,
 }
 
-fn billet(address: &str) -> Command {
+pub fn billet(address: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_billet"));
     command.env("BILLET_ADDRESS", address).env("BILLET_TOKEN", TOKEN).env("RUST_LOG", "warn");
     command

@@ -3,6 +3,7 @@
 //! The helper processes are this same program, started with `--role`.
 
 mod cluster;
+mod failover;
 mod groups;
 mod peers;
 mod probes;
@@ -17,7 +18,8 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 9] = ["tasks", "delay", "mixed", "commands", "groups", "probes", "placement", "recovery", "memory"];
+const PARTS: [&str; 11] =
+    ["tasks", "delay", "mixed", "commands", "groups", "probes", "placement", "recovery", "failover", "memory", "keys"];
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
@@ -52,6 +54,8 @@ async fn run(parts: &[&str]) -> Result<()> {
             "probes" => probes::check_alive().await?,
             "placement" => scale::placement().await?,
             "recovery" => recovery::detached_and_restart().await?,
+            "failover" => failover::times().await?,
+            "keys" => scale::keys().await?,
             "memory" => scale::memory().await?,
             _ => bail!("the parts are {}", PARTS.join(", ")),
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use billet::{
-    Client, GroupRequest, GroupSpec, Resources, Strategy, Token,
+    Client, GroupRequest, GroupSpec, JobSpec, Resources, Strategy, Token,
     api::{self, agent_service_client::AgentServiceClient, from_node},
 };
 use futures_util::StreamExt;
@@ -191,5 +191,30 @@ pub async fn memory() -> Result<()> {
         (cluster.server.resident_bytes()? - idle) / payloads.len() as f64 - 32.0,
         "B",
     );
+    Ok(())
+}
+
+/// Each task has a job and a scheduling key of its own.
+pub async fn keys() -> Result<()> {
+    let cluster = Cluster::with_agent(&[], 2).await?;
+    let (owner, mut keys) = (cluster.client.owner().await?, 0..);
+    for (count, at_once) in [(200_000, 1000), (800_000, 1000), (200_000, 100_000)] {
+        let started = Instant::now();
+        for _ in 0..count / at_once {
+            let mut jobs = Vec::new();
+            for key in keys.by_ref().take(at_once) {
+                let job = owner
+                    .open(JobSpec { env: [("KEY".into(), key.to_string())].into(), ..JobSpec::handler("echo") })?;
+                job.submit("x")?;
+                jobs.push(job);
+            }
+            for mut job in jobs {
+                ensure!(job.result().await?.value == "x", "a wrong result");
+            }
+        }
+        let name = format!("{count} tasks with a new key each, {at_once} at a time");
+        figure(&name, count as f64 / started.elapsed().as_secs_f64(), "/s");
+        figure("The server's memory after them", cluster.server.resident_bytes()? / f64::from(1 << 20), "MiB");
+    }
     Ok(())
 }

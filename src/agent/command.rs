@@ -30,6 +30,7 @@ use super::{
     worker::Worker,
 };
 use crate::model::{Channel, Failure, FailureKind, Program, limits};
+use crate::wire::values::id_text;
 
 /// How long what a command left running may go on writing to its output, as `cmd > >(gzip)` needs to.
 const LINGER: Duration = Duration::from_secs(2);
@@ -164,7 +165,7 @@ impl Running<'_> {
     }
 
     fn tree(&self) -> Tree {
-        Tree::new(self.group, crate::wire::values::id_text(self.call.settings().caller.parent))
+        Tree::new(self.group, id_text(self.call.settings().caller.parent))
     }
 
     /// TERM, a grace, then KILL, and then what is left in the pipes.

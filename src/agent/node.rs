@@ -300,7 +300,9 @@ impl Session for Node {
                     if ledger.membership().is_none() {
                         ledger.kept_jobs = self.directory.enter(welcome.membership.cluster);
                     }
-                    self.joined.get().inspect(|joined| joined.cancel());
+                    if let Some(joined) = self.joined.get() {
+                        joined.cancel();
+                    }
                 }
                 ledger.hear(message, now);
             }

@@ -95,7 +95,9 @@ impl Workers {
     }
 
     pub fn interrupt(&self, lease: LeaseId) {
-        self.busy.get(&lease).inspect(|interrupt| interrupt.set());
+        if let Some(interrupt) = self.busy.get(&lease) {
+            interrupt.set();
+        }
     }
 
     /// Has each worker exit once it is idle.

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     exit_with,
-    output::{Output, Reasons, cell, printable, resources, word},
+    output::{Output, Reasons, cell, note, printable, resources, word},
 };
 use crate::{
     client::Client,
@@ -189,7 +189,7 @@ async fn wait_for(client: &Client, group: &mut api::PlacementGroup, wait: Option
         *group = client.group(&group.group_id()?.into(), REASON_INTERVAL.min(deadline - Instant::now())).await?;
     }
     if group.state() == api::State::Removed {
-        super::output::note("group removed");
+        note("group removed");
     }
     Ok(group.state() == api::State::Ready)
 }

@@ -1,12 +1,15 @@
 //! The `billet` command: arguments and output.
 
+mod agent;
 mod cluster;
-mod daemon;
 mod group;
 mod health;
 mod job;
+mod logs;
 mod output;
 mod run;
+mod serve;
+mod up;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -66,11 +69,11 @@ struct Common {
 #[derive(Subcommand)]
 enum Command {
     /// Run a server and an agent in one process
-    Up(daemon::Up),
+    Up(up::Up),
     /// Run the server
-    Serve(daemon::Serve),
+    Serve(serve::Serve),
     /// Offer this machine to a server as a node
-    Agent(daemon::AgentCommand),
+    Agent(agent::AgentCommand),
     /// Check that a server is ready
     HealthCheck(health::HealthCheck),
     /// Show resources, work, and what is waiting and why

@@ -9,6 +9,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
 
+use super::unfinished::Unfinished;
 use crate::model::{
     Channel, Failure, JobId, JobSpec, NodeId, OutputChunk, OwnerId, Parent, Task, TaskResult, WaitingReason, limits,
     messages::{FromOwner, Membership, OwnerHello, Report, ReportBody, ToOwner, batches, take_batch, take_task},
@@ -28,38 +29,6 @@ pub enum Event {
     Waiting(WaitingReason),
     /// The node of this name gets no more of the job, since it fails its tasks where others do not.
     NodeAvoided(String),
-}
-
-/// Tasks that have been sent and have no result, in the batches in which they were sent.
-#[derive(Default)]
-struct Unfinished(BTreeMap<u64, (Vec<Option<Bytes>>, usize)>);
-
-impl Unfinished {
-    fn insert(&mut self, tasks: &[Task]) {
-        for run in tasks.chunk_by(|a, b| a.index + 1 == b.index) {
-            self.0.insert(run[0].index, (run.iter().map(|task| Some(task.payload.clone())).collect(), run.len()));
-        }
-    }
-
-    fn contains(&self, index: u64) -> bool {
-        let batch = self.0.range(..=index).next_back();
-        batch.is_some_and(|(first, (payloads, _))| payloads.get((index - first) as usize).is_some_and(Option::is_some))
-    }
-
-    fn remove(&mut self, index: u64) -> Option<Task> {
-        let (&first, (payloads, left)) = self.0.range_mut(..=index).next_back()?;
-        let payload = payloads.get_mut((index - first) as usize)?.take()?;
-        *left -= 1;
-        if *left == 0 {
-            self.0.remove(&first);
-        }
-        Some(Task::new(index, payload))
-    }
-
-    fn tasks(&self) -> impl Iterator<Item = Task> {
-        let all = self.0.iter().flat_map(|(first, (payloads, _))| (*first..).zip(payloads));
-        all.filter_map(|(index, payload)| Some(Task::new(index, payload.clone()?)))
-    }
 }
 
 struct OpenJob {
@@ -292,7 +261,9 @@ impl Book {
     }
 
     fn tell(&mut self, id: JobId, event: Event) {
-        self.jobs.entry(id).and_modify(|job| job.events.push_back(event));
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.events.push_back(event);
+        }
         self.stirred.push(id);
     }
 

@@ -4,15 +4,19 @@ pub(crate) mod book;
 mod detached;
 mod groups;
 mod health;
+mod job;
+mod keeper;
 mod owner;
 pub(crate) mod session;
 mod settings;
+mod unfinished;
 
 use std::{sync::Arc, time::Duration};
 
 pub use book::Event;
 pub use health::check_alive;
-pub use owner::{Job, Owner};
+pub use job::Job;
+pub use owner::Owner;
 pub use settings::{Caller, Settings, TokenSource, variables};
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
@@ -24,6 +28,7 @@ use crate::{
         Token,
         api::{self, cluster_service_client::ClusterServiceClient},
         dial::Connection,
+        values::random,
     },
 };
 
@@ -176,5 +181,5 @@ impl Client {
 
 /// Makes a call safe to repeat.
 fn new_request_id() -> String {
-    hex::encode(crate::wire::values::random::<16>())
+    hex::encode(random::<16>())
 }

@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_selector_that_would_be_too_long_once_stored_is_refused() {
-        let text = (0..300).map(|key| format!("k{key:03} in(a,b)")).join(",");
+        let text = (0..400).map(|key| format!("k{key:03} in(a,b)")).join(",");
         let fitting = &text[..text[..limits::SELECTOR_BYTES].rfind(')').unwrap() + 1];
         assert!(fitting.parse::<Selector>().is_err());
     }

@@ -10,6 +10,7 @@ use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use super::{Commit, Effects};
+use crate::model::messages::batches;
 use crate::model::{
     DirectoryId, ErrorKind, Failure, JobId, NodeId, Result, Task, TaskResult, Time, limits,
     records::{JobRecord, Key, Record},
@@ -228,7 +229,7 @@ impl Archive {
     pub fn add(&mut self, record: JobRecord, payloads: Vec<Bytes>, effects: &mut Effects) -> Commit {
         let (job, mut first_index) = (record.id, 0);
         self.restore(Record::Job(record.clone()), effects);
-        for chunk in crate::model::messages::batches(payloads, |payload| payload.len() + 8) {
+        for chunk in batches(payloads, |payload| payload.len() + 8) {
             let count = chunk.len() as u64;
             self.store(Record::Payloads { job, first_index, payloads: Arc::new(chunk) }, effects);
             first_index += count;
@@ -267,7 +268,9 @@ impl Archive {
         let before = job.record.clone();
         change(&mut job.record);
         if job.record != before {
-            before.expiry().map(|expiry| self.expiries.remove(&expiry));
+            if let Some(expiry) = before.expiry() {
+                self.expiries.remove(&expiry);
+            }
             self.expiries.extend(job.record.expiry());
             effects.put(Record::Job(job.record.clone()));
         }
@@ -279,8 +282,12 @@ impl Archive {
 
     pub fn remove(&mut self, id: JobId, effects: &mut Effects) -> Option<StoredJob> {
         let job = self.jobs.remove(&id)?;
-        job.record.request_id.as_ref().map(|request| self.requests.remove(request));
-        job.record.expiry().map(|expiry| self.expiries.remove(&expiry));
+        if let Some(request) = job.record.request_id.as_ref() {
+            self.requests.remove(request);
+        }
+        if let Some(expiry) = job.record.expiry() {
+            self.expiries.remove(&expiry);
+        }
         self.bytes -= job.bytes;
         effects.delete(Key::Job(id));
         job.payloads.keys().for_each(|first| _ = effects.delete(Key::Payloads(id, *first)));

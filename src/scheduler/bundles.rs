@@ -37,7 +37,9 @@ impl Scheduler {
             let demand = Arc::new(self.demand_of(record, &wanted));
             self.pools.change_cluster().request(Waiter::Group(id), demand, standing);
         }
-        self.groups.live.entry(id).and_modify(|group| group.wanted = wanted);
+        if let Some(group) = self.groups.live.get_mut(&id) {
+            group.wanted = wanted;
+        }
     }
 
     /// The demand for these of a group's bundles, under the group's rules and beside those that are in place.
@@ -126,7 +128,9 @@ impl Scheduler {
             let group = self.groups.live.get_mut(&id).expect("a removed group has no bundles");
             for (_, index) in lost {
                 Arc::make_mut(&mut group.record).reservations[index as usize] = None;
-                self.pools.change(Some(id)).into_iter().for_each(|pool| pool.remove_host(index));
+                if let Some(pool) = self.pools.change(Some(id)) {
+                    pool.remove_host(index);
+                }
             }
             self.store_group(id);
             self.request_bundles(id);

@@ -23,7 +23,9 @@ impl Scheduler {
             JobRecord { id, spec, tasks, request_id, submitted: self.now, stopped: None, finished: None, read: None };
         let dropped = self.archive.room_for(&record, &payloads)?;
         record.spec = self.admit(id, None, record.spec, false)?;
-        dropped.into_iter().for_each(|job| self.delete_job(job));
+        for job in dropped {
+            self.delete_job(job);
+        }
         let stored_in = self.archive.add(record, payloads, &mut self.effects);
         self.start_detached(id, stored_in, false);
         self.job(id)
@@ -76,7 +78,9 @@ impl Scheduler {
         {
             latest.entry(node).and_modify(|latest: &mut u64| *latest = sequence.max(*latest)).or_insert(sequence);
         }
-        latest.into_iter().for_each(|(node, sequence)| self.acknowledge(node, None, sequence, Urgency::Now));
+        for (node, sequence) in latest {
+            self.acknowledge(node, None, sequence, Urgency::Now);
+        }
     }
 
     pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {

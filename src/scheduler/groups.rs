@@ -1,40 +1,24 @@
 //! The life of placement groups: create-or-get, growing and removal.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
-use rustc_hash::FxHashMap;
 
 use super::{
     Commit, Scheduler,
+    group_table::Group,
     jobs::Job,
     pool::{Subject, Waiter},
 };
 use crate::model::{
     Bundle, Error, ErrorKind, Failure, GroupId, GroupRef, GroupRequest, GroupSpec, GroupState, JobId, Outcome, Result,
-    Time, limits,
+    limits,
     records::{GroupRecord, Key, Record},
     views::GroupView,
 };
 
 /// How many request ids of `AddBundles` a group remembers.
 const REMEMBERED_ADDITIONS: usize = 64;
-const FORGOTTEN_AT_ONCE: usize = 100;
-
-pub struct Group {
-    pub record: Arc<GroupRecord>,
-    /// The bundles that it waits for.
-    pub wanted: Vec<usize>,
-    /// The group that its creator ran in.
-    pub outer: Option<GroupId>,
-    pub jobs: BTreeSet<JobId>,
-    /// How many scheduling keys have work in it, and when it was last in use.
-    pub keys: usize,
-    pub used_at: Time,
-}
 
 impl GroupRecord {
     pub(super) fn state(&self) -> GroupState {
@@ -46,7 +30,7 @@ impl GroupRecord {
         }
     }
 
-    fn name(&self) -> Option<(String, String)> {
+    pub(super) fn name(&self) -> Option<(String, String)> {
         (!self.spec.name.is_empty()).then(|| (self.spec.namespace.clone(), self.spec.name.clone()))
     }
 
@@ -73,88 +57,6 @@ impl GroupRecord {
     }
 }
 
-#[derive(Default)]
-pub struct Groups {
-    pub live: BTreeMap<GroupId, Group>,
-    /// The latest group of each name, live or removed.
-    names: FxHashMap<(String, String), GroupId>,
-    removed: FxHashMap<GroupId, Arc<GroupRecord>>,
-    removal_order: VecDeque<GroupId>,
-    /// The outcomes of requests. A creation lasts as long as its group's record, and others as `replay_order` allows.
-    replays: FxHashMap<String, (GroupId, Outcome)>,
-    replay_order: VecDeque<String>,
-    idle_checks: BTreeSet<(Time, GroupId)>,
-}
-
-impl Groups {
-    pub fn record(&self, id: GroupId) -> Option<&Arc<GroupRecord>> {
-        self.live.get(&id).map(|group| &group.record).or_else(|| self.removed.get(&id))
-    }
-
-    /// Finds removed groups too.
-    fn find(&self, reference: &GroupRef) -> Result<&Arc<GroupRecord>> {
-        let id = match reference {
-            GroupRef::Id(id) => Some(id),
-            GroupRef::Name { namespace, name } => self.names.get(&(namespace.clone(), name.clone())),
-        };
-        id.and_then(|id| self.record(*id)).ok_or_else(|| not_found(reference))
-    }
-
-    /// Finds a removed group only by its id, since its name is free.
-    pub fn get(&self, reference: &GroupRef) -> Result<&Arc<GroupRecord>> {
-        let record = self.find(reference)?;
-        if record.removed && matches!(reference, GroupRef::Name { .. }) {
-            Err(not_found(reference))
-        } else {
-            Ok(record)
-        }
-    }
-
-    pub fn created_by(&self, request_id: &str) -> Option<GroupId> {
-        self.replays.get(request_id).map(|(id, _)| *id)
-    }
-
-    /// Must be called in the order of the ids.
-    pub fn insert(&mut self, record: Arc<GroupRecord>, outer: Option<GroupId>, now: Time) {
-        let id = record.id;
-        self.names.extend(record.name().map(|name| (name, id)));
-        self.replays.extend(record.request_id.clone().map(|request| (request, (id, Outcome::Created))));
-        if record.removed {
-            self.removed.insert(id, record);
-            self.removal_order.push_back(id);
-        } else {
-            self.idle_checks.extend(record.spec.idle_timeout.map(|timeout| (now + timeout, id)));
-            self.live
-                .insert(id, Group { record, wanted: Vec::new(), outer, jobs: BTreeSet::new(), keys: 0, used_at: now });
-        }
-    }
-
-    fn remember(&mut self, request_id: String, id: GroupId, outcome: Outcome) {
-        self.replays.insert(request_id.clone(), (id, outcome));
-        self.replay_order.push_back(request_id);
-        if self.replay_order.len() > limits::REMOVED_GROUPS {
-            self.replay_order.pop_front().map(|oldest| self.replays.remove(&oldest));
-        }
-    }
-
-    /// Adds to the history, and returns the groups that leave it. They go many at a time, which makes commits cheaper.
-    fn bury(&mut self, record: Arc<GroupRecord>) -> Vec<GroupId> {
-        self.removal_order.push_back(record.id);
-        self.removed.insert(record.id, record);
-        let excess = self.removal_order.len().saturating_sub(limits::REMOVED_GROUPS);
-        let forgotten = self.removal_order.drain(..if excess >= FORGOTTEN_AT_ONCE { excess } else { 0 }).collect_vec();
-        for oldest in forgotten.iter().filter_map(|id| self.removed.remove(id)) {
-            oldest.request_id.as_ref().map(|request| self.replays.remove(request));
-            oldest.name().filter(|name| self.names.get(name) == Some(&oldest.id)).map(|name| self.names.remove(&name));
-        }
-        forgotten
-    }
-}
-
-fn not_found(reference: &GroupRef) -> Error {
-    ErrorKind::NotFound.because(format!("there is no {reference}"))
-}
-
 pub fn removed_error(id: GroupId) -> Error {
     ErrorKind::GroupRemoved.because(format!("group removed: {id} is gone"))
 }
@@ -166,8 +68,12 @@ impl Scheduler {
             Some(first) => *first,
             None => match self.find_for(&request)? {
                 Some((id, outcome)) => {
-                    self.groups.live.entry(id).and_modify(|group| group.used_at = self.now);
-                    request.request_id.into_iter().for_each(|request| self.groups.remember(request, id, outcome));
+                    if let Some(group) = self.groups.live.get_mut(&id) {
+                        group.used_at = self.now;
+                    }
+                    if let Some(request) = request.request_id {
+                        self.groups.remember(request, id, outcome);
+                    }
                     (id, outcome)
                 }
                 None => {
@@ -222,7 +128,9 @@ impl Scheduler {
         }
         let id = record.id;
         self.groups.insert(Arc::new(record), current, self.now);
-        owner.and_then(|owner| self.owners.get_mut(&owner)).map(|owner| owner.groups.insert(id));
+        if let Some(owner) = owner.and_then(|owner| self.owners.get_mut(&owner)) {
+            owner.groups.insert(id);
+        }
         self.store_group(id);
         self.request_bundles(id);
         Ok(id)
@@ -248,7 +156,9 @@ impl Scheduler {
             if fail_if_infeasible {
                 self.refuse_if_infeasible(&record)?;
             }
-            self.groups.live.entry(id).and_modify(|group| group.record = Arc::new(record));
+            if let Some(group) = self.groups.live.get_mut(&id) {
+                group.record = Arc::new(record);
+            }
             self.store_group(id);
             self.request_bundles(id);
             self.allot();
@@ -274,7 +184,9 @@ impl Scheduler {
     pub(super) fn dissolve_group(&mut self, id: GroupId) {
         let Some(Group { mut record, jobs, .. }) = self.groups.live.remove(&id) else { return };
         self.pools.change_cluster().withdraw(Waiter::Group(id));
-        record.owner.and_then(|owner| self.owners.get_mut(&owner)).map(|owner| owner.groups.remove(&id));
+        if let Some(owner) = record.owner.and_then(|owner| self.owners.get_mut(&owner)) {
+            owner.groups.remove(&id);
+        }
         Arc::make_mut(&mut record).removed = true;
         let commit = self.effects.put(Record::Group(record.clone()));
         self.effects.changed_groups.push(id);
@@ -282,7 +194,9 @@ impl Scheduler {
         for forgotten in self.groups.bury(record) {
             self.effects.delete(Key::Group(forgotten));
         }
-        jobs.into_iter().for_each(|job| self.stop_job(job, Failure::group_removed()));
+        for job in jobs {
+            self.stop_job(job, Failure::group_removed());
+        }
     }
 
     pub(super) fn remove_groups_of_ended_gangs(&mut self, groups: impl IntoIterator<Item = GroupId>) {

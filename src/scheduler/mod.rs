@@ -4,10 +4,12 @@
 //! Events only note what needs attention. The caller then runs [`Scheduler::pass`], sends what [`Scheduler::effects`]
 //! holds, commits its writes and reports each commit to [`Scheduler::committed`].
 
+mod admission;
 mod archive;
 mod bundles;
 mod detached;
 mod effects;
+mod group_table;
 mod groups;
 mod invariants;
 mod jobs;
@@ -32,7 +34,7 @@ use std::{
 pub use effects::{Commit, Effects};
 
 use self::{
-    archive::Archive, groups::Groups, jobs::Job, leases::LeaseManager, nodes::Node, owners::Owner, pool::Waiter,
+    archive::Archive, group_table::Groups, jobs::Job, leases::LeaseManager, nodes::Node, owners::Owner, pool::Waiter,
     pools::Pools, recovery::Dispatches,
 };
 use crate::model::{

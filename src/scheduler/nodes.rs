@@ -78,7 +78,9 @@ impl Scheduler {
     }
 
     pub fn heard_from_node(&mut self, id: NodeId) {
-        self.nodes.get_mut(&id).into_iter().for_each(|node| node.silence = Duration::ZERO);
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.silence = Duration::ZERO;
+        }
     }
 
     /// Takes a message from the node's present stream.
@@ -163,7 +165,9 @@ impl Scheduler {
         }
         let bundles = node.bundles.iter().map(|(group, index)| (Some(*group), *index));
         for (pool, slot) in bundles.chain([(None, node.slot)]) {
-            self.pools.change(pool).into_iter().for_each(|pool| pool.set_presence(slot, node.presence()));
+            if let Some(pool) = self.pools.change(pool) {
+                pool.set_presence(slot, node.presence());
+            }
         }
         node.leases.iter().for_each(|lease| self.leases.touch(*lease));
     }

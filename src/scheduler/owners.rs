@@ -72,7 +72,9 @@ impl Scheduler {
     }
 
     pub fn heard_from_owner(&mut self, id: OwnerId) {
-        self.owners.get_mut(&id).into_iter().for_each(|owner| owner.silence = Duration::ZERO);
+        if let Some(owner) = self.owners.get_mut(&id) {
+            owner.silence = Duration::ZERO;
+        }
     }
 
     /// Takes a message from the owner's present stream.

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use itertools::Itertools;
 
 use super::{Scheduler, nodes::Node, pool::Waiter};
+use crate::model::Failure;
 use crate::model::{
     ErrorKind, GroupId, GroupRef, JobId, NodeId, Resource, Resources, Result, limits,
     records::GroupRecord,
@@ -117,7 +118,7 @@ impl Scheduler {
         };
         let in_flight = live.map_or(0, |job| job.in_flight.values().sum());
         let gave_up = spec.max_failures.is_some_and(|limit| failed >= limit)
-            && stored.is_some_and(|job| job.record.stopped != Some(crate::model::Failure::cancelled()));
+            && stored.is_some_and(|job| job.record.stopped != Some(Failure::cancelled()));
         let state = match () {
             _ if in_flight > 0 => JobState::Running,
             _ if succeeded + failed < tasks => JobState::Waiting,

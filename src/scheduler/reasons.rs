@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{
     Scheduler,
-    groups::Group,
+    group_table::Group,
     jobs::Job,
     placement::{Demand, Slot},
     pool::{Subject, Waiter},

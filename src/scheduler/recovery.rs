@@ -92,9 +92,13 @@ impl Scheduler {
             effects: Effects::default(),
         };
         scheduler.effects.put(Record::Cluster { id: cluster, epoch });
-        records.into_iter().for_each(|record| scheduler.restore(record));
+        for record in records {
+            scheduler.restore(record);
+        }
         scheduler.resume_detached_jobs();
-        scheduler.owners.keys().copied().collect_vec().into_iter().for_each(|owner| scheduler.attach_to_parent(owner));
+        for owner in scheduler.owners.keys().copied().collect_vec() {
+            scheduler.attach_to_parent(owner);
+        }
         let detached = scheduler.groups.live.values().filter(|group| group.record.owner.is_none());
         scheduler.remove_groups_of_ended_gangs(detached.map(|group| group.record.id).collect_vec());
         scheduler
@@ -138,8 +142,12 @@ impl Scheduler {
                 (job.is_closed, job.stopped) = (true, Some(Failure::cancelled()));
             }
         }
-        self.jobs.entry(id).and_modify(|job| _ = job.defined_on.insert(node));
-        self.nodes.entry(node).and_modify(|node| _ = node.jobs.insert(id));
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.defined_on.insert(node);
+        }
+        if let Some(node) = self.nodes.get_mut(&node) {
+            node.jobs.insert(id);
+        }
     }
 
     /// Makes the server's picture of a node agree with what the node holds.
@@ -202,7 +210,9 @@ impl Scheduler {
 
     pub(super) fn stop_awaiting(&mut self, node: NodeId) {
         if self.awaited.remove(&node) && self.awaited.is_empty() {
-            self.unsettled.clone().into_iter().for_each(|job| self.settle_if_possible(job));
+            for job in self.unsettled.clone() {
+                self.settle_if_possible(job);
+            }
         }
     }
 

@@ -24,8 +24,10 @@ impl Scheduler {
         // Failures say nothing of how long the work takes.
         let successes = results.iter().filter(|result| result.failure().is_none()).count();
         let measured = if successes == finished.len() { successes } else { 0 };
-        if let Some(round_trip) = self.leases.note_progress(node, lease, finished.len(), measured, busy, self.now) {
-            self.nodes.entry(node).and_modify(|node| node.measure_round_trip(round_trip));
+        if let Some(round_trip) = self.leases.note_progress(node, lease, finished.len(), measured, busy, self.now)
+            && let Some(node) = self.nodes.get_mut(&node)
+        {
+            node.measure_round_trip(round_trip);
         }
         if self.jobs.get(&job).is_some_and(|job| job.unsettled.is_none()) {
             self.return_credit(owner, &finished);
@@ -122,7 +124,9 @@ impl Scheduler {
                 left => job.in_flight.insert(lease, left),
             };
         }
-        orphans.into_iter().for_each(|owner| self.end_owner(owner, "its parent task ended"));
+        for owner in orphans {
+            self.end_owner(owner, "its parent task ended");
+        }
         tasks
     }
 }

@@ -9,6 +9,7 @@ use std::{
 };
 
 use super::Scheduler;
+use super::leases::KeyId;
 use crate::model::{Failure, FailureKind, JobId, NodeId, messages::ToOwner};
 
 /// Failures in a row that put a node under suspicion, if it has never succeeded and if it has.
@@ -63,7 +64,9 @@ impl Suspects {
 
     fn clear(&mut self) {
         for node in std::mem::take(&mut self.suspected).into_keys() {
-            self.records.entry(node).and_modify(|record| (record.streak, record.clearings) = (0, record.clearings + 1));
+            if let Some(record) = self.records.get_mut(&node) {
+                (record.streak, record.clearings) = (0, record.clearings + 1);
+            }
         }
     }
 }
@@ -103,7 +106,9 @@ impl Scheduler {
         let suspected = self.jobs[&id].suspects.suspected.iter();
         let confirmed: Vec<_> =
             suspected.filter(|(_, count)| **count >= CONFIRMING_SUCCESSES).map(|(node, _)| *node).collect();
-        confirmed.into_iter().for_each(|node| self.confirm(id, node));
+        for node in confirmed {
+            self.confirm(id, node);
+        }
         self.update_avoided(id);
     }
 
@@ -127,7 +132,9 @@ impl Scheduler {
         let stuck = avoiding
             .filter(|entry| self.pools.get(entry.key.group).is_some_and(|pool| pool.is_infeasible(&entry.demand)));
         for id in stuck.flat_map(|entry| entry.queue.jobs()).collect::<Vec<_>>() {
-            self.jobs.entry(id).and_modify(|job| job.suspects = Suspects::default());
+            if let Some(job) = self.jobs.get_mut(&id) {
+                job.suspects = Suspects::default();
+            }
             self.update_avoided(id);
         }
     }
@@ -156,7 +163,7 @@ impl Scheduler {
         if avoided != job.key.avoided {
             let queued = self.leases.take_queued(job.entry, id, None);
             Arc::make_mut(&mut job.key).avoided = avoided;
-            job.entry = super::leases::KeyId::NONE;
+            job.entry = KeyId::NONE;
             self.enqueue(id, queued);
         }
     }

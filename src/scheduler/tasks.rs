@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::Scheduler;
+use crate::model::limits;
 use crate::model::{
     Failure, FailureKind, JobId, OwnerId, Task, TaskResult,
     messages::{Report, ReportBody, batches},
@@ -83,7 +84,7 @@ impl Scheduler {
             return;
         }
         let results = TaskResult::all_failed(tasks.into_iter().map(|task| task.index), failure);
-        for batch in batches(results, |_| crate::model::limits::TASK_OVERHEAD_BYTES) {
+        for batch in batches(results, |_| limits::TASK_OVERHEAD_BYTES) {
             let body = ReportBody::Results(Arc::new(batch));
             self.deliver(owner, Report { job: id, node: None, sequence: 0, acknowledge_now: true, body });
         }

@@ -9,6 +9,7 @@ use super::{
     Storage,
     role::{Role, Shared},
 };
+use crate::model::Error;
 use crate::{
     model::{NodeId, PROTOCOL_REVISION, VERSION, limits},
     wire::{
@@ -24,7 +25,7 @@ impl Cluster {
         let role = self.0.role.borrow().clone();
         if let Role::Standby(leader) = role {
             let answer = ClusterServiceClient::new(leader.connection.channel.clone()).check_alive(request).await;
-            return Ok(answer.map_err(crate::model::Error::from)?.into_inner().nodes_alive);
+            return Ok(answer.map_err(Error::from)?.into_inner().nodes_alive);
         }
         let nodes: Vec<NodeId> = request.node_ids.iter().map(|id| id.parse()).try_collect()?;
         Ok(self.0.call(|driver| Ok(nodes.into_iter().map(|node| driver.scheduler.is_alive(node)).collect())).await?)

@@ -39,6 +39,7 @@ use self::{
     role::{Role, Shared},
     streams::Agents,
 };
+use crate::model::VERSION;
 use crate::{
     model::{Address, limits},
     wire::{
@@ -137,7 +138,7 @@ impl Server {
     /// Serves until `shutdown` is cancelled, or the embedded store fails.
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
         let Self { listener, probe_listener, local_listener, transport, shared } = self;
-        tracing::info!(address = %listener.local_addr()?, tls = shared.options.tls.is_some(), version = crate::model::VERSION, "listening");
+        tracing::info!(address = %listener.local_addr()?, tls = shared.options.tls.is_some(), version = VERSION, "listening");
         let reporter = shared.health.reporter().await;
         let health = || HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
         let watchdog = tokio::spawn(health::watch(shared.clone(), reporter.clone()));

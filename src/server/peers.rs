@@ -49,7 +49,9 @@ impl<Id, Message> Drop for Peers<Id, Message> {
 impl<Id: Hash + Eq + Copy, Message> Peers<Id, Message> {
     /// Ends the peer's previous stream, if it has one.
     pub fn connect(&mut self, id: Id, mailbox: Arc<Mailbox<Message>>) {
-        self.0.insert(id, mailbox).inspect(|previous| previous.close());
+        if let Some(previous) = self.0.insert(id, mailbox) {
+            previous.close();
+        }
     }
 
     pub fn is_current(&self, id: Id, mailbox: &Arc<Mailbox<Message>>) -> bool {
@@ -57,7 +59,9 @@ impl<Id: Hash + Eq + Copy, Message> Peers<Id, Message> {
     }
 
     pub fn disconnect(&mut self, id: Id) {
-        self.0.remove(&id).inspect(|mailbox| mailbox.close());
+        if let Some(mailbox) = self.0.remove(&id) {
+            mailbox.close();
+        }
     }
 
     /// A peer without a stream misses the message, and catches up when it has one again.

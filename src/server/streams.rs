@@ -102,7 +102,9 @@ impl Peer for OwnerId {
 
     fn hear(self, driver: &mut Driver, messages: Vec<FromOwner>) {
         driver.scheduler.heard_from_owner(self);
-        messages.into_iter().for_each(|message| driver.scheduler.owner_said(self, message));
+        for message in messages {
+            driver.scheduler.owner_said(self, message);
+        }
     }
 
     fn hang_up(self, _: &mut Driver) {}

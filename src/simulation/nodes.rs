@@ -82,7 +82,9 @@ impl World {
         self.cut_node(at);
         self.nodes[at].is_dead = true;
         for running in std::mem::take(&mut self.nodes[at].running) {
-            running.child.into_iter().for_each(|(owner, _)| self.kill_owner(owner));
+            if let Some((owner, _)) = running.child {
+                self.kill_owner(owner);
+            }
         }
     }
 
@@ -90,8 +92,10 @@ impl World {
     pub(super) fn cut_node(&mut self, at: usize) {
         let (id, is_noticed) = (self.nodes[at].ledger.node(), self.random.bool());
         self.nodes[at].ledger.disconnect();
-        if let Some(stream) = self.nodes[at].stream.take().filter(|stream| stream.is_greeted && is_noticed) {
-            self.server(stream.server).into_iter().for_each(|server| server.node_disconnected(id));
+        if let Some(stream) = self.nodes[at].stream.take().filter(|stream| stream.is_greeted && is_noticed)
+            && let Some(server) = self.server(stream.server)
+        {
+            server.node_disconnected(id);
         }
     }
 
@@ -137,7 +141,9 @@ impl World {
         self.work(at);
         for message in self.nodes[at].ledger.pull() {
             let arrival = self.arrival();
-            self.nodes[at].stream.iter_mut().for_each(|stream| stream.said.push_back((arrival, message)));
+            if let Some(stream) = &mut self.nodes[at].stream {
+                stream.said.push_back((arrival, message));
+            }
         }
         let node = &self.nodes[at];
         let own = node

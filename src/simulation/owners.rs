@@ -231,11 +231,15 @@ impl World {
         for id in if *is_reading { std::mem::take(&mut book.stirred) } else { Vec::new() } {
             let mut events = VecDeque::new();
             book.take_events(id, &mut events);
-            events.into_iter().for_each(|event| jobs.get_mut(&id).unwrap().take(event));
+            for event in events {
+                jobs.get_mut(&id).unwrap().take(event);
+            }
         }
         for message in book.pull() {
             let arrival = self.arrival();
-            self.owners[at].stream.iter_mut().for_each(|stream| stream.said.push_back((arrival, message)));
+            if let Some(stream) = &mut self.owners[at].stream {
+                stream.said.push_back((arrival, message));
+            }
         }
     }
 }

@@ -109,18 +109,16 @@ impl World {
             let arrival = self.arrival();
             let stream =
                 self.nodes.iter_mut().find(|known| known.ledger.node() == node).and_then(|node| node.stream.as_mut());
-            stream
-                .filter(|stream| stream.server == id && stream.is_greeted)
-                .into_iter()
-                .for_each(|stream| stream.told.push_back((arrival, message)));
+            if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
+                stream.told.push_back((arrival, message));
+            }
         }
         for (owner, message, _) in to_owners {
             let arrival = self.arrival();
             let stream = self.owners.iter_mut().find(|known| known.id == owner).and_then(|owner| owner.stream.as_mut());
-            stream
-                .filter(|stream| stream.server == id && stream.is_greeted)
-                .into_iter()
-                .for_each(|stream| stream.told.push_back((arrival, message)));
+            if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
+                stream.told.push_back((arrival, message));
+            }
         }
     }
 }

@@ -15,6 +15,7 @@ use tonic::{
     transport::{Channel, Identity},
 };
 
+use crate::wire::{is_transient, root_cause};
 use crate::{
     model::{Address, ErrorKind, Result},
     wire::{
@@ -72,8 +73,8 @@ impl Etcd {
             .unwrap_or_else(|_| Err(Status::unavailable("no answer")));
         answer.map(Response::into_inner).map_err(|status| {
             _ = self.current.compare_exchange(current, current + 1, Ordering::Relaxed, Ordering::Relaxed);
-            let code = if crate::wire::is_transient(&status) { tonic::Code::Unavailable } else { status.code() };
-            let cause = std::error::Error::source(&status).map_or(status.message().to_owned(), crate::wire::root_cause);
+            let code = if is_transient(&status) { tonic::Code::Unavailable } else { status.code() };
+            let cause = std::error::Error::source(&status).map_or(status.message().to_owned(), root_cause);
             Status::new(code, format!("etcd at {address}: {cause}"))
         })
     }

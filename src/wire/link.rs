@@ -120,7 +120,7 @@ pub fn frames<F: Frame, M: Into<F::Message> + Send>(
         let (mut beat, mut interval, mut is_beat_due) = (Box::pin(time::sleep(Duration::ZERO)), Duration::ZERO, false);
         loop {
             let Pulled { messages, heartbeat } = pull();
-            messages.into_iter().for_each(|message| outbox.push(message.into()));
+            for message in messages { outbox.push(message.into()); }
             let is_beat_due_now = std::mem::take(&mut is_beat_due);
             if let Some(frame) = outbox.next_frame().or_else(|| is_beat_due_now.then(F::default)) {
                 yield frame;

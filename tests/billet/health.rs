@@ -159,6 +159,22 @@ fn logs_can_be_json_and_never_show_the_token() {
 }
 
 #[test]
+#[ignore = "needs to make a mount namespace"]
+fn a_quota_of_half_a_cpu_is_offered_as_one() {
+    let cluster = Cluster::start("", &[]);
+    // The agent sees a cgroup file system with that quota, in both layouts.
+    let script = r#"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup || exit
+        for folder in $(cut -d: -f3 /proc/self/cgroup | sed 's|.*|.& cpu&|'); do
+            mkdir -p $folder && touch $folder/cgroup.controllers && echo 50000 100000 > $folder/cpu.max
+            echo 50000 > $folder/cpu.cfs_quota_us && echo 100000 > $folder/cpu.cfs_period_us
+        done
+        exec billet agent"#;
+    let agent = cluster.spawn(cluster.program("unshare").args(["--map-root-user", "--mount", "sh", "-c", script]));
+    until("it says something", || agent.stderr().contains('\n'));
+    assert!(agent.stderr().contains("resources=CPU=1,"), "{}", agent.stderr());
+}
+
+#[test]
 fn an_agent_offers_the_cpus_of_its_affinity_and_the_gpus_that_it_may_see() {
     let cluster = Cluster::start("", &[]);
     let allowed = procfs::process::Process::myself().unwrap().status().unwrap().cpus_allowed_list.unwrap()[0].0;

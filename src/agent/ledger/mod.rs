@@ -173,7 +173,9 @@ impl Ledger {
     pub fn pull(&mut self) -> Vec<FromNode> {
         if self.heartbeat.is_some() {
             self.has_due_results = false;
-            std::mem::take(&mut self.with_results).into_iter().for_each(|lease| self.log_results(lease));
+            for lease in std::mem::take(&mut self.with_results) {
+                self.log_results(lease);
+            }
             let unblocked = self.logs.send(self.node, &mut self.outgoing);
             self.runnable.extend(unblocked);
             if self.is_drained() {
@@ -221,7 +223,9 @@ impl Ledger {
     }
 
     fn report_holdings(&mut self) {
-        std::mem::take(&mut self.with_results).into_iter().for_each(|lease| self.log_results(lease));
+        for lease in std::mem::take(&mut self.with_results) {
+            self.log_results(lease);
+        }
         self.outgoing.extend(self.is_draining().then_some(FromNode::Draining));
         self.outgoing.extend(self.jobs.values().map(|job| FromNode::Knows(JobDefinition::clone(job))));
         self.logs.send_again(&mut self.outgoing);
@@ -312,7 +316,9 @@ impl Ledger {
                 .filter(|time| *time > now)
                 .fold(self.next_tick, Time::min);
         }
-        overdue.into_iter().for_each(|lease| self.give_back_waiting(lease, Cause::Recalled));
+        for lease in overdue {
+            self.give_back_waiting(lease, Cause::Recalled);
+        }
         if now >= self.next_stall_check {
             self.next_stall_check = now + TICK;
             for (lease, is_full) in self.logs.stalled_leases() {

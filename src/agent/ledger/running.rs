@@ -128,7 +128,9 @@ impl Ledger {
         }
         let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
         pipeline.ended_rank = Some((job.clone(), attempt, result));
-        pipeline.rank_ended().into_iter().for_each(|message| self.say(message));
+        if let Some(message) = pipeline.rank_ended() {
+            self.say(message);
+        }
     }
 
     pub(super) fn obey_verdict(&mut self, lease: LeaseId, verdict: Verdict) {

@@ -199,7 +199,7 @@ impl Attached {
                 count = read => self.submit(count, &mut batch)?,
                 (room, event) = next => {
                     let Ok(room) = room else { break };
-                    self.take(event?)?.map(|print| room.send(print));
+                    if let Some(print) = self.take(event?)? { room.send(print); }
                 }
                 () = self.prints.closed() => break,
             }

@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget};
 use tokio::sync::mpsc::Receiver;
 
 use super::spool::{Piece, Spool};
+use crate::wire::api;
 use crate::{
     cli::output::{note, write_json},
     model::{Channel, OutputChunk, TaskResult},
@@ -172,10 +173,7 @@ impl Printer {
         }
         if self.json {
             let [stdout, stderr] = gathered.map(Bytes::from);
-            write_json(
-                &mut self.stdout,
-                &crate::wire::api::TaskResult { stdout, stderr, ..stored_result(item, result) },
-            )?;
+            write_json(&mut self.stdout, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
         }
         Ok(())
     }

@@ -28,13 +28,17 @@ impl Scheduler {
             self.leases.entries.insert(entry, SchedulingKeyEntry::new(key.clone(), self.demand_for(&key)));
             if let Some(group) = key.group {
                 self.open_pool(group);
-                self.groups.live.entry(group).and_modify(|group| group.keys += 1);
+                if let Some(group) = self.groups.live.get_mut(&group) {
+                    group.keys += 1;
+                }
             }
             self.leases.ids.insert(key, entry);
             self.leases.due.insert(entry);
             entry
         });
-        self.jobs.entry(id).and_modify(|job| job.entry = entry);
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.entry = entry;
+        }
         entry
     }
 
@@ -44,7 +48,9 @@ impl Scheduler {
         if let Some((job, _)) = gang {
             self.attend_to_gang(key, job);
         }
-        touched.into_iter().for_each(|lease| self.review_lease(key, lease));
+        for lease in touched {
+            self.review_lease(key, lease);
+        }
         self.fill_pipelines(key);
         self.return_idle_leases(key);
         self.update_request(key);
@@ -112,7 +118,9 @@ impl Scheduler {
 
         let node = lease.node;
         if job.defined_on.insert(node) {
-            self.nodes.entry(node).and_modify(|node| _ = node.jobs.insert(job_id));
+            if let Some(node) = self.nodes.get_mut(&node) {
+                node.jobs.insert(job_id);
+            }
             self.effects.nodes.hold(node, job.stored_in);
             self.effects
                 .nodes

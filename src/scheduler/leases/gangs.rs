@@ -60,13 +60,17 @@ impl Scheduler {
             };
             task.attempt = attempt;
             self.send_tasks(key, *id, job, vec![task], None, Some(rank.into()));
-            self.leases.lease_mut(*id).into_iter().for_each(|lease| lease.is_retiring = true);
+            if let Some(lease) = self.leases.lease_mut(*id) {
+                lease.is_retiring = true;
+            }
         }
     }
 
     pub(in crate::scheduler) fn rank_ended(&mut self, node: NodeId, id: LeaseId, failure: Option<Failure>) {
         if let Some(entry) = self.leases.entry_on(node, id) {
-            entry.leases.entry(id).and_modify(|lease| lease.rank = RankState::Ended(failure));
+            if let Some(lease) = entry.leases.get_mut(&id) {
+                lease.rank = RankState::Ended(failure);
+            }
             self.leases.touch(id);
         }
     }

@@ -54,10 +54,14 @@ impl Scheduler {
 
     fn insert_lease(&mut self, key: KeyId, id: LeaseId, lease: Lease) {
         if let Some((lender, amount)) = lease.borrowed {
-            self.leases.lease_mut(lender).into_iter().for_each(|lender| lender.lent.0 += amount.0);
+            if let Some(lender) = self.leases.lease_mut(lender) {
+                lender.lent.0 += amount.0;
+            }
             self.leases.touch(lender);
         }
-        self.nodes.entry(lease.node).and_modify(|node| _ = node.leases.insert(id));
+        if let Some(node) = self.nodes.get_mut(&lease.node) {
+            node.leases.insert(id);
+        }
         self.leases.entry_mut(key).leases.insert(id, lease);
         self.leases.homes.insert(id, key);
         self.leases.touch(id);
@@ -71,8 +75,12 @@ impl Scheduler {
         let lease = entry.leases.remove(&id).expect("it is the entry of this lease");
         self.leases.due.insert(key);
         self.leases.blocked.remove(&id);
-        self.nodes.entry(lease.node).and_modify(|node| _ = node.leases.remove(&id));
-        self.pools.change(lease.pool).into_iter().for_each(|pool| pool.release(lease.slot, &lease.share, Use::Lease));
+        if let Some(node) = self.nodes.get_mut(&lease.node) {
+            node.leases.remove(&id);
+        }
+        if let Some(pool) = self.pools.change(lease.pool) {
+            pool.release(lease.slot, &lease.share, Use::Lease);
+        }
         if let Some((id, amount)) = lease.borrowed
             && let Some(lender) = self.leases.lease_mut(id)
         {
@@ -103,7 +111,9 @@ impl Scheduler {
         if let Some((_, amount)) = borrowed {
             share.resources.add(&Resources::of(Resource::Cpu, amount), -1);
         }
-        self.pools.change(pool).into_iter().for_each(|pool| pool.book(slot, &share, Use::Lease));
+        if let Some(pool) = self.pools.change(pool) {
+            pool.book(slot, &share, Use::Lease);
+        }
 
         // Its jobs may have come to differ in their keys, so it only finishes what it has.
         let mut lease = Lease { borrowed, is_retiring: true, ..Lease::new(node, pool, slot, share, self.now) };
@@ -111,7 +121,9 @@ impl Scheduler {
             tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(if is_gang { 1 } else { usize::MAX })
         {
             lease.push(job, &[task]);
-            self.jobs.entry(job).and_modify(|job| *job.in_flight.entry(grant.lease).or_default() += 1);
+            if let Some(job) = self.jobs.get_mut(&job) {
+                *job.in_flight.entry(grant.lease).or_default() += 1;
+            }
         }
         self.leases.entry_mut(key).tasks_in_flight += lease.pipeline.len();
         self.insert_lease(key, grant.lease, lease);

@@ -87,7 +87,9 @@ impl Scheduler {
             if lenders.iter().any(|lender| self.spare_cpu(*lender) > Amount::ZERO) {
                 self.leases.refused.insert(key);
             }
-            lenders.into_iter().for_each(|lender| self.ask(key, lender));
+            for lender in lenders {
+                self.ask(key, lender);
+            }
         }
         false
     }
@@ -96,8 +98,9 @@ impl Scheduler {
     fn ask(&mut self, key: KeyId, lender: LeaseId) {
         if self.leases.lease(lender).is_some_and(|lender| lender.lent > Amount::ZERO)
             && self.leases.entry_mut(key).asked.insert(lender)
+            && let Some(lender) = self.leases.lease_mut(lender)
         {
-            self.leases.lease_mut(lender).into_iter().for_each(|lender| lender.askers.push_back(key));
+            lender.askers.push_back(key);
         }
     }
 
@@ -117,7 +120,9 @@ impl Scheduler {
             }
         }
         self.leases.refused.extend(&refused);
-        refused.into_iter().for_each(|key| self.ask(key, lender));
+        for key in refused {
+            self.ask(key, lender);
+        }
         has_lent
     }
 

@@ -140,7 +140,9 @@ impl LeaseManager {
         if let Some(&key) = self.homes.get(&id) {
             let entry = self.entry_mut(key);
             entry.estimate = Default::default();
-            entry.leases.entry(id).and_modify(|lease| lease.is_stuck = true);
+            if let Some(lease) = entry.leases.get_mut(&id) {
+                lease.is_stuck = true;
+            }
         }
     }
 

@@ -149,7 +149,9 @@ impl LocalSearch {
         self.steps += steps;
         if let Some((item, to, other)) = best {
             self.transfer(item, from, to);
-            other.into_iter().for_each(|other| self.transfer(other, to, from));
+            if let Some(other) = other {
+                self.transfer(other, to, from);
+            }
         } else {
             let Host { excess, weights, items } = &mut self.hosts[from];
             weights.iter_mut().zip(excess).filter(|(_, excess)| **excess > 0.0).for_each(|(weight, _)| *weight += 1.0);

@@ -113,7 +113,9 @@ impl Pool {
         }
         self.claim_reviews.remove(&(claim.review_at, waiter));
         for slot in claim.slots() {
-            self.hosts.get_mut(slot).into_iter().for_each(|host| host.claims.retain(|part| part.waiter != waiter));
+            if let Some(host) = self.hosts.get_mut(slot) {
+                host.claims.retain(|part| part.waiter != waiter);
+            }
         }
         let booking = std::mem::take(&mut claim.booking);
         self.note_unclaimed(&booking);

@@ -157,7 +157,9 @@ impl Hosts {
         let host = self.slots.get_mut(slot as usize)?.take()?;
         self.all.remove(&host.position(slot));
         for (resource, _) in host.total.amounts.iter() {
-            self.with_free.get_mut(resource).map(|hosts| hosts.remove(&host.position(slot)));
+            if let Some(hosts) = self.with_free.get_mut(resource) {
+                hosts.remove(&host.position(slot));
+            }
         }
         Some(host)
     }
