@@ -66,16 +66,17 @@ impl Scheduler {
             _ => return self.end_owner(owner, "it opened a job with the id of another"),
         }
         let is_recovering = self.owners[&owner].is_recovering;
-        let admitted = spec.and_then(|spec| self.admit(id, Some(owner), spec, is_recovering));
+        let admitted = spec.clone().and_then(|spec| self.admit(id, Some(owner), spec, is_recovering));
         let admitted = admitted.map_err(|error| match error.kind {
             ErrorKind::GroupRemoved => Failure::group_removed(),
             _ => FailureKind::Refused.because(error.message),
         });
         // A refused job is kept, so that each of its tasks gets the refusal as its result.
-        let spec = admitted.clone().unwrap_or_else(|_| Arc::new(JobSpec::handler("")));
+        // If it ran under an earlier server, its spec still says what its leases hold.
+        let spec = admitted.clone().or(spec).unwrap_or_else(|_| Arc::new(JobSpec::handler("")));
         let job = self.insert_job(id, Some(owner), spec, is_recovering);
         job.failed = failures;
-        job.stopped = job.stopped.take().or(admitted.err());
+        job.stopped = admitted.err().or(job.stopped.take());
         self.stop_if_failing(id);
     }
 
@@ -150,6 +151,10 @@ impl Scheduler {
         job.is_closed = true;
         let (owner, resent) = (job.owner, job.unsettled.take());
         self.unsettled.remove(&id);
+        // A gang's ranks get no verdict while it is unsettled.
+        for lease in job.in_flight.keys() {
+            self.leases.touch(*lease);
+        }
         self.return_credit(owner, resent.iter().flat_map(|resent| &resent.tasks));
         self.stop_job(id, Failure::cancelled());
         self.tidy_up_job(id);

@@ -96,6 +96,12 @@ impl Scheduler {
             scheduler.restore(record);
         }
         scheduler.resume_detached_jobs();
+        // A crash can come between a detached job's last result and the deletion of its dispatches.
+        let detached =
+            scheduler.dispatches.0.iter().filter(|(_, (_, owner))| owner.is_none()).map(|((job, _), _)| *job);
+        for job in detached.dedup().filter(|job| !scheduler.jobs.contains_key(job)).collect_vec() {
+            scheduler.dispatches.forget_job(job, &mut scheduler.effects);
+        }
         for owner in scheduler.owners.keys().copied().collect_vec() {
             scheduler.attach_to_parent(owner);
         }

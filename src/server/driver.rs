@@ -188,12 +188,12 @@ impl Driver {
             self.start_commit(&mut committer);
             self.flush();
 
-            let deadline = clock.instant_at(self.scheduler.deadline()).into();
+            let deadline: tokio::time::Instant = clock.instant_at(self.scheduler.deadline()).into();
             if alarm.deadline() != deadline || alarm.is_elapsed() {
                 alarm.as_mut().reset(deadline);
             }
-            if started.elapsed() >= TURN {
-                // What this turn has woken may be queued behind it on this thread.
+            if started.elapsed() >= TURN || deadline <= started.into() {
+                // What this turn has woken may be queued behind it on this thread, and the next may follow at once.
                 tokio::task::yield_now().await;
             }
         }

@@ -171,7 +171,7 @@ impl Trial {
         let (node, any_owner) = (self.pick(&living).unwrap(), self.world.random.usize(..self.world.owners.len()));
         let world = &mut self.world;
         let away = world.now + ms(world.random.u64(..1200));
-        match world.random.u8(..if self.is_gentle { 8 } else { 14 }) {
+        match world.random.u8(..if self.is_gentle { 8 } else { 15 }) {
             0 | 1 => world.cut_node(node),
             2 | 3 => world.cut_owner(any_owner),
             4..=6 => world.crash(),
@@ -187,7 +187,10 @@ impl Trial {
                 world.cut_owner(owner);
                 world.owners[owner].cut_off_until = away;
             }
-            10 => {
+            fault @ (10 | 14) => {
+                if fault == 14 {
+                    world.crash();
+                }
                 world.kill_node(node);
                 let offer = world.nodes[node].spec.resources.to_string();
                 world.add_node(&offer);
@@ -287,7 +290,7 @@ impl Trial {
 
 #[test]
 fn every_task_ends_once_whatever_fails() {
-    let seeds = std::env::var("BILLET_SEEDS").unwrap_or("0..300".into());
+    let seeds = std::env::var("BILLET_SEEDS").unwrap_or("0..2000".into());
     let (first, end) = seeds.split("..").map(|seed| seed.parse::<u64>().unwrap()).collect_tuple().expect("FIRST..END");
     for seed in first..end {
         let outcome = catch_unwind(AssertUnwindSafe(|| {

@@ -10,7 +10,7 @@ mod servers;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -103,6 +103,14 @@ impl World {
     fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
+    }
+
+    /// With `BILLET_TRACE` set, prints what happens.
+    fn trace(&self, event: std::fmt::Arguments) {
+        static IS_ON: LazyLock<bool> = LazyLock::new(|| std::env::var_os("BILLET_TRACE").is_some());
+        if *IS_ON {
+            println!("{:?} {event}", self.now - START);
+        }
     }
 
     fn arrival(&mut self) -> Time {

@@ -91,6 +91,7 @@ impl World {
     /// The server may or may not notice.
     pub(super) fn cut_node(&mut self, at: usize) {
         let (id, is_noticed) = (self.nodes[at].ledger.node(), self.random.bool());
+        self.trace(format_args!("{id} has no stream"));
         self.nodes[at].ledger.disconnect();
         if let Some(stream) = self.nodes[at].stream.take().filter(|stream| stream.is_greeted && is_noticed)
             && let Some(server) = self.server(stream.server)
@@ -104,6 +105,9 @@ impl World {
         while let Some(stream) = self.nodes[at].stream.as_mut().filter(|stream| stream.server == server) {
             let (message, is_greeted) = (arrived(&mut stream.said, now), stream.is_greeted);
             stream.is_greeted |= message.is_some();
+            if let Some(message) = &message {
+                self.trace(format_args!("{id} to server {server}: {message:?}"));
+            }
             let scheduler = self.server(server).unwrap();
             match message {
                 Some(FromNode::Hello(hello)) => {
@@ -288,7 +292,7 @@ impl World {
         });
     }
 
-    /// A task runs again only if its last run was cut off, or its node was given up for lost.
+    /// A task runs again only if its last run was cut off, or either run is on a node that was given up for lost.
     fn note_start(&mut self, assignment: &Assignment, Parent { node, lease, job, index, .. }: Parent) {
         let (context, earlier) = (&assignment.context, self.starts.entry((job, index)).or_default());
         assert!(
@@ -298,7 +302,8 @@ impl World {
         let was_lost = |start: &Start| self.lost.contains(&start.node);
         let may_repeat = context.job.spec.gang.is_some()
             || earlier.last().is_none_or(|last| last.was_cut_off)
-            || earlier.iter().any(was_lost);
+            || earlier.iter().any(was_lost)
+            || self.lost.contains(&node);
         assert!(may_repeat, "task {index} of {job} ran twice for no reason");
         let devices = context.grant.devices.to_vec();
         earlier.push(Start { node, lease, at: self.now, rank: context.rank.clone(), devices, was_cut_off: false });

@@ -191,6 +191,9 @@ impl World {
         while let Some(stream) = self.owners[at].stream.as_mut().filter(|stream| stream.server == server) {
             let (message, is_greeted) = (arrived(&mut stream.said, now), stream.is_greeted);
             stream.is_greeted |= message.is_some();
+            if let Some(message) = &message {
+                self.trace(format_args!("{id} to server {server}: {message:?}"));
+            }
             let scheduler = self.server(server).unwrap();
             match message {
                 Some(FromOwner::Hello(hello)) => {

@@ -47,6 +47,7 @@ impl World {
         scheduler.committed(commit);
         let stored = self.store.keys().filter_map(|key| if let Key::Node(node) = key { Some(*node) } else { None });
         let (known_nodes, id) = (stored.collect(), self.next_id());
+        self.trace(format_args!("server {id} starts"));
         self.servers.push(Server { id, scheduler, commit: None, is_deposed: false, known_nodes });
     }
 
@@ -106,6 +107,7 @@ impl World {
         let (to_nodes, to_owners) =
             (std::mem::take(&mut effects.nodes.ready), std::mem::take(&mut effects.owners.ready));
         for (node, message, _) in to_nodes {
+            self.trace(format_args!("server {id} to {node}: {message:?}"));
             let arrival = self.arrival();
             let stream =
                 self.nodes.iter_mut().find(|known| known.ledger.node() == node).and_then(|node| node.stream.as_mut());
@@ -114,6 +116,7 @@ impl World {
             }
         }
         for (owner, message, _) in to_owners {
+            self.trace(format_args!("server {id} to {owner}: {message:?}"));
             let arrival = self.arrival();
             let stream = self.owners.iter_mut().find(|known| known.id == owner).and_then(|owner| owner.stream.as_mut());
             if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
