@@ -6,14 +6,14 @@ mod group;
 mod ids;
 mod job;
 pub mod limits;
-pub mod messages;
+pub(crate) mod messages;
 mod node;
 mod reason;
-pub mod records;
+pub(crate) mod records;
 mod resources;
 mod selector;
 mod task;
-pub mod views;
+pub(crate) mod views;
 
 pub use address::Address;
 pub use error::{Error, ErrorKind, Result, shorten};

@@ -26,7 +26,8 @@ pub struct Gate {
 /// Whether the call needs no token. Each server answers these itself.
 fn is_open(path: &str) -> bool {
     matches!(path, "/billet.v1.ClusterService/CheckAlive" | "/billet.v1.ClusterService/GetClusterMetadata")
-        || !path.starts_with("/billet.")
+        || path.starts_with("/grpc.health.")
+        || path.starts_with("/grpc.reflection.")
 }
 
 fn refuse(error: Error) -> Response<Body> {

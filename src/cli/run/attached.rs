@@ -41,14 +41,20 @@ struct Attached {
     max_failures: u64,
     /// `None` once the last item has been read, or no more are wanted.
     input: Option<mpsc::Receiver<anyhow::Result<Bytes>>>,
+    unfinished_bytes: usize,
+    prints: mpsc::Sender<Print>,
+    bar: ProgressBar,
+    tally: Tally,
+}
+
+/// What is left to say when the run is over.
+struct Tally {
+    is_single: bool,
     input_error: Option<anyhow::Error>,
     has_unread_input: bool,
     unfinished: BTreeMap<u64, Bytes>,
-    unfinished_bytes: usize,
     submitted: u64,
-    prints: mpsc::Sender<Print>,
     summary: Summary,
-    bar: ProgressBar,
 }
 
 pub async fn run(
@@ -58,53 +64,22 @@ pub async fn run(
     keep_order: bool,
     output: Output,
 ) -> anyhow::Result<ExitCode> {
-    let (ranks, has_items) = (spec.gang.map(|gang| u64::from(gang.size)), items.is_some());
-    let mode = match ranks {
-        _ if keep_order && (has_items || ranks.is_some()) => Mode::Ordered,
-        _ if !spec.live_output => Mode::Whole,
-        Some(_) => Mode::Lines,
-        None => Mode::Live,
-    };
     let owner = client.owner().await?;
     let mut interrupts = Interrupts::catch()?;
     // It would wipe out items that are being typed.
     let wants_bar = items.as_ref().is_some_and(|items| !items.are_typed) && io::stderr().is_terminal();
     let bar = if wants_bar { progress_bar() } else { ProgressBar::hidden() };
-    let (prints, queued_prints) = mpsc::channel(64);
+    let (mode, (prints, queued_prints)) = (mode_of(&spec, keep_order), mpsc::channel(64));
     let printing = tokio::task::spawn_blocking({
         let bar = bar.clone();
         move || Printer::new(mode, output.json).run(queued_prints, &bar)
     });
-    let max_failures = spec.max_failures.unwrap_or(u64::MAX);
-    let job = match owner.open(spec) {
-        Ok(job) => job,
+    let mut run = match Attached::start(&owner, spec, items, mode, prints, bar.clone()) {
+        Ok(run) => run,
         Err(error) => {
-            return {
-                owner.close().await;
-                Err(error.into())
-            };
+            owner.close().await;
+            return Err(error);
         }
-    };
-    if !has_items && ranks.is_none() {
-        job.submit(Bytes::new())?;
-    }
-    let unfinished: BTreeMap<_, _> =
-        (0..ranks.unwrap_or(u64::from(!has_items))).map(|index| (index, Bytes::new())).collect();
-    let (submitted, input, summary) =
-        (unfinished.len() as u64, items.map(read_ahead), Summary::new(if ranks.is_some() { "rank" } else { "item" }));
-    let mut run = Attached {
-        job,
-        mode,
-        max_failures,
-        input,
-        input_error: None,
-        has_unread_input: has_items,
-        unfinished,
-        unfinished_bytes: 0,
-        submitted,
-        prints,
-        summary,
-        bar: bar.clone(),
     };
 
     let outcome = tokio::select! {
@@ -113,8 +88,7 @@ pub async fn run(
         () = remark(&owner, &bar) => Ok(None),
     };
     owner.close().await;
-    let Attached { input_error, has_unread_input, unfinished, prints, mut summary, .. } = run;
-    drop(prints);
+    let tally = run.stop();
     let patience = if matches!(outcome, Ok(Some(_))) { LAST_PRINTS } else { Duration::MAX };
     let printed = tokio::select! {
         printed = tokio::time::timeout(patience, printing) => printed,
@@ -125,17 +99,33 @@ pub async fn run(
         bar.finish_and_clear();
         printed??;
     }
+    tally.conclude(outcome)
+}
 
-    if !has_items && ranks.is_none() {
-        return Ok(outcome?.unwrap_or_else(|| status_of_single(summary)).into());
+fn mode_of(spec: &JobSpec, keep_order: bool) -> Mode {
+    match spec.gang {
+        None if spec.live_output => Mode::Live,
+        _ if keep_order => Mode::Ordered,
+        Some(_) if spec.live_output => Mode::Lines,
+        _ => Mode::Whole,
     }
-    unfinished.into_iter().try_for_each(|(index, item)| summary.add_unfinished(index, item))?;
-    let is_success = summary.is_success();
-    summary.print()?;
-    if has_unread_input {
-        note(format_args!("any items after the first {submitted} were not read", submitted = run.submitted));
+}
+
+impl Tally {
+    /// Says how the run went. `outcome` has the exit status of a signal, if one ended it.
+    fn conclude(self, outcome: anyhow::Result<Option<u8>>) -> anyhow::Result<ExitCode> {
+        let Self { is_single, input_error, has_unread_input, unfinished, submitted, mut summary } = self;
+        if is_single {
+            return Ok(outcome?.unwrap_or_else(|| status_of_single(summary)).into());
+        }
+        unfinished.into_iter().try_for_each(|(index, item)| summary.add_unfinished(index, item))?;
+        let is_success = summary.is_success();
+        summary.print()?;
+        if has_unread_input {
+            note(format_args!("any items after the first {submitted} were not read"));
+        }
+        Ok(input_error.map_or(outcome, Err)?.map_or(exit_with(is_success), ExitCode::from))
     }
-    Ok(input_error.map_or(outcome, Err)?.map_or(exit_with(is_success), ExitCode::from))
 }
 
 fn status_of_single(summary: Summary) -> u8 {
@@ -182,10 +172,37 @@ async fn remark(owner: &Owner, bar: &ProgressBar) {
 }
 
 impl Attached {
+    fn start(
+        owner: &Owner,
+        spec: JobSpec,
+        items: Option<Items>,
+        mode: Mode,
+        prints: mpsc::Sender<Print>,
+        bar: ProgressBar,
+    ) -> anyhow::Result<Self> {
+        let (ranks, max_failures) = (spec.gang.map(|gang| u64::from(gang.size)), spec.max_failures.unwrap_or(u64::MAX));
+        let (job, is_single) = (owner.open(spec)?, items.is_none() && ranks.is_none());
+        let submitted = if is_single { job.submit(Bytes::new())? + 1 } else { ranks.unwrap_or(0) };
+        let tally = Tally {
+            is_single,
+            input_error: None,
+            has_unread_input: items.is_some(),
+            unfinished: (0..submitted).map(|index| (index, Bytes::new())).collect(),
+            submitted,
+            summary: Summary::new(if ranks.is_some() { "rank" } else { "item" }),
+        };
+        Ok(Self { job, mode, max_failures, input: items.map(read_ahead), unfinished_bytes: 0, prints, bar, tally })
+    }
+
+    /// Lets the printer finish.
+    fn stop(self) -> Tally {
+        self.tally
+    }
+
     /// Returns when every item has a result, or when the printer has stopped.
     async fn drive(&mut self) -> anyhow::Result<()> {
         let mut batch = Vec::new();
-        while self.input.is_some() || !self.unfinished.is_empty() {
+        while self.input.is_some() || !self.tally.unfinished.is_empty() {
             let wants_items = self.wants_items();
             let read = async {
                 match self.input.as_mut().filter(|_| wants_items) {
@@ -208,24 +225,24 @@ impl Attached {
     }
 
     fn wants_items(&self) -> bool {
-        let oldest = self.unfinished.first_key_value().map_or(self.submitted, |(index, _)| *index);
-        self.unfinished.len() < UNFINISHED_ITEMS
+        let oldest = self.tally.unfinished.first_key_value().map_or(self.tally.submitted, |(index, _)| *index);
+        self.tally.unfinished.len() < UNFINISHED_ITEMS
             && self.unfinished_bytes < UNFINISHED_BYTES
-            && (self.mode != Mode::Ordered || self.submitted - oldest < REORDERED_ITEMS)
+            && (self.mode != Mode::Ordered || self.tally.submitted - oldest < REORDERED_ITEMS)
     }
 
     /// A count of 0 is the end of the input. After an error in it, the items before still finish.
     fn submit(&mut self, count: usize, batch: &mut Vec<anyhow::Result<Bytes>>) -> anyhow::Result<()> {
         let items: Vec<_> =
-            batch.drain(..).map_while(|item| item.map_err(|error| self.input_error = Some(error)).ok()).collect();
-        if count == 0 || self.input_error.is_some() {
-            (self.input, self.has_unread_input) = (None, count > 0);
+            batch.drain(..).map_while(|item| item.map_err(|error| self.tally.input_error = Some(error)).ok()).collect();
+        if count == 0 || self.tally.input_error.is_some() {
+            (self.input, self.tally.has_unread_input) = (None, count > 0);
         }
         let indexes = self.job.submit_all(items.clone())?;
-        self.submitted = indexes.end;
+        self.tally.submitted = indexes.end;
         self.unfinished_bytes += items.iter().map(Bytes::len).sum::<usize>();
-        self.unfinished.extend(indexes.zip(items));
-        self.bar.set_length(self.submitted);
+        self.tally.unfinished.extend(indexes.zip(items));
+        self.bar.set_length(self.tally.submitted);
         Ok(())
     }
 
@@ -233,17 +250,17 @@ impl Attached {
         match event {
             Event::Output(chunk) => return Ok(Some(Print::Output(chunk))),
             Event::Waiting(reason) => self.bar.suspend(|| note(reason)),
-            Event::NodeAvoided(name) => self.summary.avoided_nodes.push(name),
+            Event::NodeAvoided(name) => self.tally.summary.avoided_nodes.push(name),
             Event::Finished(result) => {
-                let item = self.unfinished.remove(&result.index).unwrap_or_default();
+                let item = self.tally.unfinished.remove(&result.index).unwrap_or_default();
                 self.unfinished_bytes -= item.len();
-                self.summary.add(&result, item.clone())?;
+                self.tally.summary.add(&result, item.clone())?;
                 self.bar.inc(1);
                 if result.failure().is_some() {
-                    self.bar.set_message(format!("({} failed) ", self.summary.failures()));
+                    self.bar.set_message(format!("({} failed) ", self.tally.summary.failures()));
                 }
                 // Tasks are called off only with their whole job.
-                if self.summary.interruption.is_some() || self.summary.failures() >= self.max_failures {
+                if self.tally.summary.interruption.is_some() || self.tally.summary.failures() >= self.max_failures {
                     self.input = None;
                 }
                 return Ok(Some(Print::Finished(result, item)));
