@@ -40,14 +40,14 @@ const PIPE_BYTES: usize = 64 << 10;
 
 pub fn run(worker: &Worker, assignment: &Assignment, args: &[String], append_item: bool) -> Outcome {
     let call = Call { worker, assignment };
-    let mut child = match spawn(&call, args, append_item) {
-        Ok(child) => child,
+    let mut command = prepare(&call, args, append_item);
+    let (child, pipes) = match spawn(&mut command) {
+        Ok(started) => started,
         Err(error) => return Outcome::failed(why_not_started(&call, args, &error)),
     };
     let group = Pid::from_child(&child);
-    let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
     let mut running = Running { call: &call, child, group, pipes, sink: Sink::new(worker, assignment) };
-    let failure = match running.supervise() {
+    let failure = match running.supervise(command) {
         Ok(status) => failure_of(status),
         Err(error) => {
             running.tree().signal(Signal::KILL);
@@ -66,7 +66,7 @@ pub fn run(worker: &Worker, assignment: &Assignment, args: &[String], append_ite
     running.sink.finish(failure)
 }
 
-fn spawn(call: &Call, args: &[String], append_item: bool) -> io::Result<Child> {
+fn prepare(call: &Call, args: &[String], append_item: bool) -> Command {
     let item = Some(&call.payload()[..]).filter(|item| !item.is_empty());
     let with_item = |arg: &String| match item {
         Some(item) => {
@@ -88,7 +88,14 @@ fn spawn(call: &Call, args: &[String], append_item: bool) -> io::Result<Child> {
     if let Some(workdir) = &call.assignment.context.job.spec.workdir {
         command.current_dir(workdir);
     }
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()
+    command.stdin(Stdio::null()).process_group(0);
+    command
+}
+
+/// The command keeps the writing ends of the pipes open until it is dropped.
+fn spawn(command: &mut Command) -> io::Result<(Child, [Option<OwnedFd>; 2])> {
+    let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
+    Ok((command.stdout(to_stdout).stderr(to_stderr).spawn()?, [Some(stdout.into()), Some(stderr.into())]))
 }
 
 /// What is the item's fault is the task's own failure. Anything else may be different on another node.
@@ -139,11 +146,13 @@ struct Running<'a> {
 }
 
 impl Running<'_> {
-    fn supervise(&mut self) -> io::Result<ExitStatus> {
+    fn supervise(&mut self, command: Command) -> io::Result<ExitStatus> {
         let worker = self.call.worker;
         worker.node.guardian.note(worker.number, Some(self.group))?;
         let exit = pidfd_open(self.group, PidfdFlags::empty())?;
         while !self.call.is_cancelled() && !self.pump(Some(&exit), None)? {}
+        // Only now can the pipes close, so a quiet command wakes this thread once and not three times.
+        drop(command);
 
         let mut lingered = Duration::ZERO;
         while !self.call.is_cancelled() && self.has_open_pipes() && lingered < LINGER {
