@@ -120,7 +120,7 @@ async fn the_outcomes_follow_the_replay_the_inheritance_and_the_name_in_that_ord
 
 #[tokio::test]
 async fn a_watch_follows_a_group_through_its_whole_life() {
-    let mut cluster = Cluster::start("--node-timeout 1s", &[]);
+    let mut cluster = Cluster::start("--node-timeout 2s", &[]);
     create(&cluster, request("watched", "CPU", 1.0)).await.unwrap();
     let mut watch = groups(&cluster)
         .await

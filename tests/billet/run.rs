@@ -149,7 +149,8 @@ fn the_summary_names_failed_items_and_max_failures_stops_early() {
 
 #[test]
 fn a_node_that_lacks_a_program_or_a_mount_gets_no_more_of_the_job() {
-    let mut cluster = Cluster::start("", &["CPU=1"]);
+    // Tasks that are already in its pipeline would fail too, and how many those are depends on timing.
+    let mut cluster = Cluster::start("--max-tasks-in-flight-per-worker 1", &["CPU=1"]);
     let bare = cluster.spawn(cluster.command("agent --name bare --resources CPU=1").env("PATH", "/nowhere"));
     until("it has joined", || cluster.nodes().len() == 2);
     cluster.until_connected();

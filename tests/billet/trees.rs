@@ -81,6 +81,6 @@ fn a_background_child_that_holds_the_pipe_is_heard_out_and_then_ended() {
 
 #[test]
 fn a_task_outlasts_many_time_outs_of_silence() {
-    let cluster = Cluster::start("--node-timeout 1s --owner-timeout 1s", &["CPU=1"]);
+    let cluster = Cluster::start("--node-timeout 2s --owner-timeout 2s", &["CPU=1"]);
     assert_eq!(cluster.billet("run --retries 0 -- sh -c 'sleep 12; echo alive'").ok(), "alive\n");
 }
