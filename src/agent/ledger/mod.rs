@@ -173,9 +173,7 @@ impl Ledger {
     pub fn pull(&mut self) -> Vec<FromNode> {
         if self.heartbeat.is_some() {
             self.has_due_results = false;
-            for lease in std::mem::take(&mut self.with_results) {
-                self.log_results(lease);
-            }
+            self.log_all_results();
             let unblocked = self.logs.send(self.node, &mut self.outgoing);
             self.runnable.extend(unblocked);
             if self.is_drained() {
@@ -223,9 +221,7 @@ impl Ledger {
     }
 
     fn report_holdings(&mut self) {
-        for lease in std::mem::take(&mut self.with_results) {
-            self.log_results(lease);
-        }
+        self.log_all_results();
         self.outgoing.extend(self.is_draining().then_some(FromNode::Draining));
         self.outgoing.extend(self.jobs.values().map(|job| FromNode::Knows(JobDefinition::clone(job))));
         self.logs.send_again(&mut self.outgoing);

@@ -169,7 +169,13 @@ impl Ledger {
         }
     }
 
-    pub(super) fn log_results(&mut self, lease: LeaseId) {
+    pub(super) fn log_all_results(&mut self) {
+        for lease in std::mem::take(&mut self.with_results) {
+            self.log_results(lease);
+        }
+    }
+
+    fn log_results(&mut self, lease: LeaseId) {
         if let Some(Finished { job, results, busy, .. }) =
             self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.finished.take())
         {

@@ -92,7 +92,8 @@ impl Pool {
             self.drop_claim(waiter);
         }
         if lane == Lane::Infeasible {
-            self.start_search(waiter, Vec::new(), Time::ZERO);
+            self.request_mut(waiter).search = Search::NotNeeded;
+            self.searching.remove(&rank);
         }
     }
 
