@@ -5,11 +5,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use tonic_prost_build::Config;
 
-const API: [&str; 4] = [
+const API: [&str; 5] = [
     "billet/v1/agent_service.proto",
     "billet/v1/cluster_service.proto",
     "billet/v1/job_service.proto",
     "billet/v1/placement_group_service.proto",
+    "billet/v1/worker.proto",
 ];
 const INTERNAL: [&str; 3] = ["records.proto", "etcd.proto", "relay.proto"];
 const FOLDERS: [&str; 3] = ["proto", "src/store/proto", "benches/proto"];

@@ -27,6 +27,7 @@ pub mod server;
 mod simulation;
 mod store;
 mod wire;
+pub mod worker;
 
 pub use agent::{Agent, Call};
 pub use client::{Client, Event, Job, Owner, Settings};

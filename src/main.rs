@@ -4,5 +4,5 @@
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    billet::cli::main()
+    billet::cli::main(std::env::args_os(), None).into()
 }

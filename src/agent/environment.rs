@@ -1,6 +1,6 @@
 //! The variables that tell a task where it runs.
 
-use std::{env, ffi::OsString};
+use std::{collections::BTreeMap, env, ffi::OsString, process::Command};
 
 use itertools::Itertools;
 
@@ -16,10 +16,9 @@ impl Call<'_> {
         let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
         let flag = |is_on: bool| is_on.then(|| "1".into());
         let gpus = node.spec.gpu_names(context.rank.as_ref().map_or(&grant.devices, |rank| &rank.devices));
-        let threads = spec.resources.get(&Resource::Cpu).ceiling().max(1);
 
         let mut all = vec![
-            ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&threads))),
+            ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&self.threads()))),
             ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
@@ -56,5 +55,31 @@ impl Call<'_> {
         all.push((variables::PARENT, settings.caller.parent.and_then(|parent| text(&parent))));
         all.push((guardian::MARK, text(&node.guardian.mark)));
         all
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        self.assignment.context.job.spec.resources.get(&Resource::Cpu).ceiling().max(1)
+    }
+
+    /// Gives a process the task's variables and directory.
+    pub(super) fn configure(&self, command: &mut Command) {
+        for (name, value) in self.environment() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        if let Some(workdir) = &self.assignment.context.job.spec.workdir {
+            command.current_dir(workdir);
+        }
+    }
+
+    /// The variables that can differ between the jobs and leases of one worker process, as its protocol has them.
+    pub(super) fn changing_variables(&self) -> BTreeMap<String, String> {
+        let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::GROUP, variables::INHERIT];
+        let values = self.environment().into_iter().filter(|(name, _)| names.contains(name));
+        let values = values.map(|(name, value)| (name, value.unwrap_or_default().to_string_lossy().into_owned()));
+        let without_index = self.as_parent().to_string().trim_end_matches(char::is_numeric).to_owned();
+        values.chain([(variables::PARENT, without_index)]).map(|(name, value)| (name.into(), value)).collect()
     }
 }

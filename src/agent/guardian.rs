@@ -9,9 +9,11 @@ use std::{
     os::unix::{fs::FileExt, process::CommandExt},
     path::Path,
     process::{Child, Command, Stdio},
+    sync::Arc,
 };
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use rustix::process::Pid;
 
 use crate::{model::limits, wire::values::random_id};
@@ -39,8 +41,31 @@ const ROW_BYTES: usize = 12;
 
 pub struct Guardian {
     pub mark: String,
-    table: File,
+    table: Arc<Table>,
     process: Child,
+}
+
+/// The process groups to end, one in each row.
+struct Table {
+    file: File,
+    /// The rows that are not in use, and how many there are in all.
+    rows: Mutex<(Vec<usize>, usize)>,
+}
+
+/// A process group's row in the table, which is cleared when this is dropped.
+pub struct Watch(Arc<Table>, usize);
+
+impl Watch {
+    fn write(&self, target: &str) -> io::Result<()> {
+        self.0.file.write_all_at(format!("{target:ROW_BYTES$}").as_bytes(), (self.1 * ROW_BYTES) as u64)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.write("").unwrap_or_else(|error| tracing::warn!(%error, "cannot update the guardian's table"));
+        self.0.rows.lock().0.push(self.1);
+    }
 }
 
 impl Guardian {
@@ -58,13 +83,18 @@ impl Guardian {
             .env("PATH", std::env::var_os("PATH").unwrap_or_default());
         // It prints nothing. Its standard output only keeps the table locked for as long as it lives.
         command.stdin(Stdio::piped()).stdout(table.try_clone()?).stderr(Stdio::null()).process_group(0);
-        Ok(Self { mark, table, process: command.spawn().context("cannot start /bin/sh, which guards the tasks")? })
+        let process = command.spawn().context("cannot start /bin/sh, which guards the tasks")?;
+        Ok(Self { mark, table: Arc::new(Table { file: table, rows: Mutex::default() }), process })
     }
 
-    /// Notes the process group that a worker is running, or that it runs none.
-    pub fn note(&self, worker: usize, group: Option<Pid>) -> io::Result<()> {
-        let target = group.map_or(String::new(), |group| format!("-{}", group.as_raw_nonzero()));
-        self.table.write_all_at(format!("{target:ROW_BYTES$}").as_bytes(), (worker * ROW_BYTES) as u64)
+    /// Has the guardian end this process group too, for as long as the watch is kept.
+    pub fn watch(&self, group: Pid) -> io::Result<Watch> {
+        let row = {
+            let (unused, count) = &mut *self.table.rows.lock();
+            unused.pop().unwrap_or_else(|| std::mem::replace(count, *count + 1))
+        };
+        let watch = Watch(self.table.clone(), row);
+        watch.write(&format!("-{}", group.as_raw_nonzero())).map(|()| watch)
     }
 
     /// For an agent that leaves with no task running.

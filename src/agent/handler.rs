@@ -1,6 +1,9 @@
 //! Running a Rust function as a task.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    ffi::OsString,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use bytes::Bytes;
 
@@ -11,13 +14,17 @@ use super::{
 };
 use crate::{
     client::{Caller, Settings, TokenSource},
-    model::{FailureKind, limits, shorten},
+    model::{FailureKind, LeaseId, Parent},
 };
 
-/// An error's text goes into every report and record of the task.
-const MESSAGE_BYTES: usize = 16 << 10;
+pub type Function = Box<dyn Fn(&Call) -> Result<Bytes, String> + Send + Sync>;
 
-pub type Handler = Box<dyn Fn(&Call) -> Result<Bytes, String> + Send + Sync>;
+/// What a node offers under a handler's name.
+pub enum Handler {
+    Function(Function),
+    /// The arguments that start a worker process.
+    Process(Vec<OsString>),
+}
 
 /// One task, as its handler sees it.
 pub struct Call<'a> {
@@ -52,29 +59,30 @@ impl Call<'_> {
 
     /// Settings for a client whose jobs are this task's children, and which inherits its group if the job says so.
     pub fn settings(&self) -> Settings {
-        let (node, context) = (&self.worker.node, &self.assignment.context);
-        let (spec, parent) = (&context.job.spec, node.parent(context.grant.lease, context.job.job, self.index()));
-        let caller = Caller { parent: Some(parent), group: spec.group, inherit: spec.inherit_placement_group };
+        let (node, spec) = (&self.worker.node, &self.assignment.context.job.spec);
+        let caller =
+            Caller { parent: Some(self.as_parent()), group: spec.group, inherit: spec.inherit_placement_group };
         Settings { caller, token: TokenSource::File(node.directory.token_file()), ..node.settings.clone() }
+    }
+
+    pub(super) fn as_parent(&self) -> Parent {
+        self.worker.node.parent(self.lease(), self.assignment.context.job.job, self.index())
+    }
+
+    pub(super) fn lease(&self) -> LeaseId {
+        self.assignment.context.grant.lease
     }
 }
 
-pub fn run(worker: &Worker, assignment: &Assignment, name: &str) -> Outcome {
-    let Some(handler) = worker.node.handlers.get(name) else {
-        return Outcome::failed(
-            FailureKind::CannotStart.because(format!("node {} has no handler {name:?}", worker.node.spec.name)),
-        );
-    };
-    let (kind, message) = match catch_unwind(AssertUnwindSafe(|| handler(&Call { worker, assignment }))) {
-        Ok(Ok(value)) => match limits::check("bytes in the handler's value", value.len(), limits::PAYLOAD_BYTES) {
-            Ok(()) => return Sink::deliver_value(worker, assignment, value),
-            Err(error) => (FailureKind::Failed, error.message),
-        },
-        Ok(Err(message)) => (FailureKind::Failed, message),
+pub fn run(call: &Call, function: &Function) -> Outcome {
+    let (value, failure) = match catch_unwind(AssertUnwindSafe(|| function(call))) {
+        Ok(Ok(value)) => (value, None),
+        Ok(Err(message)) => (Bytes::new(), Some(FailureKind::Failed.because(message))),
         Err(panic) => {
             let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-            (FailureKind::Crashed, format!("the handler panicked: {}", text.unwrap_or("no message")))
+            let message = format!("the handler panicked: {}", text.unwrap_or("no message"));
+            (Bytes::new(), Some(FailureKind::Crashed.because(message)))
         }
     };
-    Outcome::failed(kind.because(shorten(&message, MESSAGE_BYTES)))
+    Sink::new(call).finish_with(value, failure)
 }

@@ -1,5 +1,6 @@
 //! The agent: offers a node to the server, and runs its tasks.
 
+mod child;
 mod command;
 mod detect;
 mod directory;
@@ -9,13 +10,16 @@ mod handler;
 pub(crate) mod ledger;
 mod node;
 mod output;
+mod process;
+mod python;
 mod tree;
 mod worker;
 
-use std::{collections::BTreeMap, fmt::Display, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString, fmt::Display, path::PathBuf, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 pub use handler::Call;
+pub use python::Python;
 use tokio_util::sync::CancellationToken;
 
 use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node};
@@ -86,10 +90,15 @@ impl Agent {
         name: &str,
         function: impl Fn(&Call) -> Result<T, E> + Send + Sync + 'static,
     ) -> &mut Self {
-        self.handlers.insert(
-            name.into(),
-            Box::new(move |call| function(call).map(Into::into).map_err(|error| format!("{error:#}"))),
-        );
+        let function = move |call: &Call| function(call).map(Into::into).map_err(|error| format!("{error:#}"));
+        self.handlers.insert(name.into(), Handler::Function(Box::new(function)));
+        self
+    }
+
+    /// Offers a program for jobs to name as their handler. It must speak the protocol of `proto/billet/v1/worker.proto`,
+    /// as [`Worker`](crate::worker::Worker) does.
+    pub fn worker(&mut self, name: &str, args: impl IntoIterator<Item = impl Into<OsString>>) -> &mut Self {
+        self.handlers.insert(name.into(), Handler::Process(args.into_iter().map(Into::into).collect()));
         self
     }
 

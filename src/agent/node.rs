@@ -17,6 +17,7 @@ use super::{
     guardian::Guardian,
     handler::Handler,
     ledger::{Ledger, Order},
+    process::{IdleProcesses, end_stale_processes},
     worker::Workers,
 };
 use crate::{
@@ -25,7 +26,7 @@ use crate::{
         session::{self, Backoff, Session},
     },
     model::{
-        ErrorKind, JobId, LeaseId, NodeId, NodeSpec, Parent, Result, Time,
+        ErrorKind, JobId, LeaseId, NodeId, NodeSpec, Parent, Resource, Result, Time,
         messages::{FromNode, ToNode},
     },
     wire::{self, Token, api, values::random_id},
@@ -37,6 +38,7 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct State {
     pub ledger: Ledger,
     pub workers: Workers,
+    pub processes: IdleProcesses,
     /// When the timer will next tick the ledger.
     alarm: Time,
     /// Whether the stream has been woken since it last pulled.
@@ -52,6 +54,8 @@ pub struct Node {
     pub state: Mutex<State>,
     /// Signalled when a log may have room again, or a task is interrupted.
     pub room: Condvar,
+    /// Held while idle worker processes are being ended.
+    pub ending_processes: Mutex<()>,
     /// The token that the last server knew.
     token: Mutex<Option<Token>>,
     drain_timeout: Duration,
@@ -83,14 +87,22 @@ impl Node {
         drain_timeout: Duration,
     ) -> Arc<Self> {
         let ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
+        let processes = IdleProcesses::new(spec.resources.get(&Resource::Cpu).ceiling());
         Arc::new_cyclic(|this| Self {
             spec,
             settings,
             handlers,
             directory,
             guardian,
-            state: Mutex::new(State { ledger, workers: Workers::default(), alarm: Time::ZERO, is_awake: false }),
+            state: Mutex::new(State {
+                ledger,
+                workers: Workers::default(),
+                processes,
+                alarm: Time::ZERO,
+                is_awake: false,
+            }),
             room: Condvar::new(),
+            ending_processes: Mutex::new(()),
             token: Mutex::new(None),
             drain_timeout,
             started: Instant::now(),
@@ -174,6 +186,8 @@ impl Node {
             () = self.keep_time(&signals) => Ok(()),
         };
         self.until(|ledger| !ledger.is_running_tasks()).await;
+        let node = self.clone();
+        tokio::task::spawn_blocking(move || end_stale_processes(&node, Time::MAX)).await?;
         self.guardian.dismiss();
         Ok(outcome?)
     }
@@ -185,7 +199,7 @@ impl Node {
     }
 
     /// Ticks the ledger and passes signals on. Ends when a drain is over and no server can be told.
-    async fn keep_time(&self, signals: &Signals) {
+    async fn keep_time(self: &Arc<Self>, signals: &Signals) {
         let (mut is_draining, mut is_hurrying, mut has_said_why) = (false, false, false);
         loop {
             let now = self.now();
@@ -193,6 +207,10 @@ impl Node {
                 let mut state = self.state.lock();
                 state.ledger.tick(now);
                 let ledger = &state.ledger;
+                if state.processes.stale(ledger, now).is_some() && !self.ending_processes.is_locked() {
+                    let node = self.clone();
+                    self.runtime.spawn_blocking(move || end_stale_processes(&node, now));
+                }
                 let has_nothing_to_tell = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.holds_results();
                 if has_nothing_to_tell || (ledger.is_overdue(now) && !ledger.is_running_tasks()) {
                     return;

@@ -1,28 +1,32 @@
-//! The processes of one task: its process group, their descendants, and any that left both but carry its mark.
+//! The processes of one command or worker: its process group, their descendants, and any that left both but carry its mark.
 
 use std::{collections::BTreeSet, ffi::OsStr};
 
 use procfs::process::{Process, all_processes};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::client::variables;
+/// A variable that every process of the tree inherits, with its value.
+#[derive(Clone)]
+pub struct Mark {
+    pub name: &'static str,
+    pub value: String,
+}
 
 pub struct Tree {
     group: Pid,
-    /// The task's value of `BILLET_PARENT`.
-    mark: String,
+    mark: Mark,
     /// Each one found so far, with its start time in case its id is used again.
     members: BTreeSet<(i32, u64)>,
 }
 
 impl Tree {
-    pub fn new(group: Pid, mark: String) -> Self {
+    pub fn new(group: Pid, mark: Mark) -> Self {
         Self { group, mark, members: BTreeSet::new() }
     }
 
-    /// One system call, where finding the whole tree reads all of `/proc`.
-    pub fn group_is_empty(group: Pid) -> bool {
-        test_kill_process_group(group).is_err()
+    /// Whether every member has ended, also any that were started since the last look.
+    pub fn has_ended(&mut self) -> bool {
+        self.known_members_ended() && self.find().is_empty() && self.known_members_ended()
     }
 
     /// Finds the members and signals them. Returns whether there were any.
@@ -46,7 +50,7 @@ impl Tree {
     }
 
     /// Updates the members, and returns those outside the group.
-    pub fn find(&mut self) -> Vec<i32> {
+    fn find(&mut self) -> Vec<i32> {
         let (group, agent) = (self.group.as_raw_nonzero().get(), Process::myself().and_then(|process| process.stat()));
         let earliest = agent.map_or(0, |stat| stat.starttime);
         let processes = all_processes().into_iter().flatten().flatten();
@@ -55,7 +59,7 @@ impl Tree {
             let is_marked = || {
                 process
                     .environ()
-                    .is_ok_and(|env| env.get(OsStr::new(variables::PARENT)).is_some_and(|mark| *mark == *self.mark))
+                    .is_ok_and(|env| env.get(OsStr::new(self.mark.name)).is_some_and(|mark| *mark == *self.mark.value))
             };
             let is_ours = stat.pgrp == group || self.members.contains(&(stat.pid, stat.starttime)) || is_marked();
             Some((is_ours, stat))

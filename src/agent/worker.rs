@@ -16,17 +16,19 @@ use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
-    command, handler,
+    command,
+    handler::{self, Call, Handler},
     ledger::{Assignment, Outcome},
     node::{Node, State},
+    process::{self, Process},
 };
-use crate::model::{LeaseId, Program};
+use crate::model::{FailureKind, LeaseId, Program};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// As much as a main thread has, since handlers are ordinary code.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Tells a worker's running task to end. Handlers read the flag, and commands poll the descriptor.
+/// Tells a worker that the ledger wants something of it. Handlers read the flag, and the others poll the descriptor.
 pub struct Interrupt {
     is_set: AtomicBool,
     pub descriptor: OwnedFd,
@@ -50,7 +52,7 @@ impl Interrupt {
         _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
     }
 
-    fn clear(&self) {
+    pub fn clear(&self) {
         if self.is_set() {
             self.is_set.store(false, Relaxed);
             _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
@@ -65,9 +67,6 @@ pub struct Workers {
     idle: Vec<Arc<Condvar>>,
     /// Woken or started, and not yet on a lease.
     coming: usize,
-    /// Workers are numbered densely, for the guardian's table.
-    started: usize,
-    unused_numbers: Vec<usize>,
     is_closed: bool,
 }
 
@@ -78,19 +77,19 @@ impl Workers {
             match self.idle.pop() {
                 Some(worker) => _ = worker.notify_one(),
                 // The leases stay in line, so the next change or tick tries again.
-                None if let Err(error) = self.start(node) => return tracing::warn!(%error, "cannot start a worker"),
+                None if let Err(error) = Self::start(node) => return tracing::warn!(%error, "cannot start a worker"),
                 None => {}
             }
             self.coming += 1;
         }
     }
 
-    fn start(&mut self, node: &Node) -> io::Result<()> {
+    fn start(node: &Node) -> io::Result<()> {
         let node = node.this.upgrade().ok_or(io::ErrorKind::NotFound)?;
-        let number = self.unused_numbers.last().copied().unwrap_or(self.started);
-        let worker = Worker { node, number, interrupt: Arc::new(Interrupt::new()?) };
+
+        let worker = Worker { node, interrupt: Arc::new(Interrupt::new()?) };
         thread::Builder::new().name("worker".into()).stack_size(STACK_BYTES).spawn(move || worker.work())?;
-        self.started += usize::from(self.unused_numbers.pop().is_none());
+
         Ok(())
     }
 
@@ -109,7 +108,6 @@ impl Workers {
 
 pub struct Worker {
     pub node: Arc<Node>,
-    pub number: usize,
     pub interrupt: Arc<Interrupt>,
 }
 
@@ -129,29 +127,43 @@ impl Worker {
             // Whoever rouses a worker takes it off the list.
             if let Some(position) = state.workers.idle.iter().position(|idle| Arc::ptr_eq(idle, &bell)) {
                 state.workers.idle.remove(position);
-                return state.workers.unused_numbers.push(self.number);
+                return;
             }
         }
     }
 
     fn serve(&self, lease: LeaseId, state: &mut MutexGuard<State>) {
         state.workers.busy.insert(lease, self.interrupt.clone());
-        let mut now = self.node.now();
+        let (mut now, mut process) = (self.node.now(), None);
         while let Some(assignment) = state.ledger.start(lease, now) {
             self.interrupt.clear();
             self.node.follow_up(state);
             let outcome;
-            (outcome, now) = MutexGuard::unlocked(state, || (self.run(&assignment), self.node.now()));
+            (outcome, now) = MutexGuard::unlocked(state, || (self.run(&assignment, &mut process), self.node.now()));
             state.ledger.finish(assignment, outcome, now);
         }
         state.workers.busy.remove(&lease);
+        if let Some(process) = process {
+            state.processes.add(process, now);
+        }
         self.node.follow_up(state);
     }
 
-    fn run(&self, assignment: &Assignment) -> Outcome {
+    fn run(&self, assignment: &Assignment, process: &mut Option<Box<Process>>) -> Outcome {
+        let call = Call { worker: self, assignment };
+        if !assignment.context.grant.devices.is_empty() && !assignment.is_handed_over {
+            // The process of an earlier lease may still hold these GPUs.
+            process::end_stale_processes(&self.node, self.node.now());
+        }
         match &assignment.context.job.spec.program {
-            Program::Command { args, append_item } => command::run(self, assignment, args, *append_item),
-            Program::Handler(name) => handler::run(self, assignment, name),
+            Program::Command { args, append_item } => command::run(&call, args, *append_item),
+            Program::Handler(name) => match self.node.handlers.get(name) {
+                Some(Handler::Function(function)) => handler::run(&call, function),
+                Some(Handler::Process(args)) => process::run(&call, name, args, process),
+                None => Outcome::failed(
+                    FailureKind::CannotStart.because(format!("node {} has no handler {name:?}", self.node.spec.name)),
+                ),
+            },
         }
     }
 }

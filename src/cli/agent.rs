@@ -1,13 +1,13 @@
 //! `billet agent`.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 use humantime::parse_duration;
 
-use super::{Interrupts, key_value, logs::Logs, output::Output};
+use super::{ExitCode, Interrupts, SUCCESS, Usage, key_value, logs::Logs, output::Output};
 use crate::{
-    agent::{Agent, Signals},
+    agent::{Agent, Python, Signals},
     client::Settings,
     model::{Resources, limits},
 };
@@ -37,19 +37,46 @@ pub struct Node {
     /// A label for selectors to match. Can be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     label: Vec<(String, String)>,
+    /// A Python with the billet package, for Python functions. Can be repeated, for several versions [default: the one
+    /// that this command was installed in, or else that of the active virtual environment]
+    #[arg(long, value_name = "PATH")]
+    python: Vec<PathBuf>,
+    /// A program that speaks the worker protocol, for jobs to name as their handler. Can be repeated
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = parse_worker)]
+    worker: Vec<(String, Vec<String>)>,
     /// How long running tasks may go on after SIGTERM or a drain. A second signal ends them at once
     #[arg(long, default_value = "25s", value_parser = parse_duration, value_name = "DURATION")]
     drain_timeout: Duration,
 }
 
+fn parse_worker(text: &str) -> anyhow::Result<(String, Vec<String>)> {
+    let (name, command) = text.split_once('=').unwrap_or_default();
+    let args = shell_words::split(command)?;
+    anyhow::ensure!(!name.is_empty() && !args.is_empty(), "write it as NAME=COMMAND, as in 'resize=node resize.js'");
+    Ok((name.into(), args))
+}
+
+fn python_of_virtual_environment() -> Option<Python> {
+    let program = PathBuf::from(std::env::var_os("VIRTUAL_ENV")?).join("bin/python");
+    Python::examine(&program).inspect_err(|error| tracing::info!("not offering Python: {error:#}")).ok()
+}
+
 impl Node {
-    pub fn agent(self, settings: Settings) -> Agent {
+    /// `own_python` is the interpreter that this command runs in, if it came with the Python package.
+    pub fn agent(self, settings: Settings, own_python: Option<Python>) -> Result<Agent, Usage> {
         let mut agent = Agent::new(settings);
+        let default = self.python.is_empty().then(|| own_python.or_else(python_of_virtual_environment)).flatten();
+        for python in self.python.iter().map(|program| Python::examine(program)).chain(default.map(Ok)) {
+            agent.python(python.map_err(|error| Usage(format!("--python: {error:#}")))?);
+        }
+        for (name, args) in self.worker {
+            agent.worker(&name, args);
+        }
         agent.name = self.name.unwrap_or(agent.name);
         agent.resources = self.resources.unwrap_or_default();
         agent.drain_timeout = self.drain_timeout.min(limits::LONGEST_DURATION);
         agent.labels = self.label.into_iter().collect();
-        agent
+        Ok(agent)
     }
 }
 
@@ -71,10 +98,10 @@ pub fn stop_on(mut interrupts: Interrupts) -> Signals {
 }
 
 impl AgentCommand {
-    pub async fn run(self, settings: Settings, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(self, settings: Settings, python: Option<Python>, output: Output) -> anyhow::Result<ExitCode> {
         let signals = stop_on(self.logs.start(output)?);
-        let mut agent = self.node.agent(settings);
+        let mut agent = self.node.agent(settings, python)?;
         (agent.data_dir, agent.advertise) = (self.data_dir, self.advertise);
-        agent.run(signals).await.map(|()| ExitCode::SUCCESS)
+        agent.run(signals).await.map(|()| SUCCESS)
     }
 }

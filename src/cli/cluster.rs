@@ -1,11 +1,12 @@
 //! `billet status` and `billet node`.
 
-use std::process::ExitCode;
-
 use clap::Subcommand;
 use itertools::Itertools;
 
-use super::output::{Output, amount, cell, printable};
+use super::{
+    ExitCode, SUCCESS,
+    output::{Output, amount, cell, printable},
+};
 use crate::{client::Client, wire::api};
 
 #[derive(Subcommand)]
@@ -31,7 +32,7 @@ impl NodeCommand {
                 output.print(&client.drain_node(&node).await?, |reply| node_table(reply.node.as_slice()))?
             }
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(SUCCESS)
     }
 }
 
@@ -86,5 +87,5 @@ pub async fn status(client: &Client, output: Output) -> anyhow::Result<ExitCode>
         ];
         head.into_iter().chain(resources).chain(tail).chain(waiting).join("\n")
     })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }

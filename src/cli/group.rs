@@ -1,6 +1,6 @@
 //! `billet group`.
 
-use std::{process::ExitCode, time::Duration};
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use humantime::parse_duration;
@@ -8,7 +8,7 @@ use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
-    exit_with,
+    ExitCode, exit_with,
     output::{Output, Reasons, cell, note, printable, resources, word},
 };
 use crate::{

@@ -1,11 +1,14 @@
 //! `billet health-check`.
 
-use std::{process::ExitCode, time::Duration};
+use std::time::Duration;
 
 use clap::Args;
 use semver::{Version, VersionReq};
 
-use super::output::{Output, note, printable};
+use super::{
+    ExitCode, SUCCESS,
+    output::{Output, note, printable},
+};
 use crate::client::{Settings, check_alive};
 
 const WRONG_VERSION: u8 = 3;
@@ -39,9 +42,9 @@ impl HealthCheck {
             .or(unmet.map(|wanted| format!("the server is version {}, and {wanted} is required", reply.version)))
         {
             note(problem);
-            return Ok(WRONG_VERSION.into());
+            return Ok(WRONG_VERSION);
         }
         output.print(&reply, |reply| format!("healthy: Billet {}", printable(&reply.version)))?;
-        Ok(ExitCode::SUCCESS)
+        Ok(SUCCESS)
     }
 }

@@ -3,7 +3,6 @@
 use std::{
     io::{self, Write},
     pin::pin,
-    process::ExitCode,
     time::Duration,
 };
 
@@ -13,7 +12,7 @@ use futures_util::TryStreamExt;
 use itertools::Itertools;
 
 use super::{
-    exit_with,
+    ExitCode, SUCCESS, exit_with,
     output::{Output, Reasons, note, printable, word, write_json},
     run::{describe_failure, task_name},
 };
@@ -92,7 +91,7 @@ impl JobCommand {
                 print_items(client, id, filter, null, output).await?;
             }
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(SUCCESS)
     }
 }
 

@@ -11,16 +11,22 @@ mod run;
 mod serve;
 mod up;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, io, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 
 use self::output::Output;
 use crate::{
+    agent::Python,
     client::{Client, Settings, TokenSource},
     model::{Address, Error, ErrorKind},
 };
 
+/// A number, which unlike the standard library's can be handed to Python.
+type ExitCode = u8;
+
+const SUCCESS: ExitCode = 0;
+const FAILURE: ExitCode = 1;
 /// As for clap's own refusals.
 const BAD_ARGUMENTS: u8 = 2;
 /// What a shell reports for a command that SIGPIPE has ended.
@@ -106,8 +112,9 @@ impl Common {
     }
 }
 
-pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+/// Returns the exit status. `python` is the interpreter that this runs in, if any.
+pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) -> u8 {
+    let cli = Cli::parse_from(args);
     let mut builder = match cli.command {
         // Two at least, so that probes are answered while the loop is busy.
         Command::Up(_) | Command::Serve(_) => {
@@ -118,29 +125,29 @@ pub fn main() -> ExitCode {
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(execute(cli));
+        let outcome = runtime.block_on(execute(cli, python));
         // A look-up of a name that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome
     });
     outcome.unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-            return PIPE_CLOSED.into();
+            return PIPE_CLOSED;
         }
         output::note(format_args!("{error:#}"));
         let is_invalid =
             error.is::<Usage>() || error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::Invalid);
-        if is_invalid { BAD_ARGUMENTS.into() } else { ExitCode::FAILURE }
+        if is_invalid { BAD_ARGUMENTS } else { FAILURE }
     })
 }
 
-async fn execute(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
+async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow::Result<ExitCode> {
     let output = Output { json: common.json };
     let settings = common.settings()?;
     match command {
-        Command::Up(up) => up.run(settings, output).await,
+        Command::Up(up) => up.run(settings, python, output).await,
         Command::Serve(serve) => serve.run(settings, output).await,
-        Command::Agent(agent) => agent.run(settings, output).await,
+        Command::Agent(agent) => agent.run(settings, python, output).await,
         Command::HealthCheck(check) => check.run(&settings, output).await,
         Command::Status => cluster::status(&Client::new(settings), output).await,
         Command::Node(node) => node.run(&Client::new(settings), output).await,
@@ -151,7 +158,7 @@ async fn execute(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
 }
 
 fn exit_with(is_success: bool) -> ExitCode {
-    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if is_success { SUCCESS } else { FAILURE }
 }
 
 fn key_value(text: &str) -> Result<(String, String), String> {

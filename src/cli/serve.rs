@@ -1,13 +1,13 @@
 //! `billet serve`.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, builder::RangedU64ValueParser};
 use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
 
 use super::logs::Logs;
-use super::{Usage, output::Output};
+use super::{ExitCode, SUCCESS, Usage, output::Output};
 use crate::{
     client::{Settings, TokenSource},
     model::{Address, limits},
@@ -83,7 +83,7 @@ impl Serve {
                 shutdown.cancel();
             }
         });
-        server.run(shutdown).await.map(|()| ExitCode::SUCCESS)
+        server.run(shutdown).await.map(|()| SUCCESS)
     }
 
     pub fn data_dir(&self) -> anyhow::Result<PathBuf> {

@@ -3,7 +3,6 @@
 use std::{
     io::{self},
     net::SocketAddr,
-    process::ExitCode,
 };
 
 use clap::Args;
@@ -11,11 +10,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::output::Output;
 use super::{
+    ExitCode, SUCCESS,
     agent::{Node, stop_on},
     serve::Serve,
 };
 use crate::{
-    agent::Agent,
+    agent::{Agent, Python},
     client::Settings,
     model::Address,
     server::{self, Server},
@@ -31,14 +31,14 @@ pub struct Up {
 }
 
 impl Up {
-    pub async fn run(self, settings: Settings, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(self, settings: Settings, python: Option<Python>, output: Output) -> anyhow::Result<ExitCode> {
         let (signals, options) = (stop_on(self.serve.logs.start(output)?), self.serve.options(&settings)?);
         let mut server = Server::bind(options.clone()).await?;
         let (bound, uses_tls) = (server.address()?, options.tls.is_some());
         let address = local_address(&options, bound);
         let own = if uses_tls { server.listen_locally().await?.into() } else { address.clone() };
         let security = Security { tls_ca: None, ..settings.security };
-        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token) });
+        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token) }, python)?;
         agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
         // Its address toward the server is on loopback, where other nodes' ranks could not reach it.
         let public_host = if bound.ip().is_unspecified() { Agent::host_name() } else { options.listen.host };
@@ -56,7 +56,7 @@ impl Up {
         let serving = async move { (server.run(shutdown).await, drop(drain)).0 };
         let working = async move { (tokio::spawn(agent.run(signals)).await, drop(stop_server)).0 };
         let (served, worked) = tokio::join!(serving, working);
-        served.and(worked?).map(|()| ExitCode::SUCCESS)
+        served.and(worked?).map(|()| SUCCESS)
     }
 }
 

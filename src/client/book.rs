@@ -11,7 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::unfinished::Unfinished;
 use crate::model::{
-    Channel, Failure, JobId, JobSpec, NodeId, OutputChunk, OwnerId, Parent, Task, TaskResult, WaitingReason, limits,
+    Channel, Failure, FailureKind, JobId, JobSpec, NodeId, OutputChunk, OwnerId, Parent, Task, TaskResult,
+    WaitingReason, limits,
     messages::{FromOwner, Membership, OwnerHello, Report, ReportBody, ToOwner, batches, take_batch, take_task},
 };
 
@@ -212,6 +213,15 @@ impl Book {
         }
     }
 
+    /// Whether the tasks that wait for credit weigh this much.
+    pub fn has_backlog_of(&self, bytes: usize) -> bool {
+        let mut weight = 0;
+        self.backlog.iter().filter_map(|id| self.jobs.get(id)).flat_map(|job| &job.unsent).any(|task| {
+            weight += task.weight();
+            weight >= bytes
+        })
+    }
+
     fn can_acknowledge(&self) -> bool {
         self.received > self.acknowledged && self.unread_bytes < UNREAD_BYTES
     }
@@ -322,7 +332,10 @@ impl OpenJob {
         if let Some(detail) = &result.detail {
             self.failures += u64::from(detail.failure.is_some());
             for ((_, run), mut value) in self.values.extract_if((task.index, 0)..=(task.index, u64::MAX), |_, _| true) {
-                if run == detail.run && detail.failure.is_none() {
+                // Only a task that ran to its end, well or not, has sent all of its value.
+                if run == detail.run
+                    && detail.failure.as_ref().is_none_or(|failure| failure.kind == FailureKind::Failed)
+                {
                     value.extend_from_slice(&result.value);
                     result.value = value.freeze();
                 }

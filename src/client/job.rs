@@ -1,6 +1,12 @@
 //! An owned job, as a program uses it.
 
-use std::{collections::VecDeque, future::poll_fn, ops::Range, sync::Arc, task::Poll};
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    ops::{Deref, Range},
+    sync::Arc,
+    task::Poll,
+};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -14,22 +20,24 @@ use crate::model::{Channel, Detail, JobId, OutputChunk, Result, TaskResult, limi
 /// Submitting never waits: tasks past the server's credit queue up in this process. Reading is what paces the work. An
 /// owner with 32 MiB of unread events, in all of its jobs together, gets no more until some are read.
 pub struct Job {
-    id: JobId,
-    lifetime: Arc<Lifetime>,
+    submitter: Submitter,
     events: VecDeque<Event>,
     /// What `result` has gathered for unfinished tasks.
     output: FxHashMap<u64, Vec<OutputChunk>>,
+}
+
+/// Adds tasks to a [`Job`] and cancels them. Once the job is dropped, it does nothing.
+#[derive(Clone)]
+pub struct Submitter {
+    id: JobId,
+    lifetime: Arc<Lifetime>,
 }
 
 fn check_payload(payload: &Bytes) -> Result<()> {
     limits::check("bytes in a payload", payload.len(), limits::PAYLOAD_BYTES)
 }
 
-impl Job {
-    pub(super) fn new(id: JobId, lifetime: Arc<Lifetime>) -> Self {
-        Self { id, lifetime, events: VecDeque::new(), output: FxHashMap::default() }
-    }
-
+impl Submitter {
     pub fn id(&self) -> JobId {
         self.id
     }
@@ -57,6 +65,25 @@ impl Job {
     pub fn cancel_all(&self) {
         self.lifetime.0.update(|state| state.book.cancel(self.id, None));
     }
+}
+
+impl Deref for Job {
+    type Target = Submitter;
+
+    fn deref(&self) -> &Submitter {
+        &self.submitter
+    }
+}
+
+impl Job {
+    pub(super) fn new(id: JobId, lifetime: Arc<Lifetime>) -> Self {
+        Self { submitter: Submitter { id, lifetime }, events: VecDeque::new(), output: FxHashMap::default() }
+    }
+
+    /// A handle for another thread or task to submit with, while this one reads.
+    pub fn submitter(&self) -> Submitter {
+        self.submitter.clone()
+    }
 
     /// The next event. Fails only when the owner has ended. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
@@ -64,11 +91,12 @@ impl Job {
             if let Some(event) = self.events.pop_front() {
                 return Poll::Ready(Ok(event));
             }
-            self.lifetime.0.update(|state| {
-                state.book.take_events(self.id, &mut self.events);
+            let Submitter { id, lifetime } = &self.submitter;
+            lifetime.0.update(|state| {
+                state.book.take_events(*id, &mut self.events);
                 let outcome = self.events.pop_front().map(Ok).or_else(|| state.end.clone().map(Err));
                 if outcome.is_none() {
-                    state.readers.insert(self.id, context.waker().clone());
+                    state.readers.insert(*id, context.waker().clone());
                 }
                 outcome.map_or(Poll::Pending, Poll::Ready)
             })

@@ -15,7 +15,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use book::Event;
 pub use health::check_alive;
-pub use job::Job;
+pub use job::{Job, Submitter};
 pub use owner::Owner;
 pub use settings::{Caller, Settings, TokenSource, variables};
 use tokio::{sync::Mutex, time::Instant};

@@ -68,6 +68,20 @@ impl Owner {
         }
     }
 
+    /// Whether tasks of this weight are queued in this process because the server's credit is spent. A caller that can
+    /// make tasks faster than they run should wait while that is so.
+    pub fn has_backlog_of(&self, bytes: usize) -> bool {
+        self.shared.update(|state| state.book.has_backlog_of(bytes))
+    }
+
+    /// Waits until the owner has ended, and returns why.
+    pub async fn ended(&self) -> Error {
+        match self.status_when(|status| matches!(status, Status::Ended(_))).await {
+            Status::Ended(error) => error,
+            _ => unreachable!("that is the status that was waited for"),
+        }
+    }
+
     /// Waits until the owner has a stream to the server.
     pub async fn connected(&self) {
         self.status_when(|status| matches!(status, Status::Connected)).await;
@@ -77,6 +91,6 @@ impl Owner {
     /// without the wait.
     pub async fn close(&self) {
         self.shared.leave();
-        self.status_when(|status| matches!(status, Status::Ended(_))).await;
+        self.ended().await;
     }
 }

@@ -23,6 +23,7 @@ pub mod variables {
     pub const TOKEN: &str = "BILLET_TOKEN";
     pub const TOKEN_FILE: &str = "BILLET_TOKEN_FILE";
     pub const TLS_CA: &str = "BILLET_TLS_CA";
+    pub const TLS_IDENTITY: &str = "BILLET_TLS_IDENTITY";
     pub const ALLOW_PLAINTEXT: &str = "BILLET_ALLOW_PLAINTEXT";
     pub const PARENT: &str = "BILLET_PARENT";
     pub const GROUP: &str = "BILLET_PLACEMENT_GROUP";
@@ -142,6 +143,7 @@ impl Settings {
             token: given.or(variable(variables::TOKEN_FILE)?.map(TokenSource::File)).unwrap_or_default(),
             security: Security {
                 tls_ca: variable(variables::TLS_CA)?,
+                tls_identity: variable(variables::TLS_IDENTITY)?,
                 allow_plaintext: switch(variables::ALLOW_PLAINTEXT)?,
             },
             caller: Caller {

@@ -79,6 +79,14 @@ pub struct Options {
     pub scheduler: Config,
 }
 
+impl Options {
+    /// With the defaults of `billet serve` for the rest.
+    pub fn new(listen: Address, storage: Storage, token: Token) -> Self {
+        let (probe_listen, advertise, tls, security, scheduler) = Default::default();
+        Self { listen, probe_listen, advertise, storage, token, tls, security, scheduler }
+    }
+}
+
 /// A server that has its ports.
 pub struct Server {
     listener: TcpListener,

@@ -28,6 +28,8 @@ use crate::model::{Address, Error, ErrorKind, Result};
 pub struct Security {
     /// Turns TLS on, with this authority in place of the system's.
     pub tls_ca: Option<PathBuf>,
+    /// A certificate with its key, in one file, for servers that ask clients for one.
+    pub tls_identity: Option<PathBuf>,
     /// Lets the token leave this machine unencrypted.
     pub allow_plaintext: bool,
 }

@@ -12,6 +12,7 @@ mod status;
 mod tasks;
 mod token;
 pub mod values;
+pub mod worker_frames;
 
 pub use files::{lock_directory, read_file, state_directory, write_private};
 pub use groups::{bundles_from, bundles_to, reference_from, reference_to};

@@ -24,6 +24,11 @@ pub struct Token {
 }
 
 impl Token {
+    /// A new one, of 256 random bits.
+    pub fn generate() -> Self {
+        hex::encode(super::values::random::<32>()).parse().expect("hex digits make a token")
+    }
+
     pub fn default_file() -> Result<PathBuf> {
         Ok(state_directory()?.join("token"))
     }
@@ -35,7 +40,7 @@ impl Token {
 
     pub(crate) fn read_or_create(path: &Path) -> Result<Self> {
         if !path.exists() {
-            write_private(path, &hex::encode(super::values::random::<32>()), false).map_err(|error| {
+            write_private(path, Self::generate().text(), false).map_err(|error| {
                 ErrorKind::Other.because(format!("cannot write the token file {}: {error}", path.display()))
             })?;
         }

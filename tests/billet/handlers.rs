@@ -63,7 +63,7 @@ async fn large_payloads_values_and_contexts_work_and_a_refusal_spares_the_stream
     refused.submit("").unwrap();
     assert_eq!(
         refused.result().await.unwrap().failure().unwrap().message,
-        "the job cannot fit: no node has the handler \"unknown\""
+        "the job cannot fit: no node has the handler \"unknown\", only echo"
     );
 
     let mut large = vec![0; 100 << 20];

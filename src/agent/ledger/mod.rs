@@ -1,6 +1,7 @@
 //! A node's bookkeeping, free of I/O: its pipelines, the reports that it keeps until they are acknowledged, and what
 //! it tells a server on each new stream.
 
+mod handover;
 mod log;
 mod pipeline;
 mod running;
@@ -25,7 +26,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// What the ledger needs done.
 #[derive(Debug)]
 pub enum Order {
-    /// Have the lease's running task end.
+    /// Have the lease's worker look up: its running task must end, or its process must be asked to give tasks back.
     Interrupt(LeaseId),
     FindPort(LeaseId),
     Read {
@@ -122,6 +123,15 @@ impl Ledger {
 
     pub fn is_running_tasks(&self) -> bool {
         self.pipelines.values().any(Pipeline::is_running)
+    }
+
+    pub fn has_lease(&self, lease: LeaseId) -> bool {
+        self.pipelines.contains_key(&lease)
+    }
+
+    /// Whether the lease's running task must end.
+    pub fn is_stopped(&self, lease: LeaseId) -> bool {
+        self.pipelines.get(&lease).is_some_and(Pipeline::is_stopped)
     }
 
     /// Whether leaving now would lose a result.
@@ -248,13 +258,14 @@ impl Ledger {
         if self.phase == Phase::Serving {
             self.phase = Phase::Draining(now + self.drain_timeout);
             self.say(FromNode::Draining);
-            self.pipelines
-                .keys()
-                .copied()
-                .collect_vec()
-                .into_iter()
-                .for_each(|lease| self.give_back_waiting(lease, Cause::Blameless));
+            self.give_back_all_waiting();
             self.next_tick = now;
+        }
+    }
+
+    fn give_back_all_waiting(&mut self) {
+        for lease in self.pipelines.keys().copied().collect_vec() {
+            self.give_back_waiting(lease, Cause::Blameless);
         }
     }
 
@@ -275,7 +286,7 @@ impl Ledger {
 
     fn abandon(&mut self, reason: String) {
         self.disconnect();
-        self.pipelines.values_mut().for_each(|pipeline| pipeline.waiting.clear());
+        self.give_back_all_waiting();
         self.interrupt_all(&FailureKind::NodeLost.because(&reason));
         self.phase = Phase::Dismissed(reason);
     }

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
+use super::handover::Deferred;
 use crate::model::{
     Failure, FailureKind, JobId, Task, TaskResult, Time,
     messages::{FromNode, Grant, JobDefinition, Rank},
@@ -24,6 +25,8 @@ pub struct Assignment {
     pub run: u64,
     /// The store has no room even for short output.
     pub keeps_all_output: bool,
+    /// The lease's worker process has it already.
+    pub is_handed_over: bool,
 }
 
 /// How a task ended, and the ends of its output.
@@ -65,6 +68,9 @@ pub struct Pipeline {
     pub grant: Arc<Grant>,
     /// No batch here is empty.
     pub waiting: VecDeque<Batch>,
+    /// How many of the first of those a worker process has, and what waits for it to give them back.
+    pub handed: usize,
+    pub deferred: Vec<Deferred>,
     pub running: Option<Running>,
     /// A worker is on it, or it is in line for one, or for room in a log.
     pub is_attended: bool,
@@ -78,6 +84,8 @@ impl Pipeline {
         Self {
             grant: Arc::new(grant),
             waiting: VecDeque::new(),
+            handed: 0,
+            deferred: Vec::new(),
             running: None,
             is_attended: false,
             finished: None,
@@ -87,6 +95,10 @@ impl Pipeline {
 
     pub fn is_running(&self) -> bool {
         self.running.is_some()
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.stop.is_some())
     }
 
     /// The job, index and attempt of each task whose result is not in a log, oldest first.
@@ -142,6 +154,6 @@ impl Pipeline {
 
     /// When the oldest unstarted task will have waited too long behind running ones.
     pub fn recall_at(&self) -> Option<Time> {
-        self.waiting.front().filter(|_| self.is_running())?.recall_at
+        self.waiting.front().filter(|_| self.is_running() && self.deferred.is_empty())?.recall_at
     }
 }

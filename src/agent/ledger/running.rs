@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Ledger, Order, Phase,
+    handover::Deferred,
     pipeline::{Assignment, Batch, Context, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
@@ -63,7 +64,8 @@ impl Ledger {
             pipeline.is_attended = false;
             return None;
         };
-        if !self.logs.has_room_or_park(batch.context.job.owner, lease) {
+        let is_handed_over = pipeline.handed > 0;
+        if !is_handed_over && !self.logs.has_room_or_park(batch.context.job.owner, lease) {
             return None;
         }
         let (context, task) = (batch.context.clone(), batch.tasks.pop_front()?);
@@ -73,8 +75,13 @@ impl Ledger {
             Some(Running { job, index: task.index, attempt: task.attempt, started: now, timeout, stop: None });
         self.next_tick =
             [pipeline.timeout_at(), pipeline.recall_at()].into_iter().flatten().fold(self.next_tick, Time::min);
+        match pipeline.handed {
+            0 => {}
+            1 => self.confirm_recall(lease),
+            _ => pipeline.handed -= 1,
+        }
         self.last_run = self.last_run.wrapping_add(1);
-        Some(Assignment { context, task, run: self.last_run, keeps_all_output: self.keeps_all_output })
+        Some(Assignment { context, task, run: self.last_run, keeps_all_output: self.keeps_all_output, is_handed_over })
     }
 
     /// Whether the task's owner is ready for more output.
@@ -100,7 +107,8 @@ impl Ledger {
             self.orders.extend(kept_in.map(|_| Order::DeleteRun(job.job, run)));
             return self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![task.index], cause });
         }
-        let is_plain = failure.is_none() && !has_overflowed && matches!(job.spec.program, Program::Handler(_));
+        let is_silent = !has_overflowed && stdout.is_empty() && stderr.is_empty();
+        let is_plain = failure.is_none() && is_silent && matches!(job.spec.program, Program::Handler(_));
         let detail = (!is_plain).then(|| Detail {
             failure,
             stdout,
@@ -184,35 +192,45 @@ impl Ledger {
     }
 
     /// Ends these of the job's tasks, or with no indexes all that are here.
-    pub(super) fn stop(&mut self, id: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
-        let is_meant = |index: u64| indexes.is_empty() || indexes.contains(&index);
-        let mut unstarted = Vec::new();
-        for (lease, pipeline) in &mut self.pipelines {
-            if pipeline.running.as_ref().is_some_and(|running| running.job == id && is_meant(running.index))
-                && pipeline.interrupt(failure)
-            {
-                self.orders.push(Order::Interrupt(*lease));
-            }
-            for batch in pipeline.waiting.iter_mut().filter(|batch| batch.context.job.job == id) {
-                let (stopped, kept): (Vec<_>, Vec<_>) = batch.tasks.drain(..).partition(|task| is_meant(task.index));
-                batch.tasks = kept.into();
-                unstarted.push((*lease, batch.context.job.clone(), stopped));
-            }
-            pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
+    pub(super) fn stop(&mut self, job: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
+        for lease in self.pipelines.keys().copied().collect_vec() {
+            self.stop_on(lease, job, indexes, failure);
         }
+    }
+
+    pub(super) fn stop_on(&mut self, lease: LeaseId, id: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        let is_meant = |index: u64| indexes.is_empty() || indexes.contains(&index);
+        if pipeline.running.as_ref().is_some_and(|running| running.job == id && is_meant(running.index))
+            && pipeline.interrupt(failure)
+        {
+            self.orders.push(Order::Interrupt(lease));
+        }
+        if pipeline.has_handed_over(id, is_meant) {
+            return self.orders.push(pipeline.defer(Deferred::Stop(id, indexes.clone(), failure.clone())));
+        }
+        let mut unstarted = Vec::new();
+        for batch in pipeline.waiting.iter_mut().filter(|batch| batch.context.job.job == id) {
+            let (stopped, kept): (Vec<_>, Vec<_>) = batch.tasks.drain(..).partition(|task| is_meant(task.index));
+            batch.tasks = kept.into();
+            unstarted.push((batch.context.job.clone(), stopped));
+        }
+        pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
         self.has_due_results = true;
-        for (lease, job, tasks) in unstarted {
-            for (task, result) in
-                tasks.iter().zip(TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone()))
-            {
+        for (job, tasks) in unstarted {
+            let results = TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone());
+            for (task, result) in tasks.iter().zip(results) {
                 self.conclude(lease, &job, task.attempt, result, Duration::ZERO);
             }
         }
     }
 
     pub(super) fn give_back_waiting(&mut self, lease: LeaseId, cause: Cause) {
-        let waiting =
-            self.pipelines.get_mut(&lease).map(|pipeline| std::mem::take(&mut pipeline.waiting)).unwrap_or_default();
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        if pipeline.handed > 0 {
+            return self.orders.push(pipeline.defer(Deferred::GiveBack(cause)));
+        }
+        let waiting = std::mem::take(&mut pipeline.waiting);
         // Results go first: one that came later would tell the server that the long task is over.
         self.log_results(lease);
         if self.heartbeat.is_some() {

@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     io::{self, IsTerminal},
     pin::pin,
-    process::ExitCode,
     time::Duration,
 };
 
@@ -19,7 +18,7 @@ use super::{
 };
 use crate::{
     cli::{
-        Interrupts, exit_with,
+        ExitCode, Interrupts, exit_with,
         output::{Output, note},
     },
     client::{Client, Event, Job, Owner},
@@ -92,7 +91,7 @@ pub async fn run(
     let patience = if matches!(outcome, Ok(Some(_))) { LAST_PRINTS } else { Duration::MAX };
     let printed = tokio::select! {
         printed = tokio::time::timeout(patience, printing) => printed,
-        status = interrupts.next() => return Ok(status.into()),
+        status = interrupts.next() => return Ok(status),
     };
     // A printer that is stuck on its reader has the bar locked.
     if let Ok(printed) = printed {
@@ -116,7 +115,7 @@ impl Tally {
     fn conclude(self, outcome: anyhow::Result<Option<u8>>) -> anyhow::Result<ExitCode> {
         let Self { is_single, input_error, has_unread_input, unfinished, submitted, mut summary } = self;
         if is_single {
-            return Ok(outcome?.unwrap_or_else(|| status_of_single(summary)).into());
+            return Ok(outcome?.unwrap_or_else(|| status_of_single(summary)));
         }
         unfinished.into_iter().try_for_each(|(index, item)| summary.add_unfinished(index, item))?;
         let is_success = summary.is_success();
@@ -124,7 +123,7 @@ impl Tally {
         if has_unread_input {
             note(format_args!("any items after the first {submitted} were not read"));
         }
-        Ok(input_error.map_or(outcome, Err)?.map_or(exit_with(is_success), ExitCode::from))
+        Ok(input_error.map_or(outcome, Err)?.unwrap_or(exit_with(is_success)))
     }
 }
 

@@ -6,14 +6,14 @@ mod printer;
 mod spool;
 mod summary;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 pub use summary::{describe_failure, task_name};
 
 use self::items::{Array, Items};
-use super::{Usage, key_value, output::Output};
+use super::{ExitCode, SUCCESS, Usage, key_value, output::Output};
 use crate::{
     client::Client,
     model::{Gang, GroupRef, Hint, JobSpec, Program, Resources, Selector, Strategy, limits},
@@ -96,8 +96,11 @@ pub struct Run {
     /// Store the job on the server, print its id and return. See `billet job`
     #[arg(long)]
     detach: bool,
+    /// Run a handler that nodes offer, and not a command. Each item is a payload, and each value is printed
+    #[arg(long, value_name = "NAME", conflicts_with = "command")]
+    handler: Option<String>,
     /// The program and its arguments. No shell is added
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required_unless_present = "handler", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
@@ -146,8 +149,8 @@ impl Run {
             .into_os_string()
             .into_string()
             .map_err(|path| Usage(format!("the directory {path:?} is not UTF-8; pass --workdir")))?;
-        let default =
-            JobSpec::new(Program::Command { args: self.command.clone(), append_item: self.each_line.is_some() });
+        let command = || Program::Command { args: self.command.clone(), append_item: self.each_line.is_some() };
+        let default = JobSpec::new(self.handler.clone().map_or_else(command, Program::Handler));
         Ok(JobSpec {
             resources: self.resources.clone().unwrap_or(default.resources),
             group,
@@ -160,7 +163,8 @@ impl Run {
             max_failures: self.max_failures,
             timeout: self.timeout,
             env: self.env.iter().cloned().collect(),
-            workdir: Some(workdir),
+            // A worker process was set up for the agent's directory.
+            workdir: (self.handler.is_none() || self.workdir.is_some()).then_some(workdir),
             hint: self.hint.map(|hint| match hint {
                 HintArgument::Spread => Hint::Spread,
                 HintArgument::StayWithCaller => Hint::StayWithCaller,
@@ -203,5 +207,5 @@ async fn detach(client: &Client, spec: JobSpec, items: Option<Items>, output: Ou
     let job = client.submit(spec, payloads).await?;
     let id = job.id.clone();
     output.print(&api::SubmitResponse { job: Some(job) }, |_| id)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }

@@ -34,6 +34,10 @@ impl Print {
         detail.into_iter().flat_map(|detail| [&detail.stdout, &detail.stderr]).filter(|end| !end.is_empty())
     }
 
+    fn has_output(&self) -> bool {
+        !matches!(self, Self::Finished(result, _) if result.value.is_empty()) || self.ends().next().is_some()
+    }
+
     fn leaves_line_open(&self) -> bool {
         self.ends().any(|end| !end.ends_with(b"\n"))
     }
@@ -90,8 +94,8 @@ impl Printer {
                 bar.finish_and_clear();
                 bar.set_draw_target(ProgressDrawTarget::hidden());
             }
-            let has_output = |print: &Print| matches!(print, Print::Output(_)) || print.ends().next().is_some();
-            let is_visible = self.json || !self.held.is_empty() || batch.iter().any(has_output);
+
+            let is_visible = self.json || !self.held.is_empty() || batch.iter().any(Print::has_output);
             let mut print =
                 || batch.drain(..).try_for_each(|print| self.take(print)).and_then(|()| self.stdout.flush());
             if is_visible { bar.suspend(print)? } else { print()? }
@@ -174,6 +178,8 @@ impl Printer {
         if self.json {
             let [stdout, stderr] = gathered.map(Bytes::from);
             write_json(&mut self.stdout, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
+        } else {
+            self.stdout.write_all(&result.value)?;
         }
         Ok(())
     }

@@ -88,8 +88,9 @@ impl Scheduler {
             self.leases.repaid.push(id);
             self.leases.touch(id);
         }
-        // The agent has nothing to do about it but to let another lease have the worker.
-        self.effects.nodes.post(lease.node, ToNode::Return(id), Urgency::Later);
+        // Unless a worker process must let go of GPUs, the agent has nothing to do about it.
+        let urgency = if lease.share.devices.is_empty() { Urgency::Later } else { Urgency::Now };
+        self.effects.nodes.post(lease.node, ToNode::Return(id), urgency);
     }
 
     /// Books a lease that an earlier server granted.

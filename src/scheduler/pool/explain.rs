@@ -120,7 +120,8 @@ impl<'a> Examiner<'a> {
         match (&self.demand.handler, &self.demand.same_label) {
             _ if self.all.len() == 0 => format!("there is no {host}; start one with `billet agent`"),
             (Some(name), _) if !nodes().any(|node| node.handlers.contains(name)) => {
-                format!("no {place} has the handler {name:?}")
+                let offered = nodes().flat_map(|node| &node.handlers).map(String::as_str).unique().take(8).sorted();
+                explain_missing_handler(place, name, &offered.collect_vec())
             }
             (_, Some(key)) if !nodes().any(|node| node.labels.contains_key(key)) => {
                 format!("no node has the label {key:?}")
@@ -180,6 +181,20 @@ impl<'a> Examiner<'a> {
             if self.demand.strategy == Strategy::StrictPack { amounts.max().unwrap_or(0) } else { amounts.sum() };
         let number = |steps: i128| steps as f64 / Amount::ONE.0 as f64;
         Shortage { resource: resource.clone(), needed: number(needed), available: number(available) }
+    }
+}
+
+fn explain_missing_handler(place: &str, name: &str, offered: &[&str]) -> String {
+    fn python_version(handler: &str) -> Option<&str> {
+        handler.strip_prefix("python").filter(|version| version.starts_with("3."))
+    }
+    match (python_version(name), offered.iter().filter_map(|handler| python_version(handler)).join(" and ")) {
+        (Some(wanted), others) if others.is_empty() => {
+            format!("no {place} has Python {wanted}; start an agent from an environment with billet, or pass --python")
+        }
+        (Some(wanted), others) => format!("no {place} has Python {wanted}, only {others}; the versions must match"),
+        (None, _) if offered.is_empty() => format!("no {place} has the handler {name:?}"),
+        (None, _) => format!("no {place} has the handler {name:?}, only {}", offered.join(", ")),
     }
 }
 

@@ -1,0 +1,165 @@
+"""One system's side of the benchmark, in Python.
+
+`peer.py SYSTEM` starts the system on 2 CPUs and prints its address. It then answers each line, which names a measure
+and a count, with one number. Every result is checked.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any
+
+CPUS = 2
+
+
+def echo(payload: object) -> object:
+    return payload
+
+
+def sleep(seconds: float) -> float:
+    time.sleep(seconds)
+    return seconds
+
+
+def run_true(_: object) -> int:
+    return subprocess.call(["/bin/true"])
+
+
+def constant(value: int) -> Callable[[int], int]:
+    return lambda _: value
+
+
+class System:
+    address = "-"
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+
+    def submit_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return [future.result() for future in [self.executor.submit(function, item) for item in items]]
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return list(self.executor.map(function, items))
+
+    def call_each(self, functions: Iterable[Callable[[int], int]]) -> list[Any]:
+        return [future.result() for future in [self.executor.submit(function, 0) for function in functions]]
+
+    def groups(self, count: int, at_once: int) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        self.executor.shutdown()
+
+
+class Dask(System):
+    def __init__(self) -> None:
+        from distributed import Client
+
+        self.client = Client(n_workers=CPUS, threads_per_worker=1, dashboard_address=None, silence_logs=50)
+
+    def submit_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return list(self.client.gather([self.client.submit(function, item, pure=False) for item in items]))
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return list(self.client.gather(self.client.map(function, items, pure=False)))
+
+    def stop(self) -> None:
+        self.client.shutdown()
+
+
+class Ray(System):
+    def __init__(self) -> None:
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
+        import ray
+
+        self.ray = ray
+        context = ray.init(num_cpus=CPUS, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        self.address = context.address_info["gcs_address"]
+        self.remote = {function: ray.remote(function) for function in (echo, sleep, run_true)}
+
+    def submit_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return list(self.ray.get([self.remote[function].remote(item) for item in items]))
+
+    map = submit_each
+
+    def call_each(self, functions: Iterable[Callable[[int], int]]) -> list[Any]:
+        return list(self.ray.get([self.ray.remote(function).remote(0) for function in functions]))
+
+    def groups(self, count: int, at_once: int) -> None:
+        for _ in range(count // at_once):
+            batch = [self.ray.util.placement_group([{"CPU": 0.01}]) for _ in range(at_once)]
+            check([group.wait(60) for group in batch], [True] * at_once)
+            for group in batch:
+                self.ray.util.remove_placement_group(group)
+
+    def stop(self) -> None:
+        self.ray.shutdown()
+
+
+def start(name: str) -> System:
+    if name.startswith("billet"):
+        import billet
+
+        return System(billet.local({"CPU": CPUS}) if name == "billet-local" else billet.connect())
+    return {"dask": Dask, "ray": Ray, "pool": lambda: System(ProcessPoolExecutor(CPUS))}[name]()
+
+
+def check(results: Sequence[object], expected: Sequence[object]) -> None:
+    if results != expected:
+        raise RuntimeError("a task gave the wrong result")
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def measure(system: System, name: str, count: int) -> float:
+    payloads = [index.to_bytes(32, "little") for index in range(count if name != "large" else 0)]
+    match name:
+        case "submit":
+            return count / timed(lambda: check(system.submit_each(echo, payloads), payloads))
+        case "map":
+            return count / timed(lambda: check(system.map(echo, payloads), payloads))
+        case "single":
+            return 1e6 / count * timed(lambda: check([system.submit_each(echo, [one])[0] for one in payloads], payloads))
+        case "sleep":
+            naps = [0.001] * count
+            return sum(naps) / CPUS / timed(lambda: check(system.submit_each(sleep, naps), naps))
+        case "straggler":
+            naps = [0.002] * count + [1.0] + [0.002] * count
+            return timed(lambda: check(system.submit_each(sleep, naps), naps)) / (sum(naps) / CPUS)
+        case "functions":
+            return count / timed(lambda: check(system.call_each(map(constant, range(count))), list(range(count))))
+        case "large":
+            blobs = [os.urandom(count)] * max(4, min(1000, (200 << 20) // count))
+            return len(blobs) * count / 1e6 / timed(lambda: check(system.submit_each(echo, blobs), blobs))
+        case "commands":
+            return count / timed(lambda: check(system.submit_each(run_true, payloads), [0] * count))
+        case "groups-100" | "groups-1":
+            return count / timed(lambda: system.groups(count, int(name.removeprefix("groups-"))))
+    raise ValueError(f"there is no measure {name}")
+
+
+def main() -> None:
+    # The time from start to first result leaves out the import, which favours the peers.
+    name = sys.argv[1]
+    __import__({"billet": "billet._connect", "dask": "distributed", "pool": "os"}.get(name.split("-")[0], name))
+    started = time.perf_counter()
+    system = start(name)
+    check(system.submit_each(echo, [1]), [1])
+    first_result = (time.perf_counter() - started) * 1e3
+    check(system.submit_each(sleep, [0.05] * 4 * CPUS), [0.05] * 4 * CPUS)
+    print(system.address, flush=True)
+    for line in sys.stdin:
+        name, count = line.split()
+        print(first_result if name == "start" else measure(system, name, int(count)), flush=True)
+    system.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+// A worker process in JavaScript, which counts the words of each payload. It needs `npm install protobufjs`.
+//
+//   billet agent --worker 'words=node examples/worker.js'
+//   billet run --handler words --each-line README.md
+const fs = require("node:fs");
+const protocol = require("protobufjs").loadSync(`${__dirname}/../proto/billet/v1/worker.proto`);
+const [ToWorker, FromWorker] = ["ToWorker", "FromWorker"].map((name) => protocol.lookupType(name));
+const SOCKET = 3;
+
+function read(length) {
+  const buffer = Buffer.alloc(length);
+  for (let have = 0, count; have < length; have += count) {
+    count = fs.readSync(SOCKET, buffer, have, length - have);
+    if (count === 0) process.exit(0);
+  }
+  return buffer;
+}
+
+function send(message) {
+  const [length, body] = [Buffer.alloc(4), FromWorker.encode(message).finish()];
+  length.writeUInt32BE(body.length);
+  fs.writeFileSync(SOCKET, Buffer.concat([length, body]));
+}
+
+function countWords(text) {
+  if (text.includes("\ufffd")) throw new Error("the payload is not UTF-8");
+  return text.split(/\s+/).filter(Boolean).length;
+}
+
+send({ hello: {} });
+for (;;) {
+  for (const task of ToWorker.decode(read(read(4).readUInt32BE())).run?.tasks ?? []) {
+    try {
+      send({ result: { value: Buffer.from(`${countWords(task.payload.toString())}\n`) } });
+    } catch (error) {
+      send({ result: { error: error.message } });
+    }
+  }
+}

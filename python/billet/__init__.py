@@ -1,0 +1,53 @@
+"""Billet runs Python functions on a cluster, through a `concurrent.futures.Executor`.
+
+with billet.connect() as cluster:  # or billet.local()
+    print(cluster.submit(pow, 2, 10).result())
+"""
+
+# The command and the workers import this package too, and start several times faster without the client.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._connect import check_alive, connect, current_placement_group, local
+    from ._errors import Error, RemoteTraceback, TaskError
+    from ._executor import Executor, Gang
+    from ._groups import Bundle, PlacementGroup
+    from ._jobs import Future
+
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'billet' has no attribute {name!r}")
+        from importlib import import_module
+
+        globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(_HOMES)
+
+
+_HOMES = {
+    **dict.fromkeys(["check_alive", "connect", "current_placement_group", "local"], "._connect"),
+    **dict.fromkeys(["Error", "RemoteTraceback", "TaskError"], "._errors"),
+    **dict.fromkeys(["Executor", "Gang"], "._executor"),
+    **dict.fromkeys(["Bundle", "PlacementGroup"], "._groups"),
+    "Future": "._jobs",
+    "__version__": "._runtime",
+}
+
+__all__ = [
+    "Bundle",
+    "Error",
+    "Executor",
+    "Future",
+    "Gang",
+    "PlacementGroup",
+    "RemoteTraceback",
+    "TaskError",
+    "check_alive",
+    "connect",
+    "current_placement_group",
+    "local",
+]

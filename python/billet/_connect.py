@@ -1,0 +1,60 @@
+"""The ways to reach a cluster."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from . import _native
+from ._executor import Executor
+from ._groups import PlacementGroup, client_from_environment
+from ._runtime import HANDLER
+from ._session import Session
+
+Path = str | os.PathLike[str]
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    token_file: Path | None = None,
+    tls_ca: Path | None = None,
+    tls_identity: Path | None = None,
+    allow_plaintext: bool = False,
+) -> Executor:
+    """Connects to a cluster. Its tasks and groups end when this process does, or the executor is shut down.
+
+    What is not given comes from the `BILLET_*` variables, as for the `billet` command. So with no arguments this finds
+    the cluster of `billet up` on this machine, or inside a task the cluster that runs it.
+    """
+    client = client_from_environment(
+        address=address,
+        token=token,
+        token_file=token_file,
+        tls_ca=tls_ca,
+        tls_identity=tls_identity,
+        allow_plaintext=allow_plaintext,
+    )
+    return Executor(Session(client))
+
+
+def local(resources: Mapping[str, float] | None = None) -> Executor:
+    """Starts a cluster of this machine alone, which ends with the executor. `resources` overrides what it names."""
+    cluster = _native.Local(dict(resources or {}), sys.executable, HANDLER)
+    return Executor(Session(cluster.client(), cluster))
+
+
+def check_alive(
+    address: str | None = None, *, timeout: float = 3, tls_ca: Path | None = None, tls_identity: Path | None = None
+) -> str:
+    """Returns the version of a server that is ready for calls, and otherwise raises an `Error` that says why not.
+
+    It needs no token, and leaves nothing behind on the server.
+    """
+    return client_from_environment(address=address, tls_ca=tls_ca, tls_identity=tls_identity).check_alive(timeout)
+
+
+def current_placement_group() -> PlacementGroup | None:
+    """The group that the calling task runs in, if it runs in one."""
+    id = os.environ.get("BILLET_PLACEMENT_GROUP")
+    return PlacementGroup(id) if id else None

@@ -1,0 +1,45 @@
+"""Billet's exceptions, and how a task's failure becomes one."""
+
+import pickle
+import traceback
+
+
+class Error(Exception):
+    """A call to the cluster failed. `kind` is for programs: "Unavailable", "NotFound", "GroupRemoved" and so on."""
+
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message, kind)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class TaskError(Error):
+    """A task ended with neither a result nor an exception that could come back.
+
+    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart" or "Refused". It is "Failed"
+    if the result or the exception could not be pickled or unpickled, and the message then has the traceback.
+    """
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that a task raised. Its text is the traceback on the worker."""
+
+
+def from_failure(kind: str, message: str, value: bytes) -> BaseException:
+    """The task's own exception if it can be had, and otherwise a `TaskError`."""
+    if kind != "Failed" or not value:
+        return TaskError(message, kind)
+    text, pickled = pickle.loads(value)
+    try:
+        error: BaseException = pickle.loads(pickled)
+        error.__cause__ = RemoteTraceback(f"\n{text}")
+    except Exception as problem:
+        return TaskError(f"the task's exception cannot be unpickled here ({problem!r}). It was:\n{text}", kind)
+    return error
+
+
+def from_unreadable_result() -> TaskError:
+    """For the exception that is being handled."""
+    return TaskError(f"the task's result cannot be unpickled here:\n{traceback.format_exc()}", "Failed")

@@ -1,0 +1,262 @@
+"""The executor: a connection to a cluster, with the options that its tasks get."""
+
+import concurrent.futures
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import islice
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from . import _native
+from ._functions import Functions
+from ._groups import Bundles, PlacementGroup, native_bundles
+from ._jobs import Future, GangJob, MapJob
+from ._pickling import dumps, dumps_function
+from ._runtime import HANDLER
+from ._session import Session
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+_DEFAULTS: Mapping[str, object] = {
+    "resources": {},
+    "group": None,
+    "bundle_index": None,
+    "inherit_placement_group": False,
+    "selector": "",
+    "hint": None,
+    "priority": 0,
+    "retries": 3,
+    "retry_failed": False,
+    "timeout": None,
+    "env": {},
+    "fail_if_infeasible": False,
+}
+# Arguments are sent on, and the backlog is looked at, once there are this many bytes of them.
+_BATCH_BYTES = 32 << 10
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs functions on a cluster. `billet.connect()` and `billet.local()` return one."""
+
+    def __init__(self, session: Session, base: "Executor | None" = None, **options: object) -> None:
+        self._session = session
+        self._functions: Functions = base._functions if base else Functions(session)
+        self._given: dict[str, object] = {**(base._given if base else _DEFAULTS), **options}
+        self._options = (repr(self._given), _native.Options(HANDLER, self._given))
+        self._is_view = base is not None
+        self._is_shut_down = False
+
+    def options(
+        self,
+        *,
+        resources: Mapping[str, float] | None = None,
+        group: PlacementGroup | str | None = None,
+        bundle_index: int | None = None,
+        inherit_placement_group: bool | None = None,
+        selector: str | None = None,
+        hint: Literal["spread", "stay_with_caller"] | None = None,
+        priority: int | None = None,
+        retries: int | None = None,
+        retry_failed: bool | None = None,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        fail_if_infeasible: bool | None = None,
+    ) -> "Executor":
+        """An executor on the same connection, whose tasks have these options on top of this one's.
+
+        Args:
+            resources: What each task takes, such as `{"CPU": 2, "GPU": 0.5}`. By default one CPU.
+            group: The placement group to run in, or its name or id.
+            bundle_index: The one bundle of the group to run in.
+            inherit_placement_group: Whether the tasks' own groups and tasks go into `group`.
+            selector: The labels that nodes must have, such as `"zone=a"`.
+            hint: Where tasks outside a group would like to run.
+            priority: Higher goes first.
+            retries: How often a task runs again after a crash or a lost node. By default 3, and 0 means at most once.
+            retry_failed: Whether an exception or a time-out is retried too.
+            timeout: The seconds that each attempt may run.
+            env: Variables to add to the agent's environment.
+            fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
+        """
+        if isinstance(group, str):
+            group = self.get_placement_group(group)
+        given = {
+            "resources": None if resources is None else dict(resources),
+            "group": group.id if group else None,
+            "bundle_index": bundle_index,
+            "inherit_placement_group": inherit_placement_group,
+            "selector": selector,
+            "hint": hint,
+            "priority": priority,
+            "retries": retries,
+            "retry_failed": retry_failed,
+            "timeout": timeout,
+            "env": None if env is None else dict(env),
+            "fail_if_infeasible": fail_if_infeasible,
+        }
+        return Executor(self._session, self, **{name: value for name, value in given.items() if value is not None})
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now."""
+        if self._is_shut_down or self._session.refusal:
+            raise self._refusal()
+        payload = dumps((args, kwargs))
+        if len(payload) > _BATCH_BYTES:
+            self._session.wait_for_room()
+        return self._functions.submit(self._options, fn, payload)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As the built-in `map`, with a task for each item. `chunksize` is ignored, since tasks are pipelined instead.
+
+        All items are read at once, unless `buffersize` says how far they may be read ahead of the results.
+        """
+        if self._is_shut_down or self._session.refusal:
+            raise self._refusal()
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        calls = zip(*iterables, strict=False)
+        # The first item may be what imports a module that the tasks need.
+        first = [dumps((args, None)) for args in islice(calls, 1)]
+        job = self._session.open(MapJob, self._options, dumps_function(fn))
+        # An iterator may block for any length of time, so nothing that it has given waits for what it gives next.
+        batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
+        try:
+            job.submit(first)
+            self._feed(job, calls, buffersize and buffersize - 1, batch_bytes)
+        except BaseException:
+            job.abort(None)
+            raise
+        return job.results(deadline, partial(self._feed, job, calls, 1, 0) if buffersize else None)
+
+    def _feed(self, job: MapJob, calls: Iterator[tuple[Any, ...]], count: int | None, batch_bytes: int) -> None:
+        before, batch, size = job.submitted, [], 0
+        for args in islice(calls, count):
+            payload = dumps((args, None))
+            batch.append(payload)
+            size += len(payload)
+            if size > batch_bytes:
+                if len(payload) > _BATCH_BYTES // 32:
+                    self._session.wait_for_room()
+                job.submit(batch)
+                batch, size = [], 0
+        job.submit(batch)
+        if job.submitted - before != count:
+            job.finish_submitting()
+
+    def gang(self, size: int, *, strategy: Strategy = "PACK") -> "Gang":
+        """`size` tasks that start together, each with this executor's options and the variables that torchrun sets.
+
+        They run in this executor's group, or else in an inherited one, or else in one made for them with `strategy`.
+        """
+        return Gang(self, size, strategy)
+
+    def placement_group(
+        self,
+        bundles: Bundles,
+        *,
+        name: str = "",
+        namespace: str = "",
+        strategy: Strategy = "PACK",
+        same_label: str | None = None,
+        priority: int = 0,
+        detached: bool = False,
+        idle_timeout: float | None = None,
+        fail_if_infeasible: bool = False,
+    ) -> PlacementGroup:
+        """Inherits the calling task's group, finds the group of this name, or creates one. It does not wait.
+
+        A group that this creates ends with the connection, unless it is `detached`.
+        """
+        request = {
+            "bundles": native_bundles(bundles),
+            "name": name,
+            "namespace": namespace,
+            "strategy": strategy,
+            "same_label": same_label,
+            "priority": priority,
+            "idle_timeout": idle_timeout,
+            "fail_if_infeasible": fail_if_infeasible,
+            "owner": None if detached else self._session.owner.id,
+        }
+        outcome, group = self._session.client.create_or_get(request)
+        return PlacementGroup(group["id"], self._session.client, outcome)
+
+    def get_placement_group(self, name_or_id: str, *, namespace: str = "") -> PlacementGroup:
+        """A group that exists already."""
+        return PlacementGroup(self._session.client.group(name_or_id, namespace, 0)["id"], self._session.client)
+
+    def resources(self) -> dict[str, float]:
+        """All that the cluster's nodes offer."""
+        return self._session.client.total_resources()
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this, as it does on the standard executors, to know how many tasks to keep submitted."""
+        return max(1, math.ceil(self.resources().get("CPU", 0)))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks, and closes the connection once they are done. One from `options` leaves it open."""
+        if self._session.is_inherited:
+            return
+        self._is_shut_down = True
+        if cancel_futures:
+            self._cancel()
+        if wait:
+            self._finish()
+        else:
+            # Not a daemon, so that the interpreter waits for the tasks as it does for the standard executors'.
+            threading.Thread(target=self._finish, name="billet-shutdown").start()
+
+    def __enter__(self) -> "Executor":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> Literal[False]:
+        self.shutdown(cancel_futures=kind is not None and not issubclass(kind, Exception))
+        return False
+
+    @property
+    def _scope(self) -> str | None:
+        return self._options[0] if self._is_view else None
+
+    def _cancel(self) -> None:
+        for job in self._session.jobs(self._scope):
+            job.abort(None)
+
+    def _finish(self) -> None:
+        try:
+            self._session.wait_until_idle(self._scope)
+        except KeyboardInterrupt:
+            self._cancel()
+            raise
+        finally:
+            if not self._is_view:
+                self._session.close()
+
+    def _refusal(self) -> Exception:
+        refusal = self._session.refusal or RuntimeError("cannot schedule new futures after shutdown")
+        return refusal.with_traceback(None)
+
+
+class Gang:
+    """Ranks that get all their resources at once, and stop and are retried together."""
+
+    def __init__(self, executor: Executor, size: int, strategy: Strategy) -> None:
+        self._executor, self._size, self._strategy = executor, size, strategy
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
+        """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
+        executor, function = self._executor, dumps_function(partial(fn, *args, **kwargs))
+        make = partial(GangJob, size=self._size)
+        return executor._session.open(make, executor._options, function, (self._size, self._strategy)).future

@@ -1,0 +1,256 @@
+"""The three ways in which a job's results reach a caller: as futures, as an iterator, and as one future for a gang."""
+
+import concurrent.futures
+import pickle
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from . import _errors, _native
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A task's outcome. It can be cancelled until it is done, which ends the task even if it is running."""
+
+    _job: "Job"
+    _index: int
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        # Taken out in one step, so that only one of several callers goes on.
+        if job := self.__dict__.pop("_job", None):
+            self.set_running_or_notify_cancel()
+            job.cancel(self._index)
+        return True
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    @property
+    def waiting_reason(self) -> str | None:
+        """Why none of its function's tasks can start, if the server has said so."""
+        return None if self.done() else self._job.waiting_reason
+
+
+def _settle(future: Future[Any], value: bytes | BaseException) -> None:
+    # A future that was cancelled meanwhile stays so.
+    try:
+        if isinstance(value, BaseException):
+            return future.set_exception(value)
+        try:
+            result = pickle.loads(value)
+        except Exception:
+            return future.set_exception(_errors.from_unreadable_result())
+        future.set_result(result)
+    except InvalidStateError:
+        pass
+
+
+def _load(value: bytes | BaseException) -> Any:
+    if isinstance(value, BaseException):
+        raise value
+    try:
+        return pickle.loads(value)
+    except Exception:
+        raise _errors.from_unreadable_result() from None
+
+
+class Job(ABC):
+    """The session's thread calls `take` and `abort`. `on_end` is called once the job can have no more tasks."""
+
+    def __init__(self, native: _native.Job, options: str, on_end: Callable[["Job"], None]) -> None:
+        self.native = native
+        self.options = options
+        self.waiting_reason: str | None = None
+        self._on_end = on_end
+
+    @property
+    @abstractmethod
+    def unfinished(self) -> int:
+        """How many tasks somebody still waits for."""
+
+    @abstractmethod
+    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None: ...
+
+    @abstractmethod
+    def abort(self, error: BaseException | None) -> None:
+        """Ends every unfinished task with the error, or with `None` cancels them."""
+
+    def cancel(self, index: int) -> None:
+        self.abort(None)
+
+
+class FutureJob(Job):
+    """The tasks of one function, each with a future."""
+
+    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None]) -> None:
+        super().__init__(native, options, on_end)
+        self._lock = threading.Lock()
+        self._futures: dict[int, Future[Any]] = {}
+        self._settling = 0
+        self.is_open = True
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._futures) + self._settling
+
+    def submit(self, payload: bytes) -> Future[Any] | None:
+        """`None` if the job has been retired."""
+        future: Future[Any] = Future()
+        future._job = self
+        with self._lock:
+            if not self.is_open:
+                return None
+            future._index = index = self.native.submit(payload)
+            self._futures[index] = future
+        return future
+
+    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+        with self._lock:
+            self._settling = len(indexes)
+            futures = [self._futures.pop(index, None) for index in indexes]
+        for future, value in zip(futures, values, strict=True):
+            if future:
+                # A job that was stopped or refused stays so, and later tasks deserve a new one.
+                if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
+                    self.is_open = False
+                _settle(future, value)
+        self._settling = 0
+        self._end_if_done()
+
+    def cancel(self, index: int) -> None:
+        self.native.cancel(index)
+        with self._lock:
+            self._futures.pop(index, None)
+        self._end_if_done()
+
+    def abort(self, error: BaseException | None) -> None:
+        with self._lock:
+            futures, self._futures, self.is_open = self._futures, {}, False
+        self._on_end(self)
+        for future in futures.values():
+            _settle(future, error) if error else future.cancel()
+
+    def retire(self) -> None:
+        """Takes no more tasks."""
+        with self._lock:
+            self.is_open = False
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
+        if not self.is_open and not self.unfinished:
+            self._on_end(self)
+
+
+class MapJob(Job):
+    """The tasks of one call of `map`. They have no futures, which would cost more than the tasks."""
+
+    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None]) -> None:
+        super().__init__(native, options, on_end)
+        self._arrived = threading.Condition(threading.Lock())
+        self._values: dict[int, bytes | BaseException] = {}
+        self._error: BaseException | None = None
+        self._received = 0
+        self._has_all_tasks = False
+        self.submitted = 0
+
+    @property
+    def unfinished(self) -> int:
+        return self.submitted - self._received
+
+    def submit(self, payloads: list[bytes]) -> None:
+        self.submitted += len(payloads)
+        self.native.submit_all(payloads)
+
+    def finish_submitting(self) -> None:
+        self._has_all_tasks = True
+        self.take([], [])
+
+    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+        with self._arrived:
+            self._values.update(zip(indexes, values, strict=True))
+            self._received += len(indexes)
+            self._arrived.notify()
+        if self._has_all_tasks and not self.unfinished:
+            self._on_end(self)
+
+    def abort(self, error: BaseException | None) -> None:
+        with self._arrived:
+            self._error = self._error or error or CancelledError()
+            self._arrived.notify()
+        self._on_end(self)
+
+    def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
+        """In the order of the tasks. Those that are left when this is abandoned are cancelled."""
+        index, values = 0, self._values
+        try:
+            while index < self.submitted:
+                if index not in values:
+                    self._wait_for(index, deadline)
+                if submit_another and not self._has_all_tasks:
+                    submit_another()
+                yield _load(values.pop(index))
+                index += 1
+        finally:
+            self.abort(None)
+
+    def _wait_for(self, index: int, deadline: float | None) -> None:
+        with self._arrived:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            self._arrived.wait_for(lambda: index in self._values or self._error, timeout)
+        if index not in self._values:
+            raise self._error or concurrent.futures.TimeoutError()
+
+
+class GangJob(Job):
+    """A gang's ranks, with one future for them all."""
+
+    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None], *, size: int) -> None:
+        super().__init__(native, options, on_end)
+        self._size = size
+        self._values: dict[int, bytes | BaseException] = {}
+        self.future: Future[list[Any]] = Future()
+        self.future._job, self.future._index = self, 0
+
+    @property
+    def unfinished(self) -> int:
+        return 0 if self.future.done() else self._size
+
+    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+        self._values.update(zip(indexes, values, strict=True))
+        if len(self._values) < self._size:
+            return
+        ranks = [self._values[rank] for rank in range(self._size)]
+        # The rank that failed by itself goes before those that were stopped because of it.
+        errors = [value for value in ranks if isinstance(value, BaseException)]
+        errors.sort(key=lambda error: type(error) is _errors.TaskError and error.kind == "Cancelled")
+        with suppress(InvalidStateError):
+            try:
+                results = [_load(value) for value in errors or ranks]
+            except BaseException as error:
+                self.future.set_exception(error)
+            else:
+                self.future.set_result(results)
+        self._on_end(self)
+
+    def abort(self, error: BaseException | None) -> None:
+        self._on_end(self)
+        _settle(self.future, error) if error else self.future.cancel()

@@ -1,0 +1,163 @@
+"""One connection as an owner: its open jobs, and the thread that hands out their results."""
+
+import atexit
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from . import _errors, _native, _sources
+from ._jobs import Job
+
+J = TypeVar("J", bound=Job)
+
+logger = logging.getLogger("billet")
+
+# With this much waiting for the server's credit, a caller with more large arguments waits too.
+_BACKLOG_BYTES = 256 << 20
+
+
+class Session:
+    def __init__(self, client: _native.Client, local: _native.Local | None = None) -> None:
+        self.client = client
+        self.owner = client.owner()
+        self._local = local
+        self._jobs: dict[int, Job] = {}
+        self._changed = threading.Condition()
+        # Why no more jobs can be opened, once that is so.
+        self.refusal: Exception | None = None
+        self.is_inherited = False
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._hand_out_events, name="billet", daemon=True)
+        self._thread.start()
+        _open_sessions.add(self)
+
+    def open(
+        self,
+        make: Callable[[_native.Job, str, Callable[[Job], None]], J],
+        options: tuple[str, _native.Options],
+        function: bytes,
+        gang: tuple[int, str] | None = None,
+    ) -> J:
+        code = _sources.code_for(function)
+        context = pickle.dumps((code.digest, code.archive, function))
+        with self._changed:
+            if self.refusal:
+                raise self.refusal.with_traceback(None)
+            job = make(self.owner.open(options[1], context, code.digest, gang), options[0], self._forget)
+            self._jobs[job.native.id] = job
+        return job
+
+    def _forget(self, job: Job) -> None:
+        job.native.close()
+        self._jobs.pop(job.native.id, None)
+
+    def jobs(self, options: str | None) -> list[Job]:
+        """Those with these options, or with `None` all."""
+        return [job for job in list(self._jobs.values()) if options in (None, job.options)]
+
+    def wait_for_room(self) -> None:
+        # A callback must not wait, since its own thread is the one that makes room.
+        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.current_thread() is not self._thread:
+            if self.refusal:
+                raise self.refusal.with_traceback(None)
+            time.sleep(0.002)
+
+    def wait_until_idle(self, options: str | None) -> None:
+        for job in self.jobs(options):
+            with self._changed:
+                # A cancel on another thread does not notify, which keeps cancelling cheap.
+                while job.unfinished and job.native.id in self._jobs:
+                    self._changed.wait(0.05)
+
+    def close(self) -> None:
+        """Cancels what is unfinished, and returns once the server has ended this owner."""
+        self._is_closing = True
+        self.refuse(RuntimeError("cannot schedule new futures after shutdown"))
+        try:
+            self.owner.close()
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+        finally:
+            if self._local:
+                self._local.close()
+        _open_sessions.discard(self)
+
+    def refuse(self, refusal: Exception) -> None:
+        with self._changed:
+            self.refusal = self.refusal or refusal
+
+    def _hand_out_events(self) -> None:
+        try:
+            while True:
+                self._hand_out(*self.owner.events())
+        except BaseException as error:
+            is_billets = isinstance(error, _errors.Error)
+            self.refuse(error if isinstance(error, _errors.Error) else RuntimeError(f"a callback raised {error!r}"))
+            for job in self.jobs(None):
+                job.abort(None if self._is_closing and is_billets else error)
+            if not self._local:
+                self.owner.close()
+                _open_sessions.discard(self)
+
+    def _hand_out(
+        self,
+        id: int,
+        prints: list[tuple[bool, str]],
+        waiting: tuple[bool, str] | None,
+        failures: list[tuple[int, str, str, bytes]],
+        indexes: list[int],
+        values: list[bytes],
+    ) -> None:
+        for is_stderr, text in prints:
+            _print(is_stderr, text)
+        with self._changed:
+            job = self._jobs.get(id)
+        if not job:
+            return
+        job.waiting_reason = waiting[1] if waiting else None
+        if waiting:
+            logger.log(logging.WARNING if waiting[0] else logging.INFO, "billet: %s", waiting[1])
+        if failures:
+            job.take([index for index, *_ in failures], [_errors.from_failure(*failure[1:]) for failure in failures])
+        if indexes:
+            job.take(indexes, values)
+        if not job.unfinished:
+            with self._changed:
+                self._changed.notify_all()
+
+
+def _print(is_stderr: bool, text: str) -> None:
+    stream = sys.stderr if is_stderr else sys.stdout
+    # A stream that is missing or closed must not cost the results.
+    with suppress(AttributeError, OSError, ValueError):
+        encoding = stream.encoding or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+_open_sessions: set[Session] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(_open_sessions):
+        unfinished = sum(job.unfinished for job in session.jobs(None))
+        if unfinished and not hasattr(sys, "last_value"):
+            logger.warning("billet: exiting, which cancels %d unfinished task(s); `with` waits for them", unfinished)
+        session.close()
+
+
+def _disown_all() -> None:
+    for session in _open_sessions:
+        session.refusal = RuntimeError("this connection belongs to the parent process; call billet.connect() again")
+        session.is_inherited = True
+    _open_sessions.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,72 @@
+"""A worker process: runs the functions that its agent hands it, one at a time."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import _importer, _native
+from ._pickling import dumps
+
+# The limit on any value. The agent would take a longer message as a breach of the protocol.
+_VALUE_BYTES = 256 << 20
+
+
+def _function(jobs: dict[int, Any], job: int) -> Callable[..., object]:
+    """Unpickled with the job's first task, so that a failure has a task to go with."""
+    digest, archive, pickled = pickle.loads(jobs[job])
+    _importer.install(_importer.Code(digest, archive))
+    function: Callable[..., object] = pickle.loads(pickled)
+    jobs[job] = (function,)
+    return function
+
+
+def _run(jobs: dict[int, Any], job: int, payload: bytes) -> tuple[bytes, str | None]:
+    try:
+        known = jobs[job]
+        function = known[0] if type(known) is tuple else _function(jobs, job)
+        args, kwargs = pickle.loads(payload) if payload else ((), None)
+        result = function(*args, **kwargs) if kwargs else function(*args)
+    except BaseException as error:
+        return _raised(error)
+    try:
+        value = dumps(result)
+        if len(value) > _VALUE_BYTES:
+            return b"", f"the task's result has {len(value)} bytes, and the limit is {_VALUE_BYTES}"
+        return value, None
+    except Exception as error:
+        return b"", f"the task's result cannot be pickled:\n{_describe(error)}"
+
+
+def _raised(error: BaseException) -> tuple[bytes, str]:
+    text = _describe(error)
+    try:
+        value = pickle.dumps((text, dumps(error)))
+    except Exception as problem:
+        return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
+    return value if len(value) <= _VALUE_BYTES else b"", text
+
+
+def _describe(error: BaseException) -> str:
+    import traceback
+
+    below_worker = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, below_worker))
+    # Lone surrogates, as from a file name that is not UTF-8, cannot be sent as they are.
+    return text.rstrip().encode(errors="backslashreplace").decode()
+
+
+def main() -> None:
+    worker = _native.Worker()
+    streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
+    for stream in streams:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    jobs: dict[int, Any] = {}
+    while task := worker.next(jobs):
+        value, error = _run(jobs, *task)
+        for stream in streams:
+            if not stream.closed:
+                stream.flush()
+        worker.finish(value, error)
+        del task, value

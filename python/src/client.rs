@@ -1,0 +1,133 @@
+//! A cluster's address and credentials, and the calls that need no owner.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use billet::{Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Settings, api, client::TokenSource};
+use pyo3::prelude::*;
+
+use crate::{
+    owner::Owner,
+    waiting::{call, exception, parse, seconds},
+};
+
+/// Amounts by resource, and a selector.
+type BundleArgument = (BTreeMap<String, f64>, String);
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Connection {
+    address: Option<String>,
+    token: Option<String>,
+    token_file: Option<PathBuf>,
+    tls_ca: Option<PathBuf>,
+    tls_identity: Option<PathBuf>,
+    allow_plaintext: bool,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct GroupArguments {
+    bundles: Vec<BundleArgument>,
+    name: String,
+    namespace: String,
+    strategy: String,
+    same_label: Option<String>,
+    priority: i32,
+    idle_timeout: Option<f64>,
+    fail_if_infeasible: bool,
+    owner: Option<String>,
+}
+
+#[derive(IntoPyObject)]
+pub struct Group {
+    id: String,
+    name: String,
+    state: &'static str,
+    waiting_reason: Option<String>,
+    /// Each one's resources, and the name of its node.
+    bundles: Vec<(BTreeMap<String, f64>, String)>,
+}
+
+impl From<api::PlacementGroup> for Group {
+    fn from(group: api::PlacementGroup) -> Self {
+        Self {
+            state: group.state().as_str_name().trim_start_matches("STATE_"),
+            id: group.id,
+            name: group.name,
+            waiting_reason: group.waiting_reason.map(|reason| reason.message),
+            bundles: group.bundles.into_iter().map(|bundle| (bundle.resources, bundle.node_name)).collect(),
+        }
+    }
+}
+
+fn bundles(given: Vec<BundleArgument>) -> PyResult<Vec<Bundle>> {
+    let bundle = |(amounts, selector): BundleArgument| {
+        Ok(Bundle { resources: Resources::new(amounts).map_err(exception)?, selector: parse(&selector)? })
+    };
+    given.into_iter().map(bundle).collect()
+}
+
+#[pyclass(frozen, module = "billet._native")]
+pub struct Client(pub billet::Client);
+
+#[pymethods]
+impl Client {
+    /// What is not given comes from the environment. Nothing connects yet.
+    #[new]
+    fn new(given: Connection) -> PyResult<Self> {
+        let addresses = given.address.iter().flat_map(|list| list.split(',')).map(parse).collect::<PyResult<_>>()?;
+        let mut settings = Settings::from_env_at(addresses).map_err(exception)?;
+        let token = given.token.as_deref().map(parse).transpose()?.map(TokenSource::Given);
+        settings.token = token.or(given.token_file.map(TokenSource::File)).unwrap_or(settings.token);
+        let security = &mut settings.security;
+        security.tls_ca = given.tls_ca.or(security.tls_ca.take());
+        security.tls_identity = given.tls_identity.or(security.tls_identity.take());
+        security.allow_plaintext |= given.allow_plaintext;
+        Ok(Self(billet::Client::new(settings)))
+    }
+
+    /// The server's version.
+    fn check_alive(&self, py: Python, timeout: f64) -> PyResult<String> {
+        let reply = call(py, billet::client::check_alive(self.0.settings(), seconds(timeout)?))?;
+        reply.check_compatible().map_err(exception)?;
+        Ok(reply.version)
+    }
+
+    fn owner(&self, py: Python) -> PyResult<Owner> {
+        Owner::new(call(py, self.0.owner())?)
+    }
+
+    fn total_resources(&self, py: Python) -> PyResult<BTreeMap<String, f64>> {
+        Ok(call(py, self.0.status())?.total_resources)
+    }
+
+    /// The outcome and the group.
+    fn create_or_get(&self, py: Python, given: GroupArguments) -> PyResult<(&'static str, Group)> {
+        let GroupArguments { name, namespace, same_label, priority, fail_if_infeasible, .. } = given;
+        let spec = GroupSpec {
+            name,
+            namespace,
+            strategy: parse(&given.strategy)?,
+            bundles: bundles(given.bundles)?,
+            same_label,
+            priority,
+            idle_timeout: given.idle_timeout.map(seconds).transpose()?,
+        };
+        let owner = given.owner.as_deref().map(parse).transpose()?;
+        let request = GroupRequest { spec, owner, fail_if_infeasible, ..GroupRequest::default() };
+        let reply = call(py, self.0.create_or_get(request, Default::default()))?;
+        Ok((reply.outcome().as_str_name().trim_start_matches("OUTCOME_"), reply.group.unwrap_or_default().into()))
+    }
+
+    fn group(&self, py: Python, name_or_id: &str, namespace: &str, wait: f64) -> PyResult<Group> {
+        call(py, self.0.group(&GroupRef::parse(name_or_id, namespace), seconds(wait)?)).map(Into::into)
+    }
+
+    fn add_bundles(&self, py: Python, id: &str, added: Vec<BundleArgument>) -> PyResult<()> {
+        call(py, self.0.add_bundles(&GroupRef::Id(parse(id)?), &bundles(added)?, false, Default::default())).map(drop)
+    }
+
+    fn remove_group(&self, py: Python, id: &str) -> PyResult<()> {
+        call(py, self.0.remove_group(&GroupRef::Id(parse(id)?))).map(drop)
+    }
+}

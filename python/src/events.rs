@@ -1,0 +1,106 @@
+//! A job's events, gathered into batches that cost Python one call each.
+
+use std::{collections::HashMap, sync::Arc};
+
+use billet::{
+    Event, TaskResult,
+    model::{Channel, WaitingKind},
+};
+use bytes::Bytes;
+use futures_util::FutureExt;
+use pyo3::{prelude::*, types::PyBytes};
+use tokio::sync::mpsc;
+
+const BATCH_BYTES: usize = 1 << 20;
+/// Output without a line break is printed anyway once it is this long.
+const LONGEST_LINE: usize = 64 << 10;
+
+struct Value(Bytes);
+
+impl<'py> IntoPyObject<'py> for Value {
+    type Target = PyBytes;
+    type Output = Bound<'py, PyBytes>;
+    type Error = std::convert::Infallible;
+
+    fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Self::Error> {
+        Ok(PyBytes::new(py, &self.0))
+    }
+}
+
+/// A tuple of the job's id, prints, a waiting reason, failures, and the indexes and values of the successes.
+#[derive(IntoPyObject)]
+pub struct Events(u64, Vec<Print>, Option<Reason>, Vec<Failure>, Vec<u64>, Vec<Value>);
+
+/// Whether it is for standard error, and whole lines.
+type Print = (bool, String);
+/// Whether waiting will not end it, and the reason.
+type Reason = (bool, String);
+/// The index, the kind, the message and the value.
+type Failure = (u64, String, String, Value);
+
+/// The unfinished lines of running tasks, so that the prints of several do not mix.
+#[derive(Default)]
+struct Lines(HashMap<(u64, bool), Vec<u8>>);
+
+impl Lines {
+    fn add(&mut self, index: u64, is_stderr: bool, data: &[u8], is_last: bool) -> Option<Print> {
+        let mut text = self.0.remove(&(index, is_stderr)).unwrap_or_default();
+        text.extend_from_slice(data);
+        let end = text.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |at| at + 1);
+        if !is_last && (1..=LONGEST_LINE).contains(&(text.len() - end)) {
+            self.0.insert((index, is_stderr), text.split_off(end));
+        }
+        (!text.is_empty()).then(|| (is_stderr, String::from_utf8_lossy(&text).into_owned()))
+    }
+}
+
+impl Events {
+    /// Returns how many bytes the event adds.
+    fn add(&mut self, event: Event, lines: &mut Lines) -> usize {
+        let Self(_, prints, waiting, failures, indexes, values) = self;
+        match event {
+            Event::Finished(result) => {
+                let (weight, TaskResult { index, value, detail }) = (result.weight(), result);
+                let failure = detail.map(Arc::unwrap_or_clone).and_then(|detail| {
+                    prints.extend(lines.add(index, false, &detail.stdout, true));
+                    prints.extend(lines.add(index, true, &detail.stderr, true));
+                    detail.failure
+                });
+                match failure {
+                    Some(failure) => {
+                        failures.push((index, format!("{:?}", failure.kind), failure.message, Value(value)))
+                    }
+                    None => (indexes.push(index), values.push(Value(value))).0,
+                }
+                return weight;
+            }
+            Event::Output(chunk) => {
+                prints.extend(lines.add(chunk.index, chunk.channel == Channel::Stderr, &chunk.data, false));
+                return chunk.data.len();
+            }
+            Event::Waiting(reason) => {
+                let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
+                *waiting = Some((reason.kind == WaitingKind::Infeasible || is_own_doing, reason.message));
+            }
+            Event::NodeAvoided(_) => {}
+        }
+        0
+    }
+}
+
+/// Runs until the owner ends, and closes the job when it is dropped.
+pub async fn forward(mut job: billet::Job, sender: mpsc::Sender<Result<Events, billet::Error>>) {
+    let mut lines = Lines::default();
+    while let Ok(first) = job.next().await {
+        let mut events = Events(job.id().0, Vec::new(), None, Vec::new(), Vec::new(), Vec::new());
+        let mut bytes = events.add(first, &mut lines);
+        while bytes < BATCH_BYTES
+            && let Some(Ok(event)) = job.next().now_or_never()
+        {
+            bytes += events.add(event, &mut lines);
+        }
+        if sender.send(Ok(events)).await.is_err() {
+            return;
+        }
+    }
+}

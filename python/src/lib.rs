@@ -1,0 +1,33 @@
+//! `billet._native`: the Rust client, worker and command, for the Python package to build on.
+
+mod client;
+mod events;
+mod local;
+mod owner;
+mod variables;
+mod waiting;
+mod worker;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::{ffi::OsString, path::PathBuf};
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        client::Client,
+        local::Local,
+        owner::{Job, Options, Owner},
+        worker::Worker,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = billet::model::VERSION;
+
+    /// The `billet` command. Its agents offer this interpreter.
+    #[pyfunction]
+    fn main(py: Python, args: Vec<OsString>, program: PathBuf, handler: String) -> u8 {
+        py.detach(|| billet::cli::main(args, Some(billet::agent::Python { program, handler })))
+    }
+}

@@ -1,0 +1,155 @@
+"""The executor keeps the promises of concurrent.futures."""
+
+import asyncio
+import concurrent.futures as futures
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from harness import hold, holder, is_running, until
+
+import billet
+
+
+def test_futures_work_with_wait_as_completed_and_asyncio(executor):
+    assert isinstance(executor, futures.Executor)
+    squares = [executor.submit(pow, number, exp=2) for number in range(200)]
+    assert sorted(future.result() for future in futures.as_completed(squares)) == [n * n for n in range(200)]
+    assert futures.wait(squares).not_done == set()
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        return await asyncio.gather(*(loop.run_in_executor(executor, divmod, 7, by) for by in (2, 3)))
+
+    assert asyncio.run(main()) == [(3, 1), (2, 1)]
+
+
+def test_map_keeps_the_order_and_raises_in_its_place(executor):
+    assert list(executor.map(lambda a, b: a - b, range(20_000), itertools.repeat(1))) == list(range(-1, 19_999))
+    assert list(executor.map(abs, [])) == []
+    results = executor.map(lambda by: 6 // by, [1, 2, 0, 3])
+    assert (next(results), next(results)) == (6, 3)
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_map_with_a_buffer_takes_an_endless_iterator(executor):
+    items = itertools.count()
+    assert list(itertools.islice(executor.map(str, items, buffersize=4), 10)) == [str(n) for n in range(10)]
+    assert next(items) == 14
+    for count, size in itertools.product(range(4), (1, 2)):
+        assert list(executor.map(abs, range(count), buffersize=size)) == list(range(count))
+
+
+def test_a_map_that_times_out_ends_its_tasks(executor, tmp_path):
+    results = executor.map(hold, [tmp_path / "held"], timeout=0)
+    worker = holder(tmp_path / "held")
+    with pytest.raises(futures.TimeoutError):
+        next(results)
+    until(lambda: not is_running(worker))
+
+
+def test_leaving_waits_for_the_tasks_and_refuses_more(shared):
+    with shared.connect() as executor:
+        future, results = executor.submit(time.sleep, 0.1), executor.map(abs, [-1, -2])
+        with executor.options(priority=1) as view:
+            inner = view.submit(abs, -3)
+        assert inner.done() and executor.submit(abs, -4).result() == 4
+    assert future.done() and list(results) == [1, 2]
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(abs, 1)
+
+
+def test_a_shutdown_that_does_not_wait_still_finishes_the_tasks(shared, tmp_path):
+    executor = shared.connect()
+    future = executor.submit(hold, tmp_path / "held")
+    executor.shutdown(wait=False)
+    holder(tmp_path / "held")
+    (tmp_path / "held").unlink()
+    assert future.result() is None
+    shared.until_idle()
+
+
+def test_an_exception_comes_back_as_itself_with_the_remote_traceback(executor):
+    class Rejected(Exception):
+        pass
+
+    def deep_inside(size):
+        raise Rejected("x" * size, 7)
+
+    for size in (1, 1_000_000):
+        error = executor.submit(deep_inside, size).exception()
+        assert type(error) is Rejected and error.args == ("x" * size, 7)
+        assert "in deep_inside" in str(error.__cause__)
+    assert executor.submit(sys.exit, 3).exception().code == 3
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+
+def fail_with(make):
+    raise make()
+
+
+@pytest.mark.parametrize(
+    ("task", "texts"),
+    [
+        (threading.Lock, ["result cannot be pickled", "_thread.lock"]),
+        (lambda: NeedsTwo("a", "b"), ["result cannot be unpickled", "Traceback", "second"]),
+        (lambda: fail_with(lambda: ValueError(threading.Lock())), ["exception cannot be pickled", "in fail_with"]),
+        (lambda: fail_with(lambda: NeedsTwo("a", "b")), ["exception cannot be unpickled", "in fail_with", ": ab"]),
+    ],
+)
+def test_what_cannot_travel_fails_its_task_with_the_traceback_as_text(executor, task, texts):
+    errors = [executor.submit(lambda: task()).exception()]
+    errors.append(pytest.raises(billet.TaskError, list, executor.map(lambda _: task(), [0])).value)
+    for error in errors:
+        assert type(error) is billet.TaskError and all(text in str(error) for text in texts), error
+    assert executor.submit(abs, -1).result() == 1
+
+
+def test_prints_reach_the_owner_before_the_result(executor, capsys):
+    def chatty(number):
+        print(f"out {number} é")
+        print(f"err {number}", file=sys.stderr)
+
+    list(executor.map(chatty, range(500)))
+    out, err = capsys.readouterr()
+    assert sorted(out.splitlines()) == sorted(f"out {number} é" for number in range(500))
+    assert sorted(err.splitlines()) == sorted(f"err {number}" for number in range(500))
+    executor.submit(lambda: (subprocess.run(["echo", "child"]), print("no newline", end=""))).result()
+    assert capsys.readouterr().out == "child\nno newline"
+
+
+def test_each_task_and_its_children_see_its_own_variables(executor):
+    def variables(_):
+        child = subprocess.check_output(["sh", "-c", "echo $BILLET_TASK $BILLET_PARENT"], text=True).split()
+        assert child == [os.environ["BILLET_TASK"], os.environ["BILLET_PARENT"]]
+        return child[0], child[1].rpartition("/")[2], os.environ["RATE"]
+
+    results = executor.options(env={"RATE": "1"}).map(variables, range(12))
+    assert list(results) == [(str(index), str(index), "1") for index in range(12)]
+
+
+@pytest.mark.parametrize(
+    "options", [{"resources": {"CPU": -1}}, {"timeout": float("nan")}, {"bundle_index": 0}, {"selector": "a b"}]
+)
+def test_bad_options_are_refused_where_they_are_given(executor, options):
+    with pytest.raises(ValueError):
+        executor.options(**options)
+
+
+def test_the_health_check_needs_no_token_and_says_what_is_wrong(shared):
+    assert billet.check_alive(shared.address) == billet.__version__
+    with pytest.raises(billet.Error, match="connection refused"):
+        billet.check_alive(shared.address.replace(":2", ":1"))
+    with pytest.raises(ValueError, match="no port"):
+        billet.check_alive("localhost")
+    with pytest.raises(billet.Error, match="another token"):
+        billet.connect(shared.address, token="wrong")

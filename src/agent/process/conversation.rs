@@ -1,0 +1,164 @@
+//! The agent's end of a worker process's socket. It never blocks, so that a stuck process can still be ended.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::net::UnixStream,
+    },
+    sync::{Arc, Weak},
+};
+
+use rustix::{
+    event::PollFlags,
+    io::Errno,
+    net::{RecvFlags, SendFlags, send},
+};
+
+pub use crate::wire::api::from_worker::Result as TaskResult;
+use crate::{
+    agent::handler::Call,
+    model::{
+        JobId, LeaseId, Task,
+        messages::{JobDefinition, batches},
+    },
+    wire::{
+        api::{self, from_worker, to_worker},
+        worker_frames::{self, Reader},
+    },
+};
+
+/// How many jobs' contexts a process is left with.
+const KNOWN_JOBS: usize = 256;
+
+pub enum Heard {
+    Result(TaskResult),
+    Recalled,
+}
+
+pub struct Conversation {
+    socket: UnixStream,
+    reader: Reader,
+    unsent: Vec<u8>,
+    /// How much of `unsent` has gone.
+    sent: usize,
+    hello: Option<from_worker::Hello>,
+    is_recalling: bool,
+    is_closed: bool,
+    /// The jobs that the process has been told of, oldest first.
+    known: VecDeque<(JobId, Weak<JobDefinition>)>,
+    /// What the variables that it was last sent were for.
+    place: Option<(LeaseId, JobId)>,
+}
+
+impl Conversation {
+    pub fn new(socket: UnixStream) -> Self {
+        let (reader, unsent, known) = Default::default();
+        Self { socket, reader, unsent, sent: 0, hello: None, is_recalling: false, is_closed: false, known, place: None }
+    }
+
+    pub fn has_greeted(&self) -> bool {
+        self.hello.is_some()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
+    /// Not during a recall, whose answer would be taken to cover the new tasks too.
+    pub fn takes_pipeline(&self) -> bool {
+        self.hello.is_some_and(|hello| hello.answers_recalls) && !self.is_recalling
+    }
+
+    fn say(&mut self, message: to_worker::Message) {
+        worker_frames::encode(&api::ToWorker { message: Some(message) }, &mut self.unsent);
+    }
+
+    /// Sends the call's own task, after its job if the process does not know that.
+    pub fn send_running(&mut self, call: &Call) {
+        let job = &call.assignment.context.job;
+        if !self.known.iter().any(|(id, _)| *id == job.job) {
+            while let Some(at) = self.job_to_forget() {
+                let (id, _) = self.known.remove(at).expect("it was just found");
+                self.say(to_worker::Message::Forget(id.0));
+            }
+            self.known.push_back((job.job, Arc::downgrade(job)));
+            self.say(to_worker::Message::Define(to_worker::Define { job: job.job.0, context: call.context().clone() }));
+        }
+        self.send_tasks(call, vec![call.assignment.task.clone()]);
+    }
+
+    fn job_to_forget(&self) -> Option<usize> {
+        let ended = self.known.iter().position(|(_, job)| job.strong_count() == 0);
+        ended.or((self.known.len() >= KNOWN_JOBS).then_some(0))
+    }
+
+    pub fn send_tasks(&mut self, call: &Call, tasks: Vec<Task>) {
+        let (lease, job) = (call.lease(), call.assignment.context.job.job);
+        for batch in batches(tasks, Task::weight) {
+            let has_moved = self.place.replace((lease, job)) != Some((lease, job));
+            let env = if has_moved { call.changing_variables() } else { Default::default() };
+            let tasks =
+                batch.into_iter().map(|Task { index, attempt, payload }| to_worker::Task { index, attempt, payload });
+            self.say(to_worker::Message::Run(to_worker::Run { job: job.0, tasks: tasks.collect(), env }));
+        }
+    }
+
+    pub fn recall(&mut self) {
+        if !std::mem::replace(&mut self.is_recalling, true) {
+            self.say(to_worker::Message::Recall(to_worker::Recall {}));
+        }
+    }
+
+    /// Writes as much as the socket takes.
+    pub fn flush(&mut self) -> io::Result<()> {
+        while self.sent < self.unsent.len() {
+            match send(&self.socket, &self.unsent[self.sent..], SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) => self.sent += count,
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+                // It has died, and what it sent before is still to be read.
+                Err(Errno::PIPE | Errno::CONNRESET) => break,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        (self.unsent, self.sent) = (Vec::new(), 0);
+        Ok(())
+    }
+
+    /// What to wait for on the socket.
+    pub fn interest(&self) -> (BorrowedFd<'_>, PollFlags) {
+        (self.socket.as_fd(), if self.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT })
+    }
+
+    /// Reads what is there, and returns how much that was.
+    pub fn receive(&mut self) -> io::Result<usize> {
+        let count = self.reader.receive(&self.socket, RecvFlags::DONTWAIT)?;
+        self.is_closed = count.is_none();
+        Ok(count.unwrap_or(0))
+    }
+
+    /// The next of what has been read.
+    pub fn next(&mut self) -> io::Result<Option<Heard>> {
+        while let Some(api::FromWorker { message }) = self.reader.next()? {
+            match message {
+                Some(from_worker::Message::Hello(hello)) if !self.has_greeted() => self.hello = Some(hello),
+                Some(from_worker::Message::Result(result)) if self.has_greeted() => {
+                    return Ok(Some(Heard::Result(result)));
+                }
+                Some(from_worker::Message::Recalled(_)) if std::mem::take(&mut self.is_recalling) => {
+                    return Ok(Some(Heard::Recalled));
+                }
+                Some(_) => {
+                    return Err(io::Error::other("it must send Hello once and first, and Recalled only when asked"));
+                }
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,45 @@
+//! Python interpreters that have the `billet` package, as workers.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, ensure};
+
+use super::Agent;
+
+/// Keeps the agent's directory, which `-c` puts on the path, from hiding any module.
+const PRELUDE: &str = "import sys; sys.path[:] = filter(None, sys.path)";
+
+/// An interpreter for Python functions to run in.
+#[derive(Clone, Debug)]
+pub struct Python {
+    pub program: PathBuf,
+    /// What it is offered as, such as `python3.11`. Functions travel as bytecode, so the versions must match.
+    pub handler: String,
+}
+
+impl Python {
+    /// Runs the interpreter, to learn its version and that it has the package.
+    pub fn examine(program: &Path) -> anyhow::Result<Self> {
+        // Not canonical, since a virtual environment is known by the path of its link.
+        let program = if program.components().count() > 1 { std::path::absolute(program)? } else { program.into() };
+        let script = format!("{PRELUDE}; from billet._runtime import HANDLER; print(HANDLER)");
+        let output = Command::new(&program).args(["-c", &script]).output();
+        let output = output.with_context(|| format!("cannot run {}", program.display()))?;
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        let [handler, problem] = [&stdout, &stderr].map(|text| text.lines().last().unwrap_or_default());
+        ensure!(output.status.success(), "{} cannot import billet ({problem}); install it there", program.display());
+        Ok(Self { handler: handler.into(), program })
+    }
+}
+
+impl Agent {
+    /// Offers the interpreter to Python clients of its version.
+    pub fn python(&mut self, Python { program, handler }: Python) -> &mut Self {
+        let script = format!("{PRELUDE}; from billet._worker import main; main()");
+        self.worker(&handler, [OsString::from(program), "-c".into(), script.into()])
+    }
+}

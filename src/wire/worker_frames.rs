@@ -1,0 +1,69 @@
+//! The framing between an agent and a worker process: each message follows its length.
+
+use std::{io, os::fd::AsFd};
+
+use bytes::{Buf, BytesMut};
+use prost::Message;
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, recv},
+};
+
+use crate::model::limits;
+
+const LENGTH_BYTES: usize = 4;
+const READ_BYTES: usize = 256 << 10;
+/// Leaves room beside the largest payload for an error's text.
+const LARGEST_MESSAGE_BYTES: usize = limits::PAYLOAD_BYTES + limits::FRAME_BYTES;
+
+pub fn encode(message: &impl Message, frames: &mut Vec<u8>) {
+    let length = message.encoded_len();
+    frames.reserve(LENGTH_BYTES + length);
+    frames.extend_from_slice(&(length as u32).to_be_bytes());
+    message.encode(frames).expect("a vector has room for anything");
+}
+
+/// What has been read from a socket and not yet decoded.
+pub struct Reader {
+    unread: BytesMut,
+    scratch: Box<[u8]>,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        Self { unread: BytesMut::new(), scratch: vec![0; READ_BYTES].into() }
+    }
+}
+
+impl Reader {
+    /// Reads once. Returns how much there was, or `None` if the other end has closed the socket.
+    pub fn receive(&mut self, socket: impl AsFd, flags: RecvFlags) -> io::Result<Option<usize>> {
+        match recv(socket, &mut self.scratch[..], flags) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => Ok(None),
+            Ok((count, _)) => {
+                self.unread.extend_from_slice(&self.scratch[..count]);
+                Ok(Some(count))
+            }
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Some(0)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The next message, if all of it has come.
+    pub fn next<M: Message + Default>(&mut self) -> io::Result<Option<M>> {
+        let Some(length) = self.unread.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) else {
+            return Ok(None);
+        };
+        limits::check("bytes in a message", length, LARGEST_MESSAGE_BYTES).map_err(io::Error::other)?;
+        if self.unread.len() < LENGTH_BYTES + length {
+            return Ok(None);
+        }
+        self.unread.advance(LENGTH_BYTES);
+        let frame = self.unread.split_to(length).freeze();
+        if length > READ_BYTES {
+            // A copy of the little that is left, so that an idle worker does not keep the large buffer.
+            self.unread = self.unread[..].into();
+        }
+        Ok(Some(M::decode(frame)?))
+    }
+}

@@ -1,0 +1,144 @@
+//! A worker process's end of the protocol in `proto/billet/v1/worker.proto`, for a program that `billet agent --worker`
+//! starts. It takes a pipeline of tasks, and answers recalls on a thread of its own.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io::{self, Write},
+    os::unix::net::UnixStream,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    net::RecvFlags,
+};
+
+use crate::{
+    model::JobId,
+    wire::{
+        api::{self, from_worker, to_worker},
+        worker_frames::{self, Reader},
+    },
+};
+
+/// How long a recall may go unread. Without this rest, every message would wake two threads.
+const WATCH_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What the agent wants done next.
+#[derive(Debug)]
+pub enum Step {
+    /// Keep this context for the job's tasks.
+    Define(JobId, Bytes),
+    Forget(JobId),
+    /// The tasks that follow are of this job, and have these `BILLET_*` variables. An empty value means unset, and
+    /// `BILLET_PARENT` needs each task's index added.
+    Enter(JobId, BTreeMap<String, String>),
+    /// Run it, and call [`Worker::finish`].
+    Run(to_worker::Task),
+}
+
+/// A worker's connection to its agent.
+pub struct Worker(Arc<Shared>);
+
+struct Shared {
+    socket: UnixStream,
+    /// Held while writing too, so that results and the answers to recalls leave in the order in which they were decided.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    reader: Reader,
+    steps: VecDeque<Step>,
+    is_running: bool,
+    frame: Vec<u8>,
+}
+
+impl Worker {
+    /// Says hello on the socket that the agent has passed as descriptor 3.
+    pub fn start(socket: UnixStream) -> io::Result<Self> {
+        // The tasks' own children have no business with it.
+        rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
+        let shared = Arc::new(Shared { socket, state: Mutex::default() });
+        let hello = from_worker::Message::Hello(from_worker::Hello { answers_recalls: true });
+        shared.state.lock().send(&shared.socket, hello)?;
+        let watched = shared.clone();
+        thread::Builder::new().name("recalls".into()).spawn(move || watched.watch())?;
+        Ok(Self(shared))
+    }
+
+    /// Waits for the next step. `None` means that the agent is done with this process.
+    pub fn next(&self) -> io::Result<Option<Step>> {
+        let mut state = self.0.state.lock();
+        loop {
+            if let Some(step) = state.steps.pop_front() {
+                state.is_running = matches!(step, Step::Run(_));
+                return Ok(Some(step));
+            }
+            if !state.receive(&self.0.socket, RecvFlags::empty())? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Reports the running task's value, and its error if it failed.
+    pub fn finish(&self, value: Bytes, error: Option<String>) -> io::Result<()> {
+        let mut state = self.0.state.lock();
+        state.is_running = false;
+        state.send(&self.0.socket, from_worker::Message::Result(from_worker::Result { value, error }))
+    }
+}
+
+impl Shared {
+    /// Reads the socket while the worker's own thread is busy. That one meets any error again, and reports it.
+    fn watch(&self) {
+        loop {
+            _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
+            let mut state = self.state.lock();
+            if !state.receive(&self.socket, RecvFlags::DONTWAIT).unwrap_or(false) {
+                return;
+            }
+            drop(state);
+            thread::sleep(WATCH_INTERVAL);
+        }
+    }
+}
+
+impl State {
+    /// Returns false once the socket is closed.
+    fn receive(&mut self, socket: &UnixStream, flags: RecvFlags) -> io::Result<bool> {
+        let is_open = self.reader.receive(socket, flags)?.is_some();
+        while let Some(api::ToWorker { message }) = self.reader.next()? {
+            match message {
+                Some(to_worker::Message::Define(to_worker::Define { job, context })) => {
+                    self.steps.push_back(Step::Define(JobId(job), context));
+                }
+                Some(to_worker::Message::Forget(job)) => self.steps.push_back(Step::Forget(JobId(job))),
+                Some(to_worker::Message::Run(to_worker::Run { job, tasks, env })) => {
+                    self.steps.extend((!env.is_empty()).then(|| Step::Enter(JobId(job), env)));
+                    self.steps.extend(tasks.into_iter().map(Step::Run));
+                }
+                Some(to_worker::Message::Recall(_)) => {
+                    let mut has_oldest = self.is_running;
+                    self.steps
+                        .retain(|step| !matches!(step, Step::Run(_)) || !std::mem::replace(&mut has_oldest, true));
+                    self.send(socket, from_worker::Message::Recalled(from_worker::Recalled {}))?;
+                }
+                None => {}
+            }
+        }
+        Ok(is_open)
+    }
+
+    fn send(&mut self, mut socket: &UnixStream, message: from_worker::Message) -> io::Result<()> {
+        worker_frames::encode(&api::FromWorker { message: Some(message) }, &mut self.frame);
+        let outcome = socket.write_all(&self.frame);
+        self.frame.clear();
+        self.frame.shrink_to(64 << 10);
+        outcome
+    }
+}
