@@ -13,6 +13,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 CPUS = 2
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
 
 
 def echo(payload: object) -> object:
@@ -72,7 +73,6 @@ class Dask(System):
 
 class Ray(System):
     def __init__(self) -> None:
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
         import ray
 
         self.ray = ray

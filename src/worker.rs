@@ -12,10 +12,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    net::RecvFlags,
-};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{
     model::JobId,
@@ -79,7 +76,8 @@ impl Worker {
                 state.is_running = matches!(step, Step::Run(_));
                 return Ok(Some(step));
             }
-            if !state.receive(&self.0.socket, RecvFlags::empty())? {
+            self.0.wait_until_readable();
+            if !state.receive(&self.0.socket)? {
                 return Ok(None);
             }
         }
@@ -94,15 +92,19 @@ impl Worker {
 }
 
 impl Shared {
+    /// A blocking read would also be woken each time that the agent takes a result out of the socket.
+    fn wait_until_readable(&self) {
+        _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
+    }
+
     /// Reads the socket while the worker's own thread is busy. That one meets any error again, and reports it.
     fn watch(&self) {
         loop {
-            _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
-            let mut state = self.state.lock();
-            if !state.receive(&self.socket, RecvFlags::DONTWAIT).unwrap_or(false) {
+            self.wait_until_readable();
+            // Whoever has the lock is about to read anyway, or to start a task after which this looks again.
+            if self.state.try_lock().is_some_and(|mut state| !state.receive(&self.socket).unwrap_or(false)) {
                 return;
             }
-            drop(state);
             thread::sleep(WATCH_INTERVAL);
         }
     }
@@ -110,8 +112,8 @@ impl Shared {
 
 impl State {
     /// Returns false once the socket is closed.
-    fn receive(&mut self, socket: &UnixStream, flags: RecvFlags) -> io::Result<bool> {
-        let is_open = self.reader.receive(socket, flags)?.is_some();
+    fn receive(&mut self, socket: &UnixStream) -> io::Result<bool> {
+        let is_open = self.reader.receive(socket)?.is_some();
         while let Some(api::ToWorker { message }) = self.reader.next()? {
             match message {
                 Some(to_worker::Message::Define(to_worker::Define { job, context })) => {

@@ -32,6 +32,8 @@ class Future(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
+            if timeout is None and (job := self.__dict__.get("_job")):
+                job.hasten(self._index)
             return super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -97,6 +99,9 @@ class Job(ABC):
     def cancel(self, index: int) -> None:
         self.abort(None)
 
+    def hasten(self, index: int) -> None:  # noqa: B027
+        """The calling thread is about to wait for this task."""
+
 
 class FutureJob(Job):
     """The tasks of one function, each with a future."""
@@ -125,7 +130,7 @@ class FutureJob(Job):
 
     def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
         with self._lock:
-            self._settling = len(indexes)
+            self._settling += len(indexes)
             futures = [self._futures.pop(index, None) for index in indexes]
         for future, value in zip(futures, values, strict=True):
             if future:
@@ -133,8 +138,13 @@ class FutureJob(Job):
                 if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                     self.is_open = False
                 _settle(future, value)
-        self._settling = 0
+        with self._lock:
+            self._settling -= len(indexes)
         self._end_if_done()
+
+    def hasten(self, index: int) -> None:
+        if len(self._futures) == 1 and index in self._futures and (value := self.native.wait_briefly(index)):
+            self.take([index], [value])
 
     def cancel(self, index: int) -> None:
         self.native.cancel(index)

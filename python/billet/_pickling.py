@@ -16,7 +16,7 @@ Fingerprint = list[tuple[Callable[[], object], object]]
 
 
 def dumps(value: object) -> bytes:
-    """As cloudpickle, which takes several times longer than pickle for the values that do not need it."""
+    """As cloudpickle, whose set-up takes several times longer than pickling a small value that does not need it."""
     if not cloudpickle.list_registry_pickle_by_value():
         try:
             pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

@@ -11,11 +11,13 @@ use futures_util::FutureExt;
 use pyo3::{prelude::*, types::PyBytes};
 use tokio::sync::mpsc;
 
+use crate::shortcut::Shortcut;
+
 const BATCH_BYTES: usize = 1 << 20;
 /// Output without a line break is printed anyway once it is this long.
 const LONGEST_LINE: usize = 64 << 10;
 
-struct Value(Bytes);
+pub struct Value(pub Bytes);
 
 impl<'py> IntoPyObject<'py> for Value {
     type Target = PyBytes;
@@ -89,17 +91,22 @@ impl Events {
 }
 
 /// Runs until the owner ends, and closes the job when it is dropped.
-pub async fn forward(mut job: billet::Job, sender: mpsc::Sender<Result<Events, billet::Error>>) {
+pub async fn forward(mut job: billet::Job, shortcut: Arc<Shortcut>, sender: mpsc::Sender<Result<Events, billet::Error>>) {
     let mut lines = Lines::default();
     while let Ok(first) = job.next().await {
-        let mut events = Events(job.id().0, Vec::new(), None, Vec::new(), Vec::new(), Vec::new());
-        let mut bytes = events.add(first, &mut lines);
+        let (id, mut bytes) = (job.id().0, 0);
+        let mut events = Events(id, Vec::new(), None, Vec::new(), Vec::new(), Vec::new());
+        let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
+        let mut left = ready.filter_map(|event| match event {
+            Event::Finished(result) => shortcut.offer(result).map(Event::Finished),
+            other => Some(other),
+        });
         while bytes < BATCH_BYTES
-            && let Some(Ok(event)) = job.next().now_or_never()
+            && let Some(event) = left.next()
         {
-            bytes += events.add(event, &mut lines);
+            bytes += 1 + events.add(event, &mut lines);
         }
-        if sender.send(Ok(events)).await.is_err() {
+        if bytes > 0 && sender.send(Ok(events)).await.is_err() {
             return;
         }
     }

@@ -4,6 +4,7 @@ mod client;
 mod events;
 mod local;
 mod owner;
+mod shortcut;
 mod variables;
 mod waiting;
 mod worker;

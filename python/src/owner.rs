@@ -1,6 +1,6 @@
 //! An owner and its jobs. One Python thread reads the events of them all.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use billet::{
     JobSpec, Resources, api,
@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    events::{self, Events},
+    events::{self, Events, Value}, shortcut::Shortcut,
     waiting::{exception, parse, runtime, seconds, wait},
 };
 
@@ -113,9 +113,9 @@ impl Owner {
         let mut spec = JobSpec { context: shared(context), gang, ..options.0.clone() };
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
         let job = self.owner.open(spec).map_err(exception)?;
-        let (id, submitter) = (job.id().0, job.submitter());
-        let reader = AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, self.sender.clone())));
-        Ok(Job { id, submitter, reader })
+        let (id, submitter, shortcut) = (job.id().0, job.submitter(), Arc::<Shortcut>::default());
+        let reader = AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, shortcut.clone(), self.sender.clone())));
+        Ok(Job { id, submitter, shortcut, reader })
     }
 
     /// Waits for the next events of any job, and raises once the owner has ended. It does not look at signals.
@@ -137,6 +137,7 @@ pub struct Job {
     #[pyo3(get)]
     id: u64,
     submitter: Submitter,
+    shortcut: Arc<Shortcut>,
     reader: AbortOnDropHandle<()>,
 }
 
@@ -148,6 +149,11 @@ impl Job {
 
     fn submit_all(&self, payloads: Vec<PyBackedBytes>) -> PyResult<()> {
         self.submitter.submit_all(payloads.into_iter().map(shared)).map(drop).map_err(exception)
+    }
+
+    /// See [`Shortcut::wait`].
+    fn wait_briefly(&self, py: Python, index: u64) -> Option<Value> {
+        py.detach(|| self.shortcut.wait(index)).map(Value)
     }
 
     fn cancel(&self, index: u64) {

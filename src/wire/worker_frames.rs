@@ -36,9 +36,9 @@ impl Default for Reader {
 }
 
 impl Reader {
-    /// Reads once. Returns how much there was, or `None` if the other end has closed the socket.
-    pub fn receive(&mut self, socket: impl AsFd, flags: RecvFlags) -> io::Result<Option<usize>> {
-        match recv(socket, &mut self.scratch[..], flags) {
+    /// Reads once, without waiting. Returns how much there was, or `None` if the other end has closed the socket.
+    pub fn receive(&mut self, socket: impl AsFd) -> io::Result<Option<usize>> {
+        match recv(socket, &mut self.scratch[..], RecvFlags::DONTWAIT) {
             Ok((0, _)) | Err(Errno::CONNRESET) => Ok(None),
             Ok((count, _)) => {
                 self.unread.extend_from_slice(&self.scratch[..count]);

@@ -13,7 +13,7 @@ use std::{
 use rustix::{
     event::PollFlags,
     io::Errno,
-    net::{RecvFlags, SendFlags, send},
+    net::{SendFlags, send},
 };
 
 pub use crate::wire::api::from_worker::Result as TaskResult;
@@ -137,7 +137,7 @@ impl Conversation {
 
     /// Reads what is there, and returns how much that was.
     pub fn receive(&mut self) -> io::Result<usize> {
-        let count = self.reader.receive(&self.socket, RecvFlags::DONTWAIT)?;
+        let count = self.reader.receive(&self.socket)?;
         self.is_closed = count.is_none();
         Ok(count.unwrap_or(0))
     }
