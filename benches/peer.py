@@ -126,7 +126,9 @@ def measure(system: System, name: str, count: int) -> float:
         case "map":
             return count / timed(lambda: check(system.map(echo, payloads), payloads))
         case "single":
-            return 1e6 / count * timed(lambda: check([system.submit_each(echo, [one])[0] for one in payloads], payloads))
+            return (
+                1e6 / count * timed(lambda: check([system.submit_each(echo, [one])[0] for one in payloads], payloads))
+            )
         case "sleep":
             naps = [0.001] * count
             return sum(naps) / CPUS / timed(lambda: check(system.submit_each(sleep, naps), naps))

@@ -16,6 +16,7 @@ Path = str | os.PathLike[str]
 def connect(
     address: str | None = None,
     *,
+    credentials: Path | None = None,
     token: str | None = None,
     token_file: Path | None = None,
     tls_ca: Path | None = None,
@@ -29,6 +30,7 @@ def connect(
     """
     client = client_from_environment(
         address=address,
+        credentials=credentials,
         token=token,
         token_file=token_file,
         tls_ca=tls_ca,
@@ -45,13 +47,13 @@ def local(resources: Mapping[str, float] | None = None) -> Executor:
 
 
 def check_alive(
-    address: str | None = None, *, timeout: float = 3, tls_ca: Path | None = None, tls_identity: Path | None = None
+    address: str | None = None, *, timeout: float = 3, credentials: Path | None = None, tls_ca: Path | None = None
 ) -> str:
     """Returns the version of a server that is ready for calls, and otherwise raises an `Error` that says why not.
 
     It needs no token, and leaves nothing behind on the server.
     """
-    return client_from_environment(address=address, tls_ca=tls_ca, tls_identity=tls_identity).check_alive(timeout)
+    return client_from_environment(address=address, credentials=credentials, tls_ca=tls_ca).check_alive(timeout)
 
 
 def current_placement_group() -> PlacementGroup | None:

@@ -36,7 +36,7 @@ def native_bundles(bundles: Bundles) -> list[tuple[dict[str, float], str]]:
 
 
 def client_from_environment(**given: object) -> _native.Client:
-    unset = dict.fromkeys(["address", "token", "token_file", "tls_ca", "tls_identity"])
+    unset = dict.fromkeys(["address", "credentials", "token", "token_file", "tls_ca", "tls_identity"])
     return _native.Client({**unset, "allow_plaintext": False, **given})
 
 

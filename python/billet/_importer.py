@@ -47,7 +47,9 @@ class _Finder:
             return None
         file, is_package, text = self._sources[name]
         locations = [os.path.dirname(file)] if is_package else None
-        return spec_from_file_location(name, file, loader=_Loader(name, file, text), submodule_search_locations=locations)
+        return spec_from_file_location(
+            name, file, loader=_Loader(name, file, text), submodule_search_locations=locations
+        )
 
 
 def install(code: Code) -> None:

@@ -143,7 +143,9 @@ class _Collection:
     def _add_source(self, name: str, path: str, text: bytes, *, is_package: bool) -> None:
         self.size += len(text)
         if self.size > _SOURCE_BYTES:
-            raise ValueError(f"the modules to send are over {_SOURCE_BYTES >> 20} MiB with {path}; install them instead")
+            raise ValueError(
+                f"the modules to send are over {_SOURCE_BYTES >> 20} MiB with {path}; install them instead"
+            )
         # A directory without an `__init__.py` gives way to a module of its name.
         if text or name not in self.sources:
             self.sources[name] = (path, is_package, text)

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use billet::{Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Settings, api, client::TokenSource};
+use billet::{
+    Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Security, Settings, api,
+    client::{Overrides, TokenSource},
+};
 use pyo3::prelude::*;
 
 use crate::{
@@ -17,6 +20,7 @@ type BundleArgument = (BTreeMap<String, f64>, String);
 #[pyo3(from_item_all)]
 pub struct Connection {
     address: Option<String>,
+    credentials: Option<PathBuf>,
     token: Option<String>,
     token_file: Option<PathBuf>,
     tls_ca: Option<PathBuf>,
@@ -76,14 +80,12 @@ impl Client {
     #[new]
     fn new(given: Connection) -> PyResult<Self> {
         let addresses = given.address.iter().flat_map(|list| list.split(',')).map(parse).collect::<PyResult<_>>()?;
-        let mut settings = Settings::from_env_at(addresses).map_err(exception)?;
         let token = given.token.as_deref().map(parse).transpose()?.map(TokenSource::Given);
-        settings.token = token.or(given.token_file.map(TokenSource::File)).unwrap_or(settings.token);
-        let security = &mut settings.security;
-        security.tls_ca = given.tls_ca.or(security.tls_ca.take());
-        security.tls_identity = given.tls_identity.or(security.tls_identity.take());
-        security.allow_plaintext |= given.allow_plaintext;
-        Ok(Self(billet::Client::new(settings)))
+        let Connection { credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = given;
+        let (token, security) =
+            (token.or(token_file.map(TokenSource::File)), Security { tls_ca, tls_identity, allow_plaintext });
+        let settings = Settings::from_env_with(Overrides { addresses, credentials, token, security });
+        Ok(Self(billet::Client::new(settings.map_err(exception)?)))
     }
 
     /// The server's version.

@@ -91,7 +91,11 @@ impl Events {
 }
 
 /// Runs until the owner ends, and closes the job when it is dropped.
-pub async fn forward(mut job: billet::Job, shortcut: Arc<Shortcut>, sender: mpsc::Sender<Result<Events, billet::Error>>) {
+pub async fn forward(
+    mut job: billet::Job,
+    shortcut: Arc<Shortcut>,
+    sender: mpsc::Sender<Result<Events, billet::Error>>,
+) {
     let mut lines = Lines::default();
     while let Ok(first) = job.next().await {
         let (id, mut bytes) = (job.id().0, 0);

@@ -14,7 +14,8 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    events::{self, Events, Value}, shortcut::Shortcut,
+    events::{self, Events, Value},
+    shortcut::Shortcut,
     waiting::{exception, parse, runtime, seconds, wait},
 };
 
@@ -114,7 +115,8 @@ impl Owner {
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
         let job = self.owner.open(spec).map_err(exception)?;
         let (id, submitter, shortcut) = (job.id().0, job.submitter(), Arc::<Shortcut>::default());
-        let reader = AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, shortcut.clone(), self.sender.clone())));
+        let reader =
+            AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, shortcut.clone(), self.sender.clone())));
         Ok(Job { id, submitter, shortcut, reader })
     }
 

@@ -1,7 +1,6 @@
+import billet
 import pytest
 from harness import Cluster
-
-import billet
 
 
 @pytest.fixture

@@ -16,6 +16,12 @@ BILLET = Path(sys.executable).with_name("billet")
 _ports = itertools.count(21_000)
 
 
+def new_address():
+    """On a loopback address of this process's own, so that it stays free over a restart."""
+    _, high, middle, low = os.getpid().to_bytes(4, "big")
+    return f"127.{high + 1}.{middle}.{low}:{next(_ports)}"
+
+
 def until(condition):
     deadline = time.monotonic() + 60
     while not (value := condition()):
@@ -46,9 +52,7 @@ def holder(path):
 
 class Cluster:
     def __init__(self, home):
-        _, high, middle, low = os.getpid().to_bytes(4, "big")
-        self.home, self.processes = home, []
-        self.address = f"127.{high + 1}.{middle}.{low}:{next(_ports)}"
+        self.home, self.address, self.server, self.processes = home, new_address(), None, []
         self.token_file = home / ".local/state/billet/token"
         self.env = {
             "PATH": f"{BILLET.parent}:{os.environ['PATH']}",
@@ -97,6 +101,10 @@ class Cluster:
             return False
 
     def start_server(self, *options):
+        """Kills the one before."""
+        if self.server:
+            self.server.kill()
+            self.server.wait()
         self.server = self.spawn(BILLET, "serve", "--listen", self.address, *options)
         until(self.is_alive)
 

@@ -3,9 +3,8 @@
 import os
 import sys
 
-from harness import BILLET, until
-
 import billet
+from harness import BILLET, until
 
 MAIN = """
     import os, billet, helper
@@ -35,7 +34,9 @@ def checkout(cluster, name, answer):
     cluster.write(f"{name}/helper.py", f"def answer(): return {answer}")
     cluster.write(f"{name}/lazy.py", "from shapes import NAME as VALUE")
     cluster.write(f"{name}/shapes/__init__.py", "NAME = 'shapes'")
-    square = "import dataclasses\n@dataclasses.dataclass\nclass Square:\n side: int\n def area(self): return self.side**2"
+    square = (
+        "import dataclasses\n@dataclasses.dataclass\nclass Square:\n side: int\n def area(self): return self.side**2"
+    )
     cluster.write(f"{name}/shapes/square.py", square)
     return cluster.write(f"{name}/main.py", MAIN)
 
@@ -44,7 +45,9 @@ def test_an_edit_and_another_checkout_each_get_their_own_code(cluster):
     cluster.add_agent("a")
     for name, answer in [("one", 1), ("one", 22), ("two", 333), ("one", 22)]:
         script = checkout(cluster, name, answer)
-        assert cluster.run(sys.executable, script, cwd=script.parent) == f"{answer} 11\nTrue\n9 shapes\n{script.parent}\n"
+        assert (
+            cluster.run(sys.executable, script, cwd=script.parent) == f"{answer} 11\nTrue\n9 shapes\n{script.parent}\n"
+        )
 
 
 def test_an_agent_that_cannot_see_the_callers_files_runs_its_code_in_its_own_directory(cluster):

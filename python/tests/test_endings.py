@@ -89,8 +89,6 @@ with billet.connect() as cluster:
     process, log = cluster.background(sys.executable, "-c", script), cluster.home / "log"
     for size in (1_000, 20_000, 40_000):
         until(lambda size=size: log.exists() and log.stat().st_size > size)
-        cluster.server.kill()
-        cluster.server.wait()
         cluster.start_server()
     assert process.communicate()[0] == "True\n"
     assert Counter(log.read_text().split()) == {str(number): 1 for number in range(20_000)}
@@ -99,7 +97,5 @@ with billet.connect() as cluster:
 def test_futures_fail_when_the_server_comes_back_empty(cluster):
     with cluster.connect() as executor:
         future = executor.submit(abs, 1)
-        cluster.server.kill()
-        cluster.server.wait()
         cluster.start_server("--data-dir", "empty")
         assert future.exception().kind == "OwnerEnded"

@@ -1,18 +1,17 @@
 """The executor keeps the promises of concurrent.futures."""
 
 import asyncio
-import concurrent.futures as futures
 import itertools
 import os
 import subprocess
 import sys
 import threading
 import time
-
-import pytest
-from harness import hold, holder, is_running, until
+from concurrent import futures
 
 import billet
+import pytest
+from harness import hold, holder, is_running, until
 
 
 def test_futures_work_with_wait_as_completed_and_asyncio(executor):

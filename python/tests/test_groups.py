@@ -3,10 +3,9 @@
 import os
 import sys
 
+import billet
 import pytest
 from harness import ROOT, hold
-
-import billet
 
 
 def where():

@@ -1,15 +1,14 @@
 """Recall, cancels and blame stay exact for tasks that a worker process already has."""
 
-import concurrent.futures as futures
 import os
 import signal
 import time
 from collections import Counter
-
-import pytest
-from harness import hold, holder, is_running, until
+from concurrent import futures
 
 import billet
+import pytest
+from harness import hold, holder, is_running, until
 
 
 def step(log, name):
@@ -52,8 +51,6 @@ def test_tasks_behind_one_that_holds_the_gil_move_to_the_other_worker_and_run_on
 
 
 def test_cancelling_tasks_in_a_pipeline_harms_no_other(cluster, tmp_path):
-    cluster.server.kill()
-    cluster.server.wait()
     # With no recalls, the tasks stay in the process until they are cancelled.
     cluster.start_server("--fixed-window")
     cluster.add_agent("a")

@@ -1,6 +1,6 @@
 //! The variables that tell a task where it runs.
 
-use std::{collections::BTreeMap, env, ffi::OsString, process::Command};
+use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf, process::Command};
 
 use itertools::Itertools;
 
@@ -14,6 +14,7 @@ impl Call<'_> {
         let (node, context, settings) = (&self.worker.node, &self.assignment.context, self.settings());
         let (spec, grant) = (&context.job.spec, &context.grant);
         let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
+        let file = |path: Option<PathBuf>| Some(std::path::absolute(path?).ok()?.into());
         let flag = |is_on: bool| is_on.then(|| "1".into());
         let gpus = node.spec.gpu_names(context.rank.as_ref().map_or(&grant.devices, |rank| &rank.devices));
 
@@ -30,10 +31,9 @@ impl Call<'_> {
             (variables::ADDRESS, text(&settings.addresses.iter().join(","))),
             (variables::TOKEN, None),
             (variables::TOKEN_FILE, Some(node.directory.token_file().into())),
-            (
-                variables::TLS_CA,
-                settings.security.tls_ca.and_then(|path| std::path::absolute(path).ok()).map(Into::into),
-            ),
+            (variables::CREDENTIALS, None),
+            (variables::TLS_CA, file(settings.security.tls_ca)),
+            (variables::TLS_IDENTITY, file(settings.security.tls_identity)),
             (variables::ALLOW_PLAINTEXT, flag(settings.security.allow_plaintext)),
         ];
         if let (Some(rank), Some(gang)) = (&context.rank, spec.gang) {

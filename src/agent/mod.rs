@@ -10,6 +10,7 @@ mod handler;
 pub(crate) mod ledger;
 mod node;
 mod output;
+mod probes;
 mod process;
 mod python;
 mod tree;
@@ -20,12 +21,12 @@ use std::{collections::BTreeMap, ffi::OsString, fmt::Display, path::PathBuf, syn
 use bytes::Bytes;
 pub use handler::Call;
 pub use python::Python;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node};
 use crate::{
     client::Settings,
-    model::{Labels, NodeSpec, Resources},
+    model::{Address, Labels, NodeSpec, Resources},
     wire::{self, api},
 };
 
@@ -51,6 +52,8 @@ pub struct Agent {
     pub advertise: Option<String>,
     /// How long running tasks may go on once the agent is told to stop.
     pub drain_timeout: Duration,
+    /// A plaintext port for `grpc.health.v1`.
+    pub probe_listen: Option<Address>,
     handlers: BTreeMap<String, Handler>,
 }
 
@@ -75,6 +78,7 @@ impl Agent {
             data_dir: None,
             advertise: None,
             drain_timeout: Duration::from_secs(25),
+            probe_listen: None,
             handlers: BTreeMap::new(),
         }
     }
@@ -118,11 +122,17 @@ impl Agent {
             directory: directory.id,
         };
         let spec: NodeSpec = api::NodeSpec::from(&spec).try_into()?;
-        tracing::info!(name = spec.name, resources = %spec.resources, "offering");
+        tracing::info!(name = spec.name, resources = %spec.resources, handlers = ?spec.handlers, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
-        Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout)
-            .run(signals)
-            .await
+        let node = Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout);
+        let _probes = match &self.probe_listen {
+            Some(address) => {
+                let listener = wire::listener::bind(address).await?;
+                Some(AbortOnDropHandle::new(tokio::spawn(probes::serve(listener, node.clone()))))
+            }
+            None => None,
+        };
+        node.run(signals).await
     }
 }

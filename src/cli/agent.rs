@@ -9,10 +9,14 @@ use super::{ExitCode, Interrupts, SUCCESS, Usage, key_value, logs::Logs, output:
 use crate::{
     agent::{Agent, Python, Signals},
     client::Settings,
-    model::{Resources, limits},
+    model::{Address, Resources, limits},
 };
 
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  billet agent --address head:7380 --credentials secrets/client
+  billet agent --name gpu-3 --resources CPU=16,GPU=4 --label zone=a --python /opt/env/bin/python")]
 pub struct AgentCommand {
     #[command(flatten)]
     node: Node,
@@ -22,6 +26,9 @@ pub struct AgentCommand {
     /// The host at which a gang's other ranks reach this node [default: its address toward the server]
     #[arg(long, value_name = "HOST")]
     advertise: Option<String>,
+    /// A plaintext port that serves grpc.health.v1
+    #[arg(long, value_name = "ADDR")]
+    probe_listen: Option<Address>,
     #[command(flatten)]
     logs: Logs,
 }
@@ -39,7 +46,7 @@ pub struct Node {
     label: Vec<(String, String)>,
     /// A Python with the billet package, for Python functions. Can be repeated, for several versions [default: the one
     /// that this command was installed in, or else that of the active virtual environment]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", env = "BILLET_PYTHON")]
     python: Vec<PathBuf>,
     /// A program that speaks the worker protocol, for jobs to name as their handler. Can be repeated
     #[arg(long, value_name = "NAME=COMMAND", value_parser = parse_worker)]
@@ -101,7 +108,7 @@ impl AgentCommand {
     pub async fn run(self, settings: Settings, python: Option<Python>, output: Output) -> anyhow::Result<ExitCode> {
         let signals = stop_on(self.logs.start(output)?);
         let mut agent = self.node.agent(settings, python)?;
-        (agent.data_dir, agent.advertise) = (self.data_dir, self.advertise);
+        (agent.data_dir, agent.advertise, agent.probe_listen) = (self.data_dir, self.advertise, self.probe_listen);
         agent.run(signals).await.map(|()| SUCCESS)
     }
 }

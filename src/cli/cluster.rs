@@ -1,11 +1,12 @@
 //! `billet status` and `billet node`.
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use itertools::Itertools;
 
 use super::{
     ExitCode, SUCCESS,
-    output::{Output, amount, cell, printable},
+    hints::page_link,
+    output::{Output, amount, cell, hint, printable},
 };
 use crate::{client::Client, wire::api};
 
@@ -55,7 +56,27 @@ fn node_table(nodes: &[api::Node]) -> String {
     format!("NAME\tSTATE\tBOOKED/TOTAL\tLEASES\tLABELS\tID\n{}", rows.format(""))
 }
 
-pub async fn status(client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+#[derive(Args)]
+#[command(after_help = "Examples:\n  billet status\n  xdg-open \"$(billet status --page)\"")]
+pub struct Status {
+    /// Print a link to the status page. Its key lets whoever has it look, and nothing else
+    #[arg(long)]
+    page: bool,
+}
+
+impl Status {
+    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+        if !self.page {
+            return print_status(client, output).await;
+        }
+        let (settings, link) = (client.settings(), client.settings().connect().await?);
+        let address = link.connection.address();
+        hint(&format!("{}\n", page_link(address, settings.security.uses_tls(address), &link.token)));
+        Ok(SUCCESS)
+    }
+}
+
+async fn print_status(client: &Client, output: Output) -> anyhow::Result<ExitCode> {
     let (status, metadata) = (client.status().await?, client.metadata().await?);
     output.print(&status, |status| {
         let resources = status.total_resources.iter().map(|(resource, total)| {

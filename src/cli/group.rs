@@ -20,6 +20,12 @@ use crate::{
 /// How often a wait looks at why it waits.
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
+pub const EXAMPLES: &str = "\
+Examples:
+  billet group create-or-get train --bundle 4:CPU=2,GPU=1 --wait 1m
+  billet run --group train --gang 4 --resources CPU=2,GPU=1 -- python train.py
+  billet group remove train";
+
 #[derive(Subcommand)]
 pub enum GroupCommand {
     /// Inherit the calling task's group, find the group of this name, or create one

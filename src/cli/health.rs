@@ -16,7 +16,7 @@ const WRONG_VERSION: u8 = 3;
 #[derive(Args)]
 #[command(
     after_help = "Exits with 0 if healthy, 1 if unreachable or unhealthy, 2 for bad arguments, and 3 if alive with the \
-                        wrong version. Needs no token."
+                        wrong version. Needs no token.\n\nExample:\n  billet health-check --address head:7380 --require-version 0.1"
 )]
 pub struct HealthCheck {
     /// The deadline for the whole check

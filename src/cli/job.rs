@@ -22,6 +22,12 @@ use crate::{
     wire::api::{self, list_items_request::Filter},
 };
 
+pub const EXAMPLES: &str = "\
+Examples:
+  id=$(billet run --detach --array 1-1000 -- ./simulate {})
+  billet job wait $id
+  billet job output $id";
+
 #[derive(Subcommand)]
 pub enum JobCommand {
     /// List detached jobs, and the owned ones that are open

@@ -2,8 +2,10 @@
 
 mod agent;
 mod cluster;
+mod credentials;
 mod group;
 mod health;
+mod hints;
 mod job;
 mod logs;
 mod output;
@@ -13,13 +15,14 @@ mod up;
 
 use std::{ffi::OsString, io, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::{
     agent::Python,
-    client::{Client, Settings, TokenSource},
+    client::{Client, Overrides, Settings, TokenSource, variables},
     model::{Address, Error, ErrorKind},
+    wire::dial::Security,
 };
 
 /// A number, which unlike the standard library's can be handed to Python.
@@ -57,6 +60,9 @@ struct Common {
     /// The server's HOST:PORT. Several, with commas, are tried in turn [env: BILLET_ADDRESS] [default: 127.0.0.1:7380]
     #[arg(long, global = true, value_delimiter = ',', value_name = "ADDR")]
     address: Vec<Address>,
+    /// A folder from `billet credentials`, for the token and TLS [env: BILLET_CREDENTIALS]
+    #[arg(long, global = true, value_name = "DIR")]
+    credentials: Option<PathBuf>,
     /// The file with the cluster's token [env: BILLET_TOKEN_FILE, or the token itself in BILLET_TOKEN] [default:
     /// ~/.local/state/billet/token]
     #[arg(long, global = true, value_name = "FILE")]
@@ -64,6 +70,9 @@ struct Common {
     /// Use TLS, and trust this certificate authority [env: BILLET_TLS_CA]
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// A client certificate with its key, for a server that asks for one [env: BILLET_TLS_IDENTITY]
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_identity: Option<PathBuf>,
     /// Let the token cross the network without TLS [env: BILLET_ALLOW_PLAINTEXT]
     #[arg(long, global = true)]
     allow_plaintext: bool,
@@ -83,18 +92,23 @@ enum Command {
     /// Check that a server is ready
     HealthCheck(health::HealthCheck),
     /// Show resources, work, and what is waiting and why
-    Status,
+    Status(cluster::Status),
     /// List or drain nodes
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Examples:\n  billet node list\n  billet node drain gpu-3")]
     Node(cluster::NodeCommand),
     /// Reserve, inspect and remove placement groups
-    #[command(subcommand)]
+    #[command(subcommand, after_help = group::EXAMPLES)]
     Group(group::GroupCommand),
     /// Run a command on the cluster, once or for many items
     Run(Box<run::Run>),
     /// Follow and cancel detached jobs
-    #[command(subcommand)]
+    #[command(subcommand, after_help = job::EXAMPLES)]
     Job(job::JobCommand),
+    /// Make a token and certificates, for a cluster of several machines
+    Credentials(credentials::Credentials),
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = "Example:\n  billet completions bash > ~/.local/share/bash-completion/completions/billet")]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// A mistake in the arguments that clap cannot see.
@@ -104,11 +118,10 @@ struct Usage(String);
 
 impl Common {
     fn settings(self) -> Result<Settings, Usage> {
-        let mut settings = Settings::from_env_at(self.address).map_err(|error| Usage(error.message))?;
-        settings.token = self.token_file.map_or(settings.token, TokenSource::File);
-        settings.security.tls_ca = self.tls_ca.or(settings.security.tls_ca);
-        settings.security.allow_plaintext |= self.allow_plaintext;
-        Ok(settings)
+        let Self { address: addresses, credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = self;
+        let (token, security) = (token_file.map(TokenSource::File), Security { tls_ca, tls_identity, allow_plaintext });
+        Settings::from_env_with(Overrides { addresses, credentials, token, security })
+            .map_err(|error| Usage(error.message))
     }
 }
 
@@ -143,13 +156,22 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
 
 async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow::Result<ExitCode> {
     let output = Output { json: common.json };
-    let settings = common.settings()?;
+    let credentials = common.credentials.clone().or(std::env::var_os(variables::CREDENTIALS).map(Into::into));
+    let (credentials, settings) = (credentials.filter(|folder| folder != ""), common.settings()?);
     match command {
-        Command::Up(up) => up.run(settings, python, output).await,
-        Command::Serve(serve) => serve.run(settings, output).await,
+        Command::Up(up) => up.run(settings, credentials, python, output).await,
+        Command::Serve(serve) => serve.run(settings, credentials, output).await,
         Command::Agent(agent) => agent.run(settings, python, output).await,
         Command::HealthCheck(check) => check.run(&settings, output).await,
-        Command::Status => cluster::status(&Client::new(settings), output).await,
+        Command::Status(status) => status.run(&Client::new(settings), output).await,
+        Command::Credentials(credentials) => credentials.run(),
+        Command::Completions { shell } => {
+            // Into memory, since the generator panics if its output is closed.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "billet", &mut script);
+            io::Write::write_all(&mut io::stdout(), &script)?;
+            Ok(SUCCESS)
+        }
         Command::Node(node) => node.run(&Client::new(settings), output).await,
         Command::Group(group) => group.run(&Client::new(settings), output).await,
         Command::Run(run) => run.run(&Client::new(settings), output).await,

@@ -51,6 +51,11 @@ pub fn note(message: impl Display) {
     _ = writeln!(io::stderr(), "billet: {}", printable(&message.to_string()));
 }
 
+/// Prints advice on standard output. If that is closed, the command has done its work all the same.
+pub fn hint(text: &str) {
+    _ = io::stdout().write_all(text.as_bytes());
+}
+
 /// Users' text, with nothing in it that a terminal would act on or that would start another line.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()

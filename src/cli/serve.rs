@@ -6,16 +6,23 @@ use clap::{Args, builder::RangedU64ValueParser};
 use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
 
-use super::logs::Logs;
-use super::{ExitCode, SUCCESS, Usage, output::Output};
+use super::{
+    ExitCode, SUCCESS, Usage, hints,
+    logs::Logs,
+    output::{Output, hint},
+};
 use crate::{
-    client::{Settings, TokenSource},
+    client::{Settings, TokenSource, credential_files},
     model::{Address, limits},
     server::{self, Config, EtcdOptions, Server, Storage},
     wire::{self, dial::Security},
 };
 
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  billet serve
+  billet serve --listen 0.0.0.0:7380 --credentials secrets/server --probe-listen 0.0.0.0:7381")]
 pub struct Serve {
     /// Where to listen
     #[arg(long, default_value = Address::DEFAULT, value_name = "ADDR")]
@@ -23,7 +30,7 @@ pub struct Serve {
     /// Where to keep the store [default: ~/.local/state/billet/server]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// A second, plaintext port that serves only grpc.health.v1
+    /// A second, plaintext port that serves only grpc.health.v1 and /metrics
     #[arg(long, value_name = "ADDR")]
     probe_listen: Option<Address>,
     /// Serve TLS with this certificate chain
@@ -31,6 +38,9 @@ pub struct Serve {
     tls_cert: Option<PathBuf>,
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Admit only clients with a certificate from this authority. They still need the token
+    #[arg(long, value_name = "FILE")]
+    tls_client_ca: Option<PathBuf>,
     /// How long a node may be silent before it is lost
     #[arg(long, default_value = "10s", value_parser = parse_timeout, value_name = "DURATION")]
     node_timeout: Duration,
@@ -72,9 +82,18 @@ fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
 }
 
 impl Serve {
-    pub async fn run(self, settings: Settings, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(
+        self,
+        settings: Settings,
+        credentials: Option<PathBuf>,
+        output: Output,
+    ) -> anyhow::Result<ExitCode> {
         let (mut interrupts, shutdown) = (self.logs.start(output)?, CancellationToken::new());
-        let server = Server::bind(self.options(&settings)?).await?;
+        let options = self.options(&settings, credentials)?;
+        let server = Server::bind(options.clone()).await?;
+        if !self.logs.are_json(output) {
+            hint(&hints::how_to_join(&options, &settings, server.address()?));
+        }
         tokio::spawn({
             let shutdown = shutdown.clone();
             async move {
@@ -90,7 +109,23 @@ impl Serve {
         self.data_dir.clone().map_or_else(|| Ok(wire::state_directory()?.join("server")), Ok)
     }
 
-    pub fn options(&self, settings: &Settings) -> anyhow::Result<server::Options> {
+    pub fn options(&self, settings: &Settings, credentials: Option<PathBuf>) -> anyhow::Result<server::Options> {
+        let in_folder = credentials.map(|folder| {
+            (folder.join(credential_files::SERVER_CERTIFICATE), folder.join(credential_files::SERVER_KEY))
+        });
+        let tls = self.tls_cert.clone().zip(self.tls_key.clone());
+        if let Some((certificate, _)) =
+            in_folder.as_ref().filter(|(certificate, _)| tls.is_none() && !certificate.exists())
+        {
+            let missing = certificate.display();
+            return Err(
+                Usage(format!("there is no {missing}; a server needs the `server` folder of its credentials")).into()
+            );
+        }
+        let tls = tls.or(in_folder);
+        if tls.is_none() && self.tls_client_ca.is_some() {
+            return Err(Usage("--tls-client-ca needs TLS: --credentials, or --tls-cert and --tls-key".into()).into());
+        }
         let (storage, token) = if self.etcd.is_empty() {
             (Storage::Embedded(self.data_dir()?), settings.token.read_or_create()?)
         } else if matches!(settings.token, TokenSource::Local) {
@@ -99,7 +134,7 @@ impl Serve {
             )
             .into());
         } else {
-            let security = Security { tls_ca: self.etcd_ca.clone(), ..settings.security.clone() };
+            let security = Security { tls_ca: self.etcd_ca.clone(), tls_identity: None, ..settings.security.clone() };
             let identity = self.etcd_cert.clone().zip(self.etcd_key.clone());
             (
                 Storage::Etcd(EtcdOptions {
@@ -118,7 +153,8 @@ impl Serve {
             advertise: self.advertise.clone(),
             storage,
             token,
-            tls: self.tls_cert.clone().zip(self.tls_key.clone()),
+            tls,
+            tls_client_ca: self.tls_client_ca.clone(),
             security: settings.security.clone(),
             scheduler: Config { node_timeout, owner_timeout, max_tasks_in_flight_per_worker, fixed_window },
         })

@@ -1,28 +1,23 @@
 //! `billet up`: a server and an agent in one process.
 
-use std::{
-    io::{self},
-    net::SocketAddr,
-};
+use std::path::PathBuf;
 
 use clap::Args;
 use tokio_util::sync::CancellationToken;
 
-use super::output::Output;
 use super::{
     ExitCode, SUCCESS,
     agent::{Node, stop_on},
+    hints,
+    output::{Output, hint},
     serve::Serve,
 };
-use crate::{
-    agent::{Agent, Python},
-    client::Settings,
-    model::Address,
-    server::{self, Server},
-    wire::dial::Security,
-};
+use crate::{agent::Python, client::Settings, server::Server, wire::dial::Security};
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  billet up\n  billet up --resources CPU=4 --listen 0.0.0.0:7380 --credentials secrets/server"
+)]
 pub struct Up {
     #[command(flatten)]
     node: Node,
@@ -31,24 +26,29 @@ pub struct Up {
 }
 
 impl Up {
-    pub async fn run(self, settings: Settings, python: Option<Python>, output: Output) -> anyhow::Result<ExitCode> {
-        let (signals, options) = (stop_on(self.serve.logs.start(output)?), self.serve.options(&settings)?);
+    pub async fn run(
+        self,
+        settings: Settings,
+        credentials: Option<PathBuf>,
+        python: Option<Python>,
+        output: Output,
+    ) -> anyhow::Result<ExitCode> {
+        let (signals, options) = (stop_on(self.serve.logs.start(output)?), self.serve.options(&settings, credentials)?);
         let mut server = Server::bind(options.clone()).await?;
         let (bound, uses_tls) = (server.address()?, options.tls.is_some());
-        let address = local_address(&options, bound);
-        let own = if uses_tls { server.listen_locally().await?.into() } else { address.clone() };
-        let security = Security { tls_ca: None, ..settings.security };
-        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token) }, python)?;
+        let (address, hints) = (hints::local_address(&options, bound), hints::first_steps(&options, &settings, bound));
+        let own = if uses_tls { server.listen_locally().await?.into() } else { address };
+        let security = Security { tls_ca: None, tls_identity: None, ..settings.security };
+        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token.clone()) }, python)?;
         agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
         // Its address toward the server is on loopback, where other nodes' ranks could not reach it.
-        let public_host = if bound.ip().is_unspecified() { Agent::host_name() } else { options.listen.host };
-        agent.advertise = Some(options.advertise.map_or(public_host, |address| address.host));
+        agent.advertise = Some(hints::public_host(&options, bound));
 
         let (joined, wants_hints) = (signals.joined.clone(), !self.serve.logs.are_json(output));
         tokio::spawn(async move {
             joined.cancelled().await;
             if wants_hints {
-                print_hints(&address);
+                hint(&hints);
             }
         });
         let shutdown = CancellationToken::new();
@@ -58,38 +58,4 @@ impl Up {
         let (served, worked) = tokio::join!(serving, working);
         served.and(worked?).map(|()| SUCCESS)
     }
-}
-
-/// Where a client on this machine finds the server.
-fn local_address(options: &server::Options, bound: SocketAddr) -> Address {
-    let host = match (&options.advertise, bound.ip()) {
-        (Some(advertised), _) if options.tls.is_some() => return Address { tls: Some(true), ..advertised.clone() },
-        (_, ip) if !ip.is_unspecified() => options.listen.host.clone(),
-        _ if options.tls.is_some() => "localhost".into(),
-        (_, ip) => if ip.is_ipv4() { "127.0.0.1" } else { "::1" }.into(),
-    };
-    Address { host, port: bound.port(), tls: options.tls.as_ref().map(|_| true) }
-}
-
-fn print_hints(address: &Address) {
-    let billet = std::env::args().next().unwrap_or("billet".into());
-    let export = if address.to_string() == Address::DEFAULT {
-        String::new()
-    } else {
-        format!("  export BILLET_ADDRESS={address}\n")
-    };
-    let export = export
-        + if address.tls == Some(true) {
-            "  export BILLET_TLS_CA=FILE   # the authority that signed the certificate\n"
-        } else {
-            ""
-        };
-    let hints = format!(
-        "\nBillet is up at {address}. In another terminal, try:\n\n{export}  \
-         {billet} run --array 1-10 -- echo task {{}}\n  \
-         {billet} group create-or-get demo --bundle CPU=1\n  \
-         {billet} run --group demo -- hostname\n  \
-         {billet} status\n\nCtrl-C stops it.\n\n"
-    );
-    _ = io::Write::write_all(&mut io::stdout(), hints.as_bytes());
 }

@@ -17,7 +17,7 @@ pub use book::Event;
 pub use health::check_alive;
 pub use job::{Job, Submitter};
 pub use owner::Owner;
-pub use settings::{Caller, Settings, TokenSource, variables};
+pub use settings::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 

@@ -20,6 +20,7 @@ const CONNECT_TIMEOUT_AMONG_SEVERAL: Duration = Duration::from_secs(2);
 /// The names of the environment variables that clients read, and that agents set for tasks.
 pub mod variables {
     pub const ADDRESS: &str = "BILLET_ADDRESS";
+    pub const CREDENTIALS: &str = "BILLET_CREDENTIALS";
     pub const TOKEN: &str = "BILLET_TOKEN";
     pub const TOKEN_FILE: &str = "BILLET_TOKEN_FILE";
     pub const TLS_CA: &str = "BILLET_TLS_CA";
@@ -28,6 +29,25 @@ pub mod variables {
     pub const PARENT: &str = "BILLET_PARENT";
     pub const GROUP: &str = "BILLET_PLACEMENT_GROUP";
     pub const INHERIT: &str = "BILLET_INHERIT_PLACEMENT_GROUP";
+}
+
+/// The files in a folder that `billet credentials` makes. Only a server's has the last two.
+pub mod credential_files {
+    pub const TOKEN: &str = "token";
+    pub const AUTHORITY: &str = "ca.pem";
+    pub const IDENTITY: &str = "client.pem";
+    pub const SERVER_CERTIFICATE: &str = "server.pem";
+    pub const SERVER_KEY: &str = "server.key";
+}
+
+/// Settings as options or variables give them. What is given wins over a folder of credentials.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub addresses: Vec<Address>,
+    /// A folder from `billet credentials`, for the token, the authority and a client certificate.
+    pub credentials: Option<PathBuf>,
+    pub token: Option<TokenSource>,
+    pub security: Security,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -111,6 +131,37 @@ fn switch(name: &str) -> Result<bool> {
     }
 }
 
+fn listed_addresses() -> Result<Vec<Address>> {
+    let listed = variable(variables::ADDRESS)?.unwrap_or(Address::DEFAULT.to_owned());
+    listed.split(',').map(str::parse).try_collect().map_err(|error: Error| error.within(variables::ADDRESS))
+}
+
+impl Overrides {
+    /// Leaves out the addresses, so that a variable which an option replaces cannot be a mistake.
+    fn from_env() -> Result<Self> {
+        let given = variable(variables::TOKEN)?.map(TokenSource::Given);
+        Ok(Self {
+            addresses: Vec::new(),
+            credentials: variable(variables::CREDENTIALS)?,
+            token: given.or(variable(variables::TOKEN_FILE)?.map(TokenSource::File)),
+            security: Security {
+                tls_ca: variable(variables::TLS_CA)?,
+                tls_identity: variable(variables::TLS_IDENTITY)?,
+                allow_plaintext: switch(variables::ALLOW_PLAINTEXT)?,
+            },
+        })
+    }
+
+    fn with_credentials(mut self) -> Self {
+        if let Some(folder) = &self.credentials {
+            self.token.get_or_insert_with(|| TokenSource::File(folder.join(credential_files::TOKEN)));
+            self.security.tls_ca.get_or_insert_with(|| folder.join(credential_files::AUTHORITY));
+            self.security.tls_identity.get_or_insert_with(|| folder.join(credential_files::IDENTITY));
+        }
+        self
+    }
+}
+
 impl Settings {
     /// For one address and a token, outside any task.
     pub fn new(address: Address, token: Token) -> Self {
@@ -124,39 +175,31 @@ impl Settings {
 
     /// Reads the `BILLET_*` variables. With none set, this finds a server on this machine.
     pub fn from_env() -> Result<Self> {
-        Self::from_env_at(Vec::new())
+        Self::from_env_with(Overrides::default())
     }
 
-    /// The same, but `addresses` win over the environment's, if there are any.
-    pub fn from_env_at(mut addresses: Vec<Address>) -> Result<Self> {
-        if addresses.is_empty() {
-            let listed = variable(variables::ADDRESS)?.unwrap_or(Address::DEFAULT.to_owned());
-            addresses = listed
-                .split(',')
-                .map(str::parse)
-                .try_collect()
-                .map_err(|error: Error| error.within(variables::ADDRESS))?;
-        }
-        let given = variable(variables::TOKEN)?.map(TokenSource::Given);
-        Ok(Self {
-            addresses,
-            token: given.or(variable(variables::TOKEN_FILE)?.map(TokenSource::File)).unwrap_or_default(),
-            security: Security {
-                tls_ca: variable(variables::TLS_CA)?,
-                tls_identity: variable(variables::TLS_IDENTITY)?,
-                allow_plaintext: switch(variables::ALLOW_PLAINTEXT)?,
-            },
-            caller: Caller {
-                parent: variable(variables::PARENT)?,
-                group: variable(variables::GROUP)?,
-                inherit: switch(variables::INHERIT)?,
-            },
-        })
+    /// The same, but what is `given` wins over the environment.
+    pub fn from_env_with(given: Overrides) -> Result<Self> {
+        let addresses = if given.addresses.is_empty() { listed_addresses()? } else { given.addresses.clone() };
+        let caller = Caller {
+            parent: variable(variables::PARENT)?,
+            group: variable(variables::GROUP)?,
+            inherit: switch(variables::INHERIT)?,
+        };
+        let (given, found) = (given.with_credentials(), Overrides::from_env()?.with_credentials());
+        let security = Security {
+            tls_ca: given.security.tls_ca.or(found.security.tls_ca),
+            tls_identity: given.security.tls_identity.or(found.security.tls_identity),
+            allow_plaintext: given.security.allow_plaintext || found.security.allow_plaintext,
+        };
+        Ok(Self { addresses, token: given.token.or(found.token).unwrap_or_default(), security, caller })
     }
 
     /// Connects to the first address whose server proves itself.
     pub(crate) async fn connect(&self) -> Result<Link> {
-        self.addresses.iter().try_for_each(|address| self.security.check(address, "--tls-ca or https://"))?;
+        self.addresses
+            .iter()
+            .try_for_each(|address| self.security.check(address, "--credentials, --tls-ca or https://"))?;
         let timeout = if self.addresses.len() > 1 { CONNECT_TIMEOUT_AMONG_SEVERAL } else { CONNECT_TIMEOUT };
         self.try_each(timeout, |address| async move {
             let connection = Connection::open(address, &self.security).await?;

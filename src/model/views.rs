@@ -1,12 +1,12 @@
 //! What reads return.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
-    GroupId, GroupState, JobId, NodeId, NodeSpec, OwnerId, Resource, Resources, TaskResult, Time, WaitingReason,
-    records::GroupRecord,
+    Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OwnerId, Resource, Resources, TaskResult, Time,
+    WaitingReason, records::GroupRecord,
 };
 
 #[derive(Clone, Debug)]
@@ -77,19 +77,75 @@ pub struct Page<T> {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct ClusterStatus {
+pub struct Totals {
     pub nodes: usize,
+    pub away_nodes: usize,
+    pub draining_nodes: usize,
     pub total: BTreeMap<Resource, f64>,
     pub free: BTreeMap<Resource, f64>,
+    /// What waiting groups, and queued tasks outside groups, would book if it were free.
+    pub unmet: BTreeMap<Resource, f64>,
     pub ready_groups: usize,
-    pub waiting_groups: usize,
+    pub pending_groups: usize,
+    pub repairing_groups: usize,
     pub owners: usize,
     pub jobs: usize,
     pub scheduling_keys: usize,
     pub leases: usize,
+    /// Of all leases together.
+    pub windows: usize,
     pub queued_tasks: usize,
     pub tasks_in_flight: usize,
+    pub counts: Counts,
+}
+
+/// Since the server began to lead. All but the last two count tasks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub submitted: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub interrupted: u64,
+    pub retried: u64,
+    pub recalled: u64,
+    pub leases_granted: u64,
+    pub nodes_lost: u64,
+}
+
+#[derive(Debug)]
+pub struct ClusterStatus {
+    pub totals: Totals,
     pub waiting: Vec<Waiting>,
+}
+
+#[derive(Debug)]
+pub struct Overview {
+    pub status: ClusterStatus,
+    /// How many tasks had succeeded and failed by each of the last seconds.
+    pub history: Vec<(Time, u64, u64)>,
+    pub nodes: Vec<NodeView>,
+    pub groups: Vec<GroupView>,
+    pub keys: Vec<KeyView>,
+}
+
+#[derive(Debug)]
+pub struct KeyView {
+    pub program: String,
+    pub need: Bundle,
+    pub group: Option<Arc<GroupRecord>>,
+    pub queued: usize,
+    pub in_flight: usize,
+    pub leases: usize,
+    pub task_length: Option<Duration>,
+    /// The first few.
+    pub pipelines: Vec<PipelineView>,
+}
+
+#[derive(Debug)]
+pub struct PipelineView {
+    pub node_name: String,
+    pub tasks: usize,
+    pub window: usize,
 }
 
 #[derive(Clone, Debug)]

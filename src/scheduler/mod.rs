@@ -7,6 +7,7 @@
 mod admission;
 mod archive;
 mod bundles;
+mod counters;
 mod detached;
 mod effects;
 mod group_table;
@@ -15,6 +16,7 @@ mod invariants;
 mod jobs;
 mod leases;
 mod nodes;
+mod overview;
 mod owners;
 mod placement;
 mod pool;
@@ -34,8 +36,8 @@ use std::{
 pub use effects::{Commit, Effects};
 
 use self::{
-    archive::Archive, group_table::Groups, jobs::Job, leases::LeaseManager, nodes::Node, owners::Owner, pool::Waiter,
-    pools::Pools, recovery::Dispatches,
+    archive::Archive, counters::Counters, group_table::Groups, jobs::Job, leases::LeaseManager, nodes::Node,
+    owners::Owner, pool::Waiter, pools::Pools, recovery::Dispatches,
 };
 use crate::model::{
     DirectoryId, ErrorKind, JobId, NodeId, OwnerId, Result, Time, limits,
@@ -100,6 +102,7 @@ pub struct Scheduler {
     unsettled: BTreeSet<JobId>,
     /// The last job whose owner was told why it waits.
     explained: JobId,
+    counters: Counters,
     pub effects: Effects,
 }
 
@@ -145,6 +148,7 @@ impl Scheduler {
         self.remove_idle_groups();
         self.expire_jobs();
         self.renew_hopes();
+        self.counters.sample(self.now);
     }
 
     /// Fills pipelines and serves the pools' lines, until nothing is left to do or the steps are spent.

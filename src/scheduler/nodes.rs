@@ -183,6 +183,7 @@ impl Scheduler {
     }
 
     fn lose_node(&mut self, id: NodeId, why: &str) {
+        self.counters.counts.nodes_lost += 1;
         self.remove_node(id, why, true);
     }
 

@@ -1,20 +1,16 @@
-//! Reads: single nodes, groups and jobs, pages of them, and the cluster's status.
+//! Reads: single nodes, groups and jobs, and pages of them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Scheduler, nodes::Node, pool::Waiter};
-use crate::model::Failure;
+use super::{Scheduler, nodes::Node};
 use crate::model::{
-    ErrorKind, GroupId, GroupRef, JobId, NodeId, Resource, Resources, Result, limits,
+    ErrorKind, Failure, GroupId, GroupRef, JobId, NodeId, Result, limits,
     records::GroupRecord,
     shorten,
-    views::{ClusterStatus, GroupView, JobState, JobView, NodeView, Page, Waiting},
+    views::{GroupView, JobState, JobView, NodeView, Page},
 };
-
-/// How many waiting groups, and how many waiting jobs, the status shows.
-const WAITING_SHOWN: usize = 10;
 
 /// Takes items until there are `size` of them or their cost, roughly in bytes, fills a frame.
 fn page<S, T>(sources: impl Iterator<Item = (u64, S)>, size: usize, view: impl Fn(S) -> (Option<T>, usize)) -> Page<T> {
@@ -28,13 +24,6 @@ fn page<S, T>(sources: impl Iterator<Item = (u64, S)>, size: usize, view: impl F
         spent += cost;
     }
     Page { items, next: None }
-}
-
-fn add_up(sums: &mut BTreeMap<Resource, f64>, resources: &Resources) {
-    for (resource, amount) in resources.named() {
-        let sum = sums.entry(resource.clone()).or_default();
-        *sum = ((*sum + amount.to_f64().max(0.0)) * 1e4).round() / 1e4;
-    }
 }
 
 impl Scheduler {
@@ -68,13 +57,19 @@ impl Scheduler {
     }
 
     fn group_view(&self, record: &Arc<GroupRecord>) -> GroupView {
+        let waiting = self.groups.live.get(&record.id).and_then(|group| self.group_reason(group));
+        GroupView { waiting, ..self.placement_view(record) }
+    }
+
+    /// Without the waiting reason.
+    pub(super) fn placement_view(&self, record: &Arc<GroupRecord>) -> GroupView {
         let node_of =
             |index| Some(self.nodes.get(&record.reservation(index).filter(|_| !record.removed)?.node)?.spec.clone());
         GroupView {
             record: record.clone(),
             state: record.state(),
             nodes: (0..record.spec.bundles.len()).map(node_of).collect(),
-            waiting: self.groups.live.get(&record.id).and_then(|group| self.group_reason(group)),
+            waiting: None,
         }
     }
 
@@ -151,46 +146,5 @@ impl Scheduler {
             let reason = view.as_ref().and_then(|view| view.waiting.as_ref()).map_or(0, |_| self.reason_cost());
             (view, 512 + reason)
         })
-    }
-
-    pub fn status(&self) -> ClusterStatus {
-        let mut status = ClusterStatus {
-            nodes: self.nodes.len(),
-            owners: self.owners.len(),
-            jobs: self.jobs.len(),
-            ..Default::default()
-        };
-        for (_, host) in self.pools.cluster().hosts().iter() {
-            add_up(&mut status.total, &host.total.amounts);
-            add_up(&mut status.free, &host.free.amounts);
-        }
-        for entry in self.leases.entries() {
-            status.scheduling_keys += 1;
-            status.leases += entry.leases.len();
-            status.queued_tasks += entry.queue.len();
-            status.tasks_in_flight += entry.tasks_in_flight;
-        }
-        let unsettled = self.unsettled.iter().filter_map(|job| self.jobs[job].unsettled.as_ref());
-        status.queued_tasks += unsettled.map(|unsettled| unsettled.tasks.len()).sum::<usize>();
-
-        let groups = self.pools.cluster().waiters().filter_map(|waiter| match waiter {
-            Waiter::Group(id) => self.groups.live.get(&id),
-            Waiter::Key(_) => None,
-        });
-        let groups = groups.collect_vec();
-        (status.waiting_groups, status.ready_groups) = (groups.len(), self.groups.live.len() - groups.len());
-        let groups = groups.into_iter().filter_map(|group| {
-            Some(Waiting {
-                id: group.record.id.to_string(),
-                name: group.record.spec.name.clone(),
-                reason: self.group_reason(group)?,
-            })
-        });
-        let jobs = self.jobs.iter().filter_map(|(id, job)| {
-            let reason = self.job_reason(*id, job)?;
-            Some(Waiting { id: id.to_string(), name: shorten(&job.spec.program.to_string(), 60), reason })
-        });
-        status.waiting = groups.take(WAITING_SHOWN).chain(jobs.take(WAITING_SHOWN)).collect();
-        status
     }
 }

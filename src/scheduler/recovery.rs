@@ -89,6 +89,7 @@ impl Scheduler {
             awaited: BTreeSet::new(),
             unsettled: BTreeSet::new(),
             explained: JobId(0),
+            counters: Default::default(),
             effects: Effects::default(),
         };
         scheduler.effects.put(Record::Cluster { id: cluster, epoch });

@@ -45,6 +45,7 @@ impl Scheduler {
     pub(super) fn deliver(&mut self, owner: Option<OwnerId>, report: Report) {
         let (id, results) = (report.job, report.body.results());
         let failures = results.iter().filter(|result| result.failure().is_some()).count();
+        self.counters.count_results(results);
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.owner == owner) {
             if !job.cancelled.is_empty() {
                 results.iter().for_each(|result| _ = job.cancelled.remove(&result.index));
@@ -75,9 +76,13 @@ impl Scheduler {
         tasks.iter().for_each(|task| self.dispatches.forget(job, task.index, &mut self.effects));
         match cause {
             Cause::Blameless => {}
-            Cause::Recalled => self.leases.fall_back(lease),
+            Cause::Recalled => {
+                self.counters.counts.recalled += tasks.len() as u64;
+                self.leases.fall_back(lease);
+            }
             Cause::Retry => {
                 tasks.iter_mut().for_each(|task| task.attempt = task.attempt.saturating_add(1));
+                self.counters.counts.retried += tasks.len() as u64;
                 self.judge_retried(job, node);
             }
             Cause::CannotStart(failure) if !self.avoid_node(job, node) => {
@@ -99,7 +104,10 @@ impl Scheduler {
             let Some(spec) = self.jobs.get(&job).map(|job| job.spec.clone()) else { continue };
             if std::mem::take(&mut is_oldest) && (is_charged || spec.is_at_most_once()) {
                 match spec.has_retry_after(tasks[0].attempt) {
-                    true => tasks[0].attempt = tasks[0].attempt.saturating_add(1),
+                    true => {
+                        self.counters.counts.retried += 1;
+                        tasks[0].attempt = tasks[0].attempt.saturating_add(1);
+                    }
                     false => self.fail_tasks(job, vec![tasks.remove(0)], failure.clone()),
                 }
             }

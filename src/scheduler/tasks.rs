@@ -5,9 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::Scheduler;
-use crate::model::limits;
 use crate::model::{
-    Failure, FailureKind, JobId, OwnerId, Task, TaskResult,
+    Failure, FailureKind, JobId, OwnerId, Task, TaskResult, limits,
     messages::{Report, ReportBody, batches},
 };
 
@@ -20,6 +19,7 @@ impl Scheduler {
             is_new
         });
         job.tasks += tasks.len() as u64;
+        self.counters.counts.submitted += tasks.len() as u64;
         if let Some(owner) = job.owner.and_then(|owner| self.owners.get_mut(&owner)) {
             owner.weight += tasks.iter().map(Task::weight).sum::<usize>();
         }

@@ -131,9 +131,12 @@ impl Driver {
 
         let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let committer = Committer { requests, outcomes, tenure: store.tenure(), is_busy: false };
+        let commit_seconds = shared.metrics.commit_seconds.clone();
         let storing = tokio::spawn(async move {
             while let Some((commit, writes)) = commits.recv().await {
+                let started = Instant::now();
                 _ = report.send(store.commit(writes).await.map(|()| commit));
+                commit_seconds.observe(started.elapsed().as_secs_f64());
             }
             store.close().await
         });
@@ -192,7 +195,9 @@ impl Driver {
             if alarm.deadline() != deadline || alarm.is_elapsed() {
                 alarm.as_mut().reset(deadline);
             }
-            if started.elapsed() >= TURN || deadline <= started.into() {
+            let turn = started.elapsed();
+            shared.metrics.turn_seconds.observe(turn.as_secs_f64());
+            if turn >= TURN || deadline <= started.into() {
                 // What this turn has woken may be queued behind it on this thread, and the next may follow at once.
                 tokio::task::yield_now().await;
             }

@@ -9,17 +9,15 @@ use std::{
     time::Duration,
 };
 
-use tonic_health::{ServingStatus, server::HealthReporter};
+use tonic_health::server::HealthReporter;
 
 use super::role::{Role, Shared};
-use crate::wire::api::{
-    agent_service_server, cluster_service_server, job_service_server, placement_group_service_server,
+use crate::wire::{
+    api::{agent_service_server, cluster_service_server, job_service_server, placement_group_service_server},
+    health::{LIVENESS, READINESS, report},
 };
 
-const LIVENESS: &str = "liveness";
-const READINESS: [&str; 6] = [
-    "",
-    "readiness",
+const SERVICES: [&str; 4] = [
     agent_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     job_service_server::SERVICE_NAME,
@@ -50,17 +48,13 @@ impl Health {
     pub async fn reporter(&self) -> HealthReporter {
         let reporter = HealthReporter::new();
         report(&reporter, &[LIVENESS], true).await;
-        report(&reporter, &READINESS, false).await;
+        report_readiness(&reporter, false).await;
         reporter
     }
 }
 
-async fn report(reporter: &HealthReporter, names: &[&str], is_serving: bool) {
-    for name in names {
-        reporter
-            .set_service_status(name, if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing })
-            .await;
-    }
+async fn report_readiness(reporter: &HealthReporter, is_ready: bool) {
+    report(reporter, &[&READINESS[..], &SERVICES].concat(), is_ready).await;
 }
 
 /// A stuck loop can hold the one thread that was polling sockets and timers, while the runtime's others sleep. A task
@@ -92,7 +86,7 @@ pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
         }
         let is_ready = health.is_ready(&role);
         if std::mem::replace(&mut was_ready, is_ready) != is_ready {
-            report(&reporter, &READINESS, is_ready).await;
+            report_readiness(&reporter, is_ready).await;
         }
         if matches!(role, Role::Stopping) {
             return;

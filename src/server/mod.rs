@@ -7,7 +7,8 @@ mod group_service;
 mod health;
 mod job_service;
 mod leadership;
-mod listener;
+mod metrics;
+mod page;
 mod peers;
 mod role;
 mod streams;
@@ -22,6 +23,8 @@ use std::{
 };
 
 use anyhow::Context;
+use axum::routing::get;
+use http::StatusCode;
 use tokio::{net::TcpListener, sync::watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{
@@ -39,9 +42,8 @@ use self::{
     role::{Role, Shared},
     streams::Agents,
 };
-use crate::model::VERSION;
 use crate::{
-    model::{Address, limits},
+    model::{Address, VERSION, limits},
     wire::{
         self, Token,
         api::{
@@ -49,6 +51,7 @@ use crate::{
             job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
         },
         dial::Security,
+        listener,
     },
 };
 pub use crate::{scheduler::Config, store::EtcdOptions};
@@ -66,7 +69,7 @@ pub enum Storage {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub listen: Address,
-    /// A plaintext port with only health, for the kubelet.
+    /// A plaintext port with only health and metrics, for the kubelet and Prometheus.
     pub probe_listen: Option<Address>,
     /// Where standbys reach this server when it leads. By default, where it listens.
     pub advertise: Option<Address>,
@@ -74,6 +77,8 @@ pub struct Options {
     pub token: Token,
     /// The files of its certificate chain and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
+    /// With TLS, admits only clients that have a certificate from this authority. They still need the token.
+    pub tls_client_ca: Option<PathBuf>,
     /// For its own port, and for its connection to a leader.
     pub security: Security,
     pub scheduler: Config,
@@ -82,8 +87,8 @@ pub struct Options {
 impl Options {
     /// With the defaults of `billet serve` for the rest.
     pub fn new(listen: Address, storage: Storage, token: Token) -> Self {
-        let (probe_listen, advertise, tls, security, scheduler) = Default::default();
-        Self { listen, probe_listen, advertise, storage, token, tls, security, scheduler }
+        let (probe_listen, advertise, tls, tls_client_ca, security, scheduler) = Default::default();
+        Self { listen, probe_listen, advertise, storage, token, tls, tls_client_ca, security, scheduler }
     }
 }
 
@@ -99,14 +104,18 @@ pub struct Server {
 impl Server {
     pub async fn bind(options: Options) -> anyhow::Result<Self> {
         let uses_tls = options.tls.is_some();
-        options
-            .security
-            .check(&Address { tls: Some(uses_tls), ..options.listen.clone() }, "--tls-cert and --tls-key")?;
+        options.security.check(
+            &Address { tls: Some(uses_tls), ..options.listen.clone() },
+            "--credentials, or --tls-cert and --tls-key",
+        )?;
         let mut transport = listener::transport();
         if let Some((certificate, key)) = &options.tls {
             let identity =
                 Identity::from_pem(wire::read_file("certificate", certificate)?, wire::read_file("key", key)?);
-            let config = ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(10));
+            let mut config = ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(10));
+            if let Some(authority) = &options.tls_client_ca {
+                config = config.client_ca_root(wire::dial::read_authority(authority)?);
+            }
             transport = transport
                 .tls_config(config)
                 .with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
@@ -129,6 +138,7 @@ impl Server {
             options,
             role: watch::Sender::new(Role::Starting),
             health: Health::default(),
+            metrics: Default::default(),
             started: SystemTime::now(),
         };
         Ok(Self { listener, probe_listener, local_listener: None, transport, shared: Arc::new(shared) })
@@ -167,7 +177,8 @@ impl Server {
         let _probes = probe_listener.map(|listener| {
             tracing::info!(address = ?listener.local_addr().ok(), "listening for probes");
             AbortOnDropHandle::new(tokio::spawn(
-                listener::transport().serve_with_incoming(health(), listener::incoming(listener)),
+                listener::transport()
+                    .serve_with_incoming(probe_routes(Routes::new(health()), &shared), listener::incoming(listener)),
             ))
         });
 
@@ -178,6 +189,13 @@ impl Server {
         _ = tokio::time::timeout(GOODBYE, serving).await;
         outcome
     }
+}
+
+fn probe_routes(health: Routes, shared: &Arc<Shared>) -> Routes {
+    let shared = shared.clone();
+    let router = health.into_axum_router().route("/metrics", get(async move || metrics::scrape(&shared).await));
+    // tonic would answer any other path with HTTP's 200, and gRPC's UNIMPLEMENTED.
+    router.fallback(async || StatusCode::NOT_FOUND).into()
 }
 
 fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {

@@ -11,6 +11,7 @@ use super::{
     Options,
     driver::{Driver, Handle},
     health::Health,
+    metrics::Metrics,
 };
 use crate::{
     model::{Address, Error, ErrorKind, Result},
@@ -57,6 +58,7 @@ pub struct Shared {
     pub advertise: Address,
     pub role: watch::Sender<Role>,
     pub health: Health,
+    pub metrics: Metrics,
     pub started: SystemTime,
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use super::{Config, Options, Server, Storage};
+use super::{Options, Server, Storage};
 use crate::{
     client::{Settings, check_alive},
     model::{DirectoryId, JobSpec, NodeId, NodeSpec, messages::NodeHello},
@@ -13,18 +13,8 @@ use crate::{
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn liveness_passes_while_the_loop_is_busy_and_fails_once_it_is_stuck() {
     let (directory, token) = (tempfile::tempdir().unwrap(), "token".parse::<crate::Token>().unwrap());
-    let (listen, storage, scheduler) =
-        ("127.0.0.1:0".parse().unwrap(), Storage::Embedded(directory.path().into()), Config::default());
-    let options = Options {
-        listen,
-        probe_listen: None,
-        advertise: None,
-        storage,
-        token: token.clone(),
-        tls: None,
-        security: Default::default(),
-        scheduler,
-    };
+    let options =
+        Options::new("127.0.0.1:0".parse().unwrap(), Storage::Embedded(directory.path().into()), token.clone());
     let server = Server::bind(options).await.unwrap();
     let (shared, address) = (server.shared.clone(), server.address().unwrap());
     let (settings, shutdown) = (Settings::new(address.into(), token), tokio_util::sync::CancellationToken::new());

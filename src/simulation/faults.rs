@@ -222,7 +222,7 @@ impl Trial {
     fn run_until(&mut self, what: &str, condition: impl Fn(&mut Self) -> bool) {
         let started = self.world.now;
         while !condition(self) {
-            assert!(self.world.now - started < ms(120_000), "{what}: {:#?}", self.world.scheduler().status());
+            assert!(self.world.now - started < ms(120_000), "{what}: {:#?}", self.world.scheduler().totals());
             self.world.step(ms(7));
             self.keep_promises();
         }
@@ -253,9 +253,14 @@ impl Trial {
 
         self.world.owners.iter_mut().for_each(|owner| owner.book.leave());
         self.run_until("something stays booked or stored", |trial| {
-            let (status, world) = (trial.world.scheduler().status(), &trial.world);
-            let counts =
-                [status.owners, status.jobs, status.scheduling_keys, status.ready_groups, status.waiting_groups];
+            let (status, world) = (trial.world.scheduler().totals(), &trial.world);
+            let counts = [
+                status.owners,
+                status.jobs,
+                status.scheduling_keys,
+                status.ready_groups,
+                status.pending_groups + status.repairing_groups,
+            ];
             status.free == status.total
                 && counts == [0; 5]
                 && !world.store.keys().any(|key| matches!(key, Key::Owner(_) | Key::Dispatch(..)))

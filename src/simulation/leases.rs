@@ -29,7 +29,7 @@ fn one_task_takes_one_lease_and_leaves_no_entry() {
     let mut world = World::with_nodes(&["CPU=8"]);
     let job = world.run(job("CPU=1"), [Work::lasting(50)]);
     world.run_for(ms(10));
-    assert_eq!(world.scheduler().status().leases, 1);
+    assert_eq!(world.scheduler().totals().leases, 1);
     world.finish(job, ms(100));
     world.expect_idle();
 }
@@ -39,7 +39,7 @@ fn a_fixed_window_of_10_runs_20_tasks_on_two_workers() {
     let mut world = fixed(10, &["CPU=16"]);
     let job = world.run(job("CPU=1"), Work::lasting(50).times(20));
     world.run_for(ms(10));
-    let status = world.scheduler().status();
+    let status = world.scheduler().totals();
     assert_eq!((status.leases, status.tasks_in_flight, status.queued_tasks), (2, 20, 0));
     world.finish(job, ms(600));
     assert_eq!(world.starts_of(job).map(|start| start.lease).counts().into_values().collect_vec(), [10, 10]);
@@ -52,7 +52,7 @@ fn tasks_that_trickle_in_go_at_once_to_a_lease_with_room() {
     for sent in 1..=10 {
         world.submit(0, job, [Work::lasting(500)]);
         world.step(ms(1));
-        let status = world.scheduler().status();
+        let status = world.scheduler().totals();
         assert_eq!((status.leases, status.tasks_in_flight), (1, sent));
     }
 }
@@ -255,7 +255,7 @@ fn a_killed_submitter_leaves_nothing_behind() {
     world.kill_owner(0);
     world.run_for(ms(30_000));
     world.expect_idle();
-    assert!(world.nodes[0].running.is_empty() && world.scheduler().status().jobs == 0);
+    assert!(world.nodes[0].running.is_empty() && world.scheduler().totals().jobs == 0);
 }
 
 #[test]
@@ -268,7 +268,7 @@ fn jobs_with_ever_new_keys_leave_nothing_behind() {
             world.owners[0].book.close(job);
         }
         world.run_for(ms(5));
-        let status = world.scheduler().status();
+        let status = world.scheduler().totals();
         assert!(status.jobs + status.scheduling_keys == 0 && world.nodes[0].ledger.is_empty());
     }
 }

@@ -134,7 +134,7 @@ impl World {
     fn run_until(&mut self, limit: Duration, mut condition: impl FnMut(&mut Self) -> bool) -> Duration {
         let started = self.now;
         while !condition(self) {
-            assert!(self.now - started < limit, "not within {limit:?}: {:#?}", self.scheduler().status());
+            assert!(self.now - started < limit, "not within {limit:?}: {:#?}", self.scheduler().totals());
             self.step(ms(1));
         }
         self.now - started
@@ -202,7 +202,7 @@ impl World {
     #[track_caller]
     fn expect_idle(&mut self) {
         self.run_until(ms(3000), |world| {
-            let status = world.scheduler().status();
+            let status = world.scheduler().totals();
             status.free == status.total && status.scheduling_keys + status.queued_tasks + status.leases == 0
         });
     }

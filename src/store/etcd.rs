@@ -122,11 +122,8 @@ pub(super) fn described(status: Status) -> anyhow::Error {
 
 fn channel(address: &Address, options: &EtcdOptions) -> Result<Channel> {
     options.security.check(address, "https:// and --etcd-ca")?;
-    let mut tls = options
-        .security
-        .uses_tls(address)
-        .then(|| dial::tls_config(address, options.security.tls_ca.as_deref()))
-        .transpose()?;
+    let mut tls =
+        options.security.uses_tls(address).then(|| dial::tls_config(address, &options.security)).transpose()?;
     if let Some((certificate, key)) = &options.identity {
         let identity = Identity::from_pem(read_file("certificate", certificate)?, read_file("key", key)?);
         tls = tls.map(|tls| tls.identity(identity));

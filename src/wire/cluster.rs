@@ -68,11 +68,11 @@ impl From<NodeView> for api::Node {
 }
 
 impl From<ClusterStatus> for api::GetClusterStatusResponse {
-    fn from(status: ClusterStatus) -> Self {
+    fn from(ClusterStatus { totals: status, waiting }: ClusterStatus) -> Self {
         let named = |sums: BTreeMap<Resource, f64>| {
             sums.into_iter().map(|(resource, sum)| (resource.to_string(), sum)).collect()
         };
-        let waiting = status.waiting.into_iter().map(|waiting| api::get_cluster_status_response::Waiting {
+        let waiting = waiting.into_iter().map(|waiting| api::get_cluster_status_response::Waiting {
             id: waiting.id,
             name: waiting.name,
             reason: Some(waiting.reason.into()),
@@ -81,8 +81,9 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
             nodes: status.nodes as u64,
             total_resources: named(status.total),
             free_resources: named(status.free),
+            unmet_resources: named(status.unmet),
             ready_groups: status.ready_groups as u64,
-            waiting_groups: status.waiting_groups as u64,
+            waiting_groups: (status.pending_groups + status.repairing_groups) as u64,
             owners: status.owners as u64,
             jobs: status.jobs as u64,
             scheduling_keys: status.scheduling_keys as u64,

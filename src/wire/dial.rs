@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::net::TcpStream;
 use tonic::{
     Code, Status,
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
 use super::{
@@ -51,17 +51,26 @@ impl Security {
     }
 }
 
+pub fn read_authority(path: &Path) -> Result<Certificate> {
+    let pem = read_file("certificate authority", path)?;
+    if !String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE") {
+        return Err(Error::invalid(format!("{} has no certificate in PEM form", path.display())));
+    }
+    Ok(Certificate::from_pem(pem))
+}
+
 /// Trusts the given authority, or else the system's.
-pub fn tls_config(address: &Address, authority: Option<&Path>) -> Result<ClientTlsConfig> {
-    let config = ClientTlsConfig::new().domain_name(&address.host);
-    Ok(match authority {
-        Some(path) => {
-            let pem = read_file("certificate authority", path)?;
-            if !String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE") {
-                return Err(Error::invalid(format!("{} has no certificate in PEM form", path.display())));
-            }
-            config.ca_certificate(Certificate::from_pem(pem))
+pub fn tls_config(address: &Address, security: &Security) -> Result<ClientTlsConfig> {
+    let mut config = ClientTlsConfig::new().domain_name(&address.host);
+    if let Some(path) = &security.tls_identity {
+        let pem = read_file("client certificate", path)?;
+        if !["BEGIN CERTIFICATE", "PRIVATE KEY"].iter().all(|part| String::from_utf8_lossy(&pem).contains(part)) {
+            return Err(Error::invalid(format!("{} must have a certificate and its key, in PEM form", path.display())));
         }
+        config = config.identity(Identity::from_pem(&pem, &pem));
+    }
+    Ok(match &security.tls_ca {
+        Some(path) => config.ca_certificate(read_authority(path)?),
         None => config.with_native_roots(),
     })
 }
@@ -101,7 +110,7 @@ impl Connection {
     /// Has no deadline of its own.
     pub async fn open(address: &Address, security: &Security) -> Result<Self> {
         let uses_tls = security.uses_tls(address);
-        let tls = uses_tls.then(|| tls_config(address, security.tls_ca.as_deref())).transpose()?;
+        let tls = uses_tls.then(|| tls_config(address, security)).transpose()?;
         let endpoint = endpoint(address, tls)?
             .http2_keep_alive_interval(Duration::from_secs(5))
             .keep_alive_timeout(Duration::from_secs(10));
@@ -127,6 +136,7 @@ impl Connection {
         });
         let channel = endpoint.connect_with_connector(once).await.map_err(|error| match root_cause(&error) {
             cause if !uses_tls => unreachable(format!("cannot connect to {address}: {cause}")),
+            cause if let Some(refusal) = refusal_of_client(address, &cause) => refusal,
             cause if cause.contains("CaUsedAsEndEntity") => ErrorKind::Unauthenticated.because(format!(
                 "TLS mismatch at {address}: the server's certificate is marked as an authority; issue it with CA:FALSE"
             )),
@@ -137,6 +147,10 @@ impl Connection {
             )),
         })?;
         Ok(Self { channel, local_ip, address: address.clone(), uses_tls, socket })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
     }
 
     /// False once either end has closed it.
@@ -184,8 +198,29 @@ impl Connection {
         }
         let cause =
             std::error::Error::source(&status).map_or_else(|| format!("gRPC status {:?}", status.code()), root_cause);
-        ErrorKind::Unavailable.because(format!("{address} is not a Billet server ({})", cause.escape_debug()))
+        let problem = match is_from_transport && self.uses_tls {
+            // The server's alert is lost if it closes the connection with our first call unread.
+            true => format!(
+                "TLS mismatch at {address}: it hung up after the handshake, as when it refuses a client's \
+                             certificate or wants one (--tls-identity)"
+            ),
+            false => format!("{address} is not a Billet server"),
+        };
+        let otherwise = || ErrorKind::Unavailable.because(format!("{problem} ({})", cause.escape_debug()));
+        refusal_of_client(address, &cause).unwrap_or_else(otherwise)
     }
+}
+
+/// If the cause is the server's alert about our own certificate.
+fn refusal_of_client(address: &Address, cause: &str) -> Option<Error> {
+    let problem = match cause.split_once("received fatal alert: ")?.1 {
+        "CertificateRequired" => "the server wants a client certificate; pass --tls-identity or --credentials".into(),
+        alert if ["Certificate", "UnknownCA", "DecryptError"].iter().any(|word| alert.contains(word)) => {
+            format!("the server refuses this client's certificate ({alert})")
+        }
+        _ => return None,
+    };
+    Some(ErrorKind::Unauthenticated.because(format!("TLS mismatch at {address}: {problem}")))
 }
 
 /// Whether plaintext is answered with a TLS alert. gRPC's own error for that says nothing of TLS.

@@ -1,11 +1,14 @@
 //! The generated protobuf, its validation into the model's types, and what both ends of a connection share.
 
+mod accepted;
 mod cluster;
 pub mod dial;
 mod files;
 mod groups;
+pub mod health;
 mod jobs;
 pub mod link;
+pub mod listener;
 mod node_messages;
 mod owner_messages;
 mod status;

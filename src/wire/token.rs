@@ -57,6 +57,11 @@ impl Token {
         presented.is_some_and(|(_, token)| subtle::ConstantTimeEq::ct_eq(token, self.text.as_bytes()).into())
     }
 
+    /// A key that only opens the status page and the metrics. The token cannot be worked out from it.
+    pub fn for_reading(&self) -> Self {
+        hex::encode(&hmac::sign(&self.key(), b"billet reader").as_ref()[..16]).parse().expect("hex digits make a token")
+    }
+
     fn key(&self) -> hmac::Key {
         hmac::Key::new(hmac::HMAC_SHA256, self.text.as_bytes())
     }

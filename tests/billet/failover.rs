@@ -1,5 +1,7 @@
 //! Several servers on a real etcd.
 
+use std::{io::Write, process::Stdio};
+
 use rustix::process::Signal;
 use tonic_health::pb::health_check_response::ServingStatus;
 
@@ -8,7 +10,7 @@ use crate::{
     health::status_of,
     processes::{Etcd, Process, new_address, until},
     recovery::Workload,
-    security::{admitted_calls, make_certificate},
+    security::{admitted_calls, assert_pages_need_a_key, make_certificate},
 };
 
 struct Replicas {
@@ -94,6 +96,43 @@ async fn failures_of_leaders_and_members_lose_nothing_and_repeat_nothing() {
     }
 }
 
+#[test]
+#[ignore = "needs etcd"]
+fn a_rolling_restart_of_servers_and_agents_loses_repeats_and_charges_nothing() {
+    let mut replicas = Replicas::start(3, 1);
+    ["a", "b"].into_iter().for_each(|name| replicas.cluster.add_agent(&format!("--name {name} --resources CPU=2")));
+    let group = replicas.cluster.json("group create-or-get g --bundle 2:CPU=1 --strategy spread");
+    let script = "sh -c 'echo $BILLET_ITEM >> effects; echo $BILLET_ITEM $BILLET_ATTEMPT'";
+    let mut run = replicas.cluster.command(&format!("run --group g --keep-order --each-line - -- {script}"));
+    let (mut run, mut fed) = (replicas.cluster.spawn(run.stdin(Stdio::piped())), 0);
+    let mut input = run.process.0.stdin.take().unwrap();
+    for step in 0..5 {
+        (fed..fed + 300).for_each(|item| writeln!(input, "{item}").unwrap());
+        until("tasks are running", || read(replicas.cluster.path("effects")).lines().count() > fed + 20);
+        fed += 300;
+        if step < 3 {
+            replicas.restart(replicas.leader(), Signal::TERM);
+            continue;
+        }
+        replicas.cluster.add_agent(&format!("--name new-{step} --resources CPU=2"));
+        let mut old = replicas.cluster.agents.remove(0);
+        old.signal(Signal::TERM);
+        assert_eq!(old.exit_code(), 0);
+    }
+    drop(input);
+    assert_eq!(run.finish().ok(), (0..fed).map(|item| format!("{item} 1\n")).collect::<String>());
+    assert_eq!(read(replicas.cluster.path("effects")).lines().count(), fed);
+    let moved = replicas.cluster.json("group wait g");
+    assert_eq!(moved["group"]["id"], group["group"]["id"]);
+    assert!(
+        moved["group"]["bundles"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|bundle| bundle["nodeName"].as_str().unwrap().starts_with("new"))
+    );
+}
+
 #[tokio::test]
 #[ignore = "needs etcd"]
 async fn a_standby_forwards_calls_and_streams_behind_the_same_token() {
@@ -103,6 +142,7 @@ async fn a_standby_forwards_calls_and_streams_behind_the_same_token() {
     cluster.add_agent("--name a");
     assert_eq!(cluster.billet("run -- echo forwarded").ok(), "forwarded\n");
     assert_eq!(admitted_calls(cluster, None).await, ["CheckAlive", "GetClusterMetadata"]);
+    assert_pages_need_a_key(cluster).await;
     assert_eq!(status_of(&cluster.address, "readiness").await, Ok(ServingStatus::Serving));
 }
 

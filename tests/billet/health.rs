@@ -187,3 +187,39 @@ fn an_agent_offers_the_cpus_of_its_affinity_and_the_gpus_that_it_may_see() {
     assert_eq!(cluster.billet(&format!("run --resources GPU=0.5 {print}")).ok(), "3\n");
     assert_eq!(cluster.billet(&format!("run {print}")).ok(), "\n");
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_agent_is_live_without_a_server_and_ready_only_with_one() {
+    let (mut cluster, probes) = (Cluster::start("", &[]), crate::processes::new_address());
+    cluster.add_agent(&format!("--probe-listen {probes}"));
+    let until_ready = async |status| {
+        for _ in 0..6000 {
+            assert_eq!(status_of(&probes, "liveness").await, Ok(ServingStatus::Serving));
+            if status_of(&probes, "readiness").await == Ok(status) {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        panic!("readiness never became {status:?}");
+    };
+    until_ready(ServingStatus::Serving).await;
+    cluster.server = None;
+    until_ready(ServingStatus::NotServing).await;
+    cluster.start_server();
+    until_ready(ServingStatus::Serving).await;
+}
+
+#[test]
+fn completions_work_in_bash_and_every_command_has_an_example() {
+    let cluster = Cluster::stopped("");
+    let script = "source <(billet completions bash); COMP_WORDS=(billet gr); COMP_CWORD=1; _billet billet gr billet; echo $COMPREPLY";
+    assert_eq!(cluster.spawn(cluster.program("bash").args(["-c", script])).finish().ok(), "group\n");
+    let help = cluster.billet("--help").ok();
+    let commands =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
+    let commands: Vec<_> = commands.filter(|command| *command != "help").collect();
+    assert!(commands.len() >= 11, "{help}");
+    for command in commands {
+        assert!(cluster.billet(&format!("{command} --help")).ok().contains("Example"), "{command}");
+    }
+}

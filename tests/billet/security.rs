@@ -2,6 +2,8 @@
 
 use std::{
     fs,
+    io::{Read, Write},
+    net::TcpStream,
     os::unix::fs::PermissionsExt,
     sync::{Arc, Mutex},
 };
@@ -12,7 +14,7 @@ use tower::ServiceExt;
 
 use crate::{
     cluster::{Cluster, HOLD, read},
-    processes::until,
+    processes::{new_address, until},
 };
 
 /// Writes NAME.pem and NAME.key, and NAME-ca.pem which has signed them, for the cluster's host.
@@ -85,6 +87,84 @@ pub async fn admitted_calls(cluster: &Cluster, header: Option<&str>) -> Vec<Stri
         }
     }
     admitted
+}
+
+/// The status and body of a plain HTTP/1 request.
+pub fn get(address: &str, path: &str, key: Option<&str>) -> (u16, String) {
+    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    let header = key.map_or(String::new(), |key| format!("authorization: Bearer {key}\r\n"));
+    write!(stream, "GET {path} HTTP/1.0\r\n{header}\r\n").unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+}
+
+pub async fn assert_pages_need_a_key(cluster: &Cluster) {
+    let link = cluster.billet("status --page").ok();
+    let (key, token) = (link.trim().split_once("/#key=").unwrap().1, read(cluster.path(".local/state/billet/token")));
+    let id = cluster.client().metadata().await.unwrap().cluster_id;
+    let others = ["/other", "/grpc.health.v1.Health/Check", "/billet.v1.ClusterService/ListNodes"];
+    for path in ["/", "/status.json", "/status.json?filter=a", "/metrics"].into_iter().chain(others) {
+        for (status, body) in [None, Some("wrong"), Some("")].map(|key| get(&cluster.address, path, key)) {
+            assert!(status == 401 && !body.contains(&id) && !body.contains("billet_leader"), "{path}: {status}");
+        }
+        for (status, body) in [key, token.trim()].map(|key| get(&cluster.address, path, Some(key))) {
+            assert_eq!(status, if others.contains(&path) { 404 } else { 200 }, "{path}");
+            assert_eq!(body.contains(&id), path.starts_with("/status.json"), "{path}");
+        }
+    }
+    assert_eq!(admitted_calls(cluster, Some(&format!("Bearer {key}"))).await, ["CheckAlive", "GetClusterMetadata"]);
+}
+
+#[tokio::test]
+async fn the_page_needs_a_key_that_opens_no_call_and_the_probe_port_has_only_health_and_metrics() {
+    let probes = new_address();
+    let cluster = Cluster::start(&format!("--probe-listen {probes}"), &[]);
+    assert_pages_need_a_key(&cluster).await;
+
+    let token = read(cluster.path(".local/state/billet/token"));
+    assert!(get(&probes, "/metrics", None).1.contains("billet_leader 1"));
+    assert_eq!(["/", "/status.json"].map(|path| get(&probes, path, Some(token.trim())).0), [404; 2]);
+    let channel = tonic::transport::Channel::from_shared(format!("http://{probes}")).unwrap().connect().await.unwrap();
+    for path in reflected_paths(&cluster).await {
+        let request = http::Request::post(&path).header("authorization", format!("Bearer {}", token.trim()));
+        let response = channel.clone().oneshot(request.body(tonic::body::Body::empty()).unwrap()).await.unwrap();
+        assert_eq!(response.status(), 404, "{path}");
+    }
+}
+
+#[test]
+fn one_command_makes_the_credentials_and_each_wrong_certificate_is_named() {
+    let cluster = Cluster::stopped("--credentials ours/server --tls-client-ca ours/server/ca.pem");
+    let host = cluster.address.split(':').next().unwrap();
+    for (folder, host) in [("ours", host), ("theirs", host), ("elsewhere", "head")] {
+        assert!(cluster.billet(&format!("credentials {folder} --host {host}")).ok().contains("kubectl create secret"));
+    }
+    cluster.billet("credentials ours --host head").fails(2, "may depend on it");
+    cluster.billet("credentials new --host head:7380").fails(2, "with no port");
+    cluster.billet("serve --credentials ours/client").fails(2, "the `server` folder");
+    assert_eq!(fs::metadata(cluster.path("ours/server/server.key")).unwrap().permissions().mode() & 0o777, 0o600);
+
+    let _server = cluster.spawn_server(&cluster.address);
+    cluster.until_healthy(&format!("{} --credentials ours/client", cluster.address));
+    let _agent = cluster.spawn(cluster.command("agent").env("BILLET_CREDENTIALS", "ours/client"));
+    assert_eq!(
+        cluster.billet("run --credentials ours/client --workdir / -- billet run -- echo nested").ok(),
+        "nested\n"
+    );
+    for (options, cause) in [
+        ("--token-file ours/client/token", "the server uses TLS"),
+        ("--credentials theirs/client", "invalid peer certificate"),
+        ("--token-file ours/client/token --tls-ca ours/client/ca.pem", "--tls-identity"),
+        ("--credentials ours/client --tls-identity theirs/client/client.pem", "client's certificate"),
+    ] {
+        cluster.billet(&format!("status {options}")).fails(1, cause);
+    }
+    cluster.billet("status --credentials ours/client --tls-identity ours/client/ca.pem").fails(2, "and its key");
+
+    let other = new_address();
+    let _other = cluster.background(&format!("serve --listen {other} --data-dir other --credentials elsewhere/server"));
+    let check = format!("health-check --address {other} --credentials elsewhere/client");
+    until("the host name is blamed", || cluster.billet(&check).stderr.contains("not valid for name"));
 }
 
 #[tokio::test]

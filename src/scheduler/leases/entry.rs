@@ -61,7 +61,11 @@ impl SchedulingKeyEntry {
         self.with_room.is_empty()
     }
 
-    pub(super) fn window(&self, round_trip: Duration, config: &Config) -> Window {
+    pub fn task_length(&self) -> Option<Duration> {
+        self.estimate.length()
+    }
+
+    pub fn window(&self, round_trip: Duration, config: &Config) -> Window {
         match self.key.is_at_most_once {
             true => Window { tasks: 1, recall_after: None },
             false => self.estimate.window(round_trip, config),

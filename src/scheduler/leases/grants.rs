@@ -42,6 +42,7 @@ impl Scheduler {
         borrowed: Option<(LeaseId, Amount)>,
     ) -> LeaseId {
         let id = LeaseId(self.next_id());
+        self.counters.counts.leases_granted += 1;
         let node = self.pools.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("it has just been booked").node;
         let (devices, lender) = (share.devices.clone(), borrowed.map(|(lender, _)| lender));
         self.insert_lease(key, id, Lease { borrowed, ..Lease::new(node, pool, slot, share, self.now + TERM) });

@@ -18,7 +18,7 @@ impl KeyId {
 /// All that must match for two tasks to share a lease. An owner has one parent task, so that matches too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SchedulingKey {
-    program: Program,
+    pub program: Program,
     env: BTreeMap<String, String>,
     workdir: Option<String>,
     pub need: Bundle,

@@ -1,0 +1,130 @@
+"""The status page in a real browser, and the metrics in a real Prometheus."""
+
+import json
+import os
+import shutil
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+from harness import BILLET, ROOT, new_address, until
+from playwright.sync_api import expect, sync_playwright
+
+MARKUP = "<img src=x onerror=alert(1)>&amp;"
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        problems = []
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
+        page.on("request", lambda request: request.url.startswith("http://127.") or problems.append(request.url))
+        yield page
+        browser.close()
+    assert problems == []
+
+
+def test_the_page_shows_a_busy_cluster_and_names_stay_text(cluster, page):
+    cluster.add_agent(MARKUP, resources="CPU=2,<b>=1")
+    with cluster.connect() as executor:
+        executor.placement_group([{"CPU": 1}], name=MARKUP, namespace="</script>")
+        executor.placement_group([{"CPU": 8}], name="<i>large")
+        cluster.run(BILLET, "run", "--detach", "--resources", "GPU=1", "--", "echo", MARKUP)
+        results = executor.map(time.sleep, [0.001] * 200_000)
+        next(results)
+
+        page.goto(cluster.run(BILLET, "status", "--page").strip())
+        expect(page.locator("#nodes")).to_contain_text(MARKUP)
+        expect(page.locator("#groups")).to_contain_text(f"</script>/{MARKUP}")
+        expect(page.locator("#groups .chip:not(.unplaced)")).to_have_text(f"{MARKUP} 1 × CPU=1")
+        expect(page.locator("#waiting")).to_contain_text("bundle 0 needs 8 CPUs on one node, and the largest has 2")
+        expect(page.locator("#keys")).to_contain_text(f"echo {MARKUP}")
+        expect(page.locator("#keys .pipeline")).to_have_count(1)
+        expect(page.locator("#resources")).to_contain_text("<b>")
+        expect(page.locator("#totals b").first).not_to_have_text("0")
+        assert page.locator("main img, main i").count() == 0 and "key" not in page.url
+
+        page.fill("#filter", "<i>")
+        expect(page.locator("#groups tr")).to_have_count(1)
+        expect(page.locator("#nodes .node")).to_have_count(0)
+        results.close()
+
+    cluster.server.kill()
+    expect(page.locator("#problem")).to_contain_text("No answer from the server")
+    cluster.start_server()
+    expect(page.locator("#problem")).to_be_empty()
+
+
+def test_the_page_asks_for_a_key_and_takes_the_token(cluster, page):
+    assert page.goto(f"http://{cluster.address}/").status == 401
+    page.fill("#token", "wrong é")
+    page.click("button")
+    expect(page.locator("#problem")).to_contain_text("not this cluster's")
+    expect(page.locator("main")).to_be_hidden()
+    page.fill("#token", cluster.token_file.read_text().strip())
+    page.click("button")
+    expect(page.locator("#resources")).to_contain_text("No node has joined")
+
+
+def crash_once():
+    if os.environ["BILLET_ATTEMPT"] == "1":
+        os._exit(1)
+
+
+def test_prometheus_scrapes_both_ports_and_works_out_the_demand(cluster):
+    probes, address = new_address(), new_address()
+    cluster.start_server("--probe-listen", probes)
+    cluster.add_agent("a", resources='CPU=2,odd"na\\me=1,' + ",".join(f"r{number}=1" for number in range(100)))
+    jobs = [
+        {"job_name": "probes", "static_configs": [{"targets": [probes]}]},
+        {
+            "job_name": "main",
+            "static_configs": [{"targets": [cluster.address]}],
+            "authorization": {"credentials_file": str(cluster.token_file)},
+        },
+    ]
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ROOT / "deploy/prometheus/rules.yaml")],
+        "scrape_configs": jobs,
+    }
+    cluster.write("prometheus.yml", json.dumps(config))
+    files = ["--config.file=prometheus.yml", "--storage.tsdb.path=series"]
+    cluster.spawn("prometheus", f"--web.listen-address={address}", "--log.level=error", *files)
+
+    def query(expression):
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+                return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
+        except OSError:
+            return None
+
+    with cluster.connect() as executor:
+        assert list(executor.map(abs, range(99))) and executor.submit(crash_once).result() is None
+        assert executor.submit(divmod, 1, 0).exception()
+        executor.placement_group([{"CPU": 1}])
+        executor.placement_group([{"CPU": 4}] * 2)
+        executor.options(resources={"CPU": 3}).submit(abs, 1)
+        expected = {
+            "sum(up)": 2,
+            "billet_cpu_demand": 1 + 8 + 3,
+            'min(billet_tasks_finished_total{outcome="succeeded"})': 100,
+            'min(billet_tasks_finished_total{outcome="failed"})': 1,
+            "min(billet_tasks_retried_total)": 1,
+            'min(billet_tasks{state="queued"})': 1,
+            'min(billet_placement_groups{state="pending"})': 1,
+            'count(billet_resources_offered{job="main"})': 32,
+            'min(billet_resources_offered{resource="odd\\"na\\\\me"})': 1,
+            "min(billet_commit_seconds_count > bool 0) * min(billet_loop_turn_seconds_count > bool 0)": 1,
+        }
+        for expression, value in expected.items():
+            until(lambda expression=expression, value=value: query(expression) == [value])
+        executor.shutdown(cancel_futures=True)

@@ -1,0 +1,111 @@
+//! `billet credentials`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose,
+};
+use time::{Duration, OffsetDateTime};
+
+use super::{ExitCode, SUCCESS, Usage, output::hint};
+use crate::{
+    client::credential_files as files,
+    model::Address,
+    wire::{self, Token},
+};
+
+/// So that the server's own machine and a forwarded port can use the certificate too.
+const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  billet credentials secrets --host head.example.org
+  billet serve --listen 0.0.0.0:7380 --credentials secrets/server
+  billet agent --address head.example.org:7380 --credentials secrets/client")]
+pub struct Credentials {
+    /// Where to make the folders `server` and `client`
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    /// A name or IP address at which clients or standbys reach a server. Can be repeated, and can start with "*."
+    #[arg(long, required = true, value_parser = parse_host)]
+    host: Vec<String>,
+    /// How long the certificates are valid
+    #[arg(long, default_value_t = 3650, value_parser = clap::value_parser!(u16).range(1..))]
+    days: u16,
+}
+
+fn parse_host(host: &str) -> Result<String, &'static str> {
+    let address = Address { host: host.strip_prefix("*.").unwrap_or(host).into(), port: 1, tls: None };
+    let is_valid = address.to_string().parse::<Address>().is_ok();
+    is_valid.then(|| host.into()).ok_or("give a name or an IP address, with no port")
+}
+
+impl Credentials {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let [server, client] = ["server", "client"].map(|role| self.directory.join(role));
+        if let Some(taken) = [&server, &client].into_iter().find(|folder| folder.exists()) {
+            let message = format!("{} exists, and a cluster may depend on it; choose another DIR", taken.display());
+            return Err(Usage(message).into());
+        }
+        // The authority's key is not kept, so nothing can be signed later.
+        let mut authority = self.parameters("Billet authority", Vec::new(), &[])?;
+        (authority.is_ca, authority.key_usages) =
+            (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let issue = |parameters: CertificateParams| {
+            let key = KeyPair::generate()?;
+            anyhow::Ok((parameters.signed_by(&key, &authority)?.pem(), key.serialize_pem()))
+        };
+        let hosts = self.host.iter().cloned().chain(LOOPBACK.map(Into::into)).collect();
+        // The members of an etcd show their certificate to each other as clients too.
+        let both = [ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        let (certificate, key) = issue(self.parameters("Billet server", hosts, &both)?)?;
+        let identity = issue(self.parameters("Billet client", Vec::new(), &both[1..])?)?;
+
+        let (token, authority, identity) = (Token::generate(), authority.pem(), identity.0 + &identity.1);
+        let common = [(files::TOKEN, token.text()), (files::AUTHORITY, &authority), (files::IDENTITY, &identity)];
+        write(&client, &common)?;
+        write(&server, &common)?;
+        write(&server, &[(files::SERVER_CERTIFICATE, &certificate), (files::SERVER_KEY, &key)])?;
+        self.print_next_steps(&server, &client);
+        Ok(SUCCESS)
+    }
+
+    fn parameters(
+        &self,
+        name: &str,
+        hosts: Vec<String>,
+        purposes: &[ExtendedKeyUsagePurpose],
+    ) -> anyhow::Result<CertificateParams> {
+        let (mut parameters, now) = (CertificateParams::new(hosts)?, OffsetDateTime::now_utc());
+        parameters.distinguished_name.push(DnType::CommonName, name);
+        // From yesterday, for machines whose clocks are behind.
+        (parameters.not_before, parameters.not_after) = (now - Duration::DAY, now + Duration::days(self.days.into()));
+        (parameters.extended_key_usages, parameters.use_authority_key_identifier_extension) = (purposes.into(), true);
+        Ok(parameters)
+    }
+
+    fn print_next_steps(&self, server: &Path, client: &Path) {
+        let [server, client] = [server, client].map(|path| shell_words::quote(&path.to_string_lossy()).into_owned());
+        let address = Address { host: self.host[0].replace('*', "NAME"), port: 7380, tls: None };
+        hint(&format!(
+            "Whoever has either folder can run code on every node.\n\n\
+             On the server:\n  billet serve --listen 0.0.0.0:7380 --credentials {server}\n\
+             On nodes and clients, with a copy of {client}:\n  \
+             export BILLET_ADDRESS={address} BILLET_CREDENTIALS={client}\n  billet agent\n\
+             On Kubernetes:\n  kubectl create secret generic billet-server --from-file={server}\n  \
+             kubectl create secret generic billet-client --from-file={client}\n"
+        ));
+    }
+}
+
+fn write(folder: &Path, files: &[(&str, &str)]) -> anyhow::Result<()> {
+    files.iter().try_for_each(|(name, text)| {
+        let path = folder.join(name);
+        wire::write_private(&path, text.trim_end(), false).with_context(|| format!("cannot write {}", path.display()))
+    })
+}

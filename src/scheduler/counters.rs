@@ -1,0 +1,34 @@
+//! Counts of what has happened since this server began to lead, for metrics and the status page.
+
+use std::{collections::VecDeque, time::Duration};
+
+use crate::model::{TaskResult, Time, views::Counts};
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const SAMPLES: usize = 301;
+
+#[derive(Default)]
+pub struct Counters {
+    pub counts: Counts,
+    /// How many tasks had succeeded and failed by each of the last seconds.
+    pub history: VecDeque<(Time, u64, u64)>,
+}
+
+impl Counters {
+    pub fn count_results(&mut self, results: &[TaskResult]) {
+        let (mut failed, mut interrupted) = (0, 0);
+        for failure in results.iter().filter_map(TaskResult::failure) {
+            *if failure.kind.is_interruption() { &mut interrupted } else { &mut failed } += 1;
+        }
+        self.counts.succeeded += results.len() as u64 - failed - interrupted;
+        self.counts.failed += failed;
+        self.counts.interrupted += interrupted;
+    }
+
+    pub fn sample(&mut self, now: Time) {
+        if self.history.back().is_none_or(|(last, ..)| now >= *last + SAMPLE_INTERVAL) {
+            self.history.drain(..(self.history.len() + 1).saturating_sub(SAMPLES));
+            self.history.push_back((now, self.counts.succeeded, self.counts.failed));
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Prometheus metrics. No label takes a name that users choose, but for a bounded number of resources.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::AtomicU64,
+    time::{Duration, Instant},
+};
+
+use axum::response::{IntoResponse, Response};
+use http::header::CONTENT_TYPE;
+use itertools::Itertools;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::{Histogram, exponential_buckets},
+        info::Info,
+    },
+    registry::Registry,
+};
+use tokio::sync::Mutex;
+
+use super::role::{Role, Shared};
+use crate::model::{Resource, VERSION, views::Totals};
+
+/// `CPU`, `GPU`, `memory`, and then the first others by name.
+const RESOURCES_SHOWN: usize = 32;
+/// The probe port needs no token, so scrapes share their reads of the loop.
+const FRESH_FOR: Duration = Duration::from_millis(500);
+/// A stuck loop must not take the rest of the metrics with it.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
+
+pub struct Metrics {
+    pub commit_seconds: Histogram,
+    pub turn_seconds: Histogram,
+    latest: Mutex<Option<(Instant, Option<Totals>)>>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let from_25_micros_to_6_seconds = || Histogram::new(exponential_buckets(25e-6, 4.0, 10));
+        let (commit_seconds, turn_seconds) = (from_25_micros_to_6_seconds(), from_25_micros_to_6_seconds());
+        Self { commit_seconds, turn_seconds, latest: Mutex::default() }
+    }
+}
+
+/// This server's own metrics, and if it leads those of the cluster.
+pub async fn scrape(shared: &Shared) -> Response {
+    let (mut registry, role) = (Registry::with_prefix("billet"), shared.role.borrow().clone());
+    let (metrics, flag) = (&shared.metrics, |is_so: bool| ConstGauge::new(i64::from(is_so)));
+    registry.register("build", "The server's release", Info::new([("version", VERSION)]));
+    registry.register("ready", "Whether this server takes calls", flag(shared.health.is_ready(&role)));
+    registry.register("leader", "Whether this server makes the decisions", flag(matches!(role, Role::Leader(_))));
+    registry.register("commit_seconds", "How long the store's commits take", metrics.commit_seconds.clone());
+    registry.register("loop_turn_seconds", "How long the turns of the loop take", metrics.turn_seconds.clone());
+    if let Some(totals) = totals(shared).await {
+        register_state(&mut registry, &totals);
+        register_counts(&mut registry, &totals);
+        register_resources(&mut registry, &totals);
+    }
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("a string takes anything");
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+}
+
+async fn totals(shared: &Shared) -> Option<Totals> {
+    let mut latest = shared.metrics.latest.lock().await;
+    if latest.as_ref().is_none_or(|(read, _)| read.elapsed() > FRESH_FOR) {
+        let totals = tokio::time::timeout(PATIENCE, shared.call(|driver| Ok(driver.scheduler.totals()))).await;
+        *latest = Some((Instant::now(), totals.ok().and_then(Result::ok)));
+    }
+    latest.as_ref()?.1.clone()
+}
+
+fn gauges<N: ToString>(
+    label: &'static str,
+    values: impl IntoIterator<Item = (N, f64)>,
+) -> Labelled<Gauge<f64, AtomicU64>> {
+    let family = Labelled::<Gauge<f64, _>>::default();
+    values.into_iter().for_each(|(name, value)| _ = family.get_or_create(&[(label, name.to_string())]).set(value));
+    family
+}
+
+fn register_state(registry: &mut Registry, totals: &Totals) {
+    let by_state =
+        |counts: &[(&str, usize)]| gauges("state", counts.iter().map(|(state, count)| (state, *count as f64)));
+    let (away, draining) = (totals.away_nodes, totals.draining_nodes);
+    let nodes = [("alive", totals.nodes - away - draining), ("away", away), ("draining", draining)];
+    let groups =
+        [("pending", totals.pending_groups), ("ready", totals.ready_groups), ("repairing", totals.repairing_groups)];
+    let tasks = [("queued", totals.queued_tasks), ("in_flight", totals.tasks_in_flight)];
+    registry.register("nodes", "Nodes", by_state(&nodes));
+    registry.register("placement_groups", "Live placement groups", by_state(&groups));
+    registry.register("tasks", "Unfinished tasks that the server holds", by_state(&tasks));
+    for (name, help, value) in [
+        ("owners", "Connected owners", totals.owners),
+        ("jobs", "Jobs that are open or have unfinished tasks", totals.jobs),
+        ("scheduling_keys", "Scheduling keys with a queue or a lease", totals.scheduling_keys),
+        ("leases", "Leases", totals.leases),
+        ("window_tasks", "The windows of all leases together", totals.windows),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+}
+
+fn register_counts(registry: &mut Registry, Totals { counts, .. }: &Totals) {
+    let finished = Labelled::<Counter>::default();
+    let outcomes = [("succeeded", counts.succeeded), ("failed", counts.failed), ("interrupted", counts.interrupted)];
+    outcomes
+        .into_iter()
+        .for_each(|(name, count)| _ = finished.get_or_create(&[("outcome", name.into())]).inc_by(count));
+    registry.register("tasks_finished", "Tasks that have reached a final state", finished);
+    for (name, help, value) in [
+        ("tasks_submitted", "Tasks that the server has taken", counts.submitted),
+        ("tasks_retried", "Attempts that failed and were charged a retry", counts.retried),
+        ("tasks_recalled", "Unstarted tasks that were taken back out of a pipeline", counts.recalled),
+        ("leases_granted", "Leases that have begun", counts.leases_granted),
+        ("nodes_lost", "Nodes that went without a goodbye", counts.nodes_lost),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+}
+
+fn register_resources(registry: &mut Registry, Totals { total, free, unmet, .. }: &Totals) {
+    // The usual three are there even with no node, so that a cluster can be scaled up from nothing.
+    let usual = [Resource::Cpu, Resource::Gpu, Resource::Memory];
+    let shown = usual.iter().chain(total.keys().merge(unmet.keys())).unique().take(RESOURCES_SHOWN).collect_vec();
+    let by_resource = |amount: &dyn Fn(&Resource) -> f64| {
+        gauges("resource", shown.iter().map(|resource| (resource, amount(resource))))
+    };
+    let of = |sums: &BTreeMap<Resource, f64>, resource: &Resource| sums.get(resource).copied().unwrap_or(0.0);
+    registry.register("resources_offered", "What the nodes offer", by_resource(&|resource| of(total, resource)));
+    let used = by_resource(&|resource| of(total, resource) - of(free, resource));
+    registry.register("resources_used", "What bundles and leases have booked", used);
+    let unmet = by_resource(&|resource| of(unmet, resource));
+    registry.register("resources_unmet", "What waiting groups and queued tasks would book if it were free", unmet);
+}

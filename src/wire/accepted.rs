@@ -1,0 +1,81 @@
+//! An accepted connection that is closed if its peer never speaks, so that silent ones cannot use up the descriptors.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::{Instant, Sleep, sleep},
+};
+use tonic::transport::server::Connected;
+
+const FIRST_WORD: Duration = Duration::from_secs(10);
+/// HTTP/2 peers are pinged, and so speak, more often than this.
+const LONGEST_SILENCE: Duration = super::listener::PING_INTERVAL.saturating_mul(2);
+
+pub struct Accepted {
+    stream: TcpStream,
+    next_look: Pin<Box<Sleep>>,
+    /// Since the last look. Noting this is cheaper than moving the timer with each read.
+    has_spoken: bool,
+}
+
+impl Accepted {
+    pub fn new(stream: TcpStream) -> Self {
+        Self { stream, next_look: Box::pin(sleep(FIRST_WORD)), has_spoken: false }
+    }
+}
+
+impl Connected for Accepted {
+    type ConnectInfo = ();
+
+    fn connect_info(&self) {}
+}
+
+impl AsyncRead for Accepted {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if let Poll::Ready(outcome) = Pin::new(&mut self.stream).poll_read(context, buffer) {
+            self.has_spoken = true;
+            return Poll::Ready(outcome);
+        }
+        loop {
+            ready!(self.next_look.as_mut().poll(context));
+            // After a pause of this process, the timer can be ahead of the news that there is something to read.
+            if !std::mem::take(&mut self.has_spoken) && rustix::io::ioctl_fionread(&self.stream)? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+            self.next_look.as_mut().reset(Instant::now() + LONGEST_SILENCE);
+        }
+    }
+}
+
+impl AsyncWrite for Accepted {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        data: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
