@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
+import psutil
+
 CPUS = 2
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
 
@@ -48,7 +50,13 @@ class System:
     def call_each(self, functions: Iterable[Callable[[int], int]]) -> list[Any]:
         return [future.result() for future in [self.executor.submit(function, 0) for function in functions]]
 
+    def warm_up(self) -> None:
+        check(self.submit_each(sleep, [0.05] * 4 * CPUS), [0.05] * 4 * CPUS)
+
     def groups(self, count: int, at_once: int) -> None:
+        raise NotImplementedError
+
+    def resident_bytes(self) -> int:
         raise NotImplementedError
 
     def stop(self) -> None:
@@ -95,8 +103,40 @@ class Ray(System):
             for group in batch:
                 self.ray.util.remove_placement_group(group)
 
+    def resident_bytes(self) -> int:
+        children = psutil.Process().children(recursive=True)
+        return sum(child.memory_info().rss for child in children if not " ".join(child.cmdline()).startswith("ray::"))
+
     def stop(self) -> None:
         self.ray.shutdown()
+
+
+class HyperQueue(System):
+    """Runs only commands. Its wheel has no command of its own, so its server and worker are threads of this process."""
+
+    def __init__(self) -> None:
+        from hyperqueue.cluster import LocalCluster, WorkerConfig
+
+        self.cluster = LocalCluster(worker_config=WorkerConfig(cores=CPUS))
+        self.client = self.cluster.client()
+
+    def submit_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        from hyperqueue import Job
+
+        job = Job()
+        tasks = [job.program(["/bin/true"], stdout=None, stderr=None) for _ in items]
+        # It raises if any has failed.
+        self.client.wait_for_jobs([self.client.submit(job)])
+        return [0] * len(tasks)
+
+    def warm_up(self) -> None:
+        pass
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process().memory_info().rss)
+
+    def stop(self) -> None:
+        self.cluster.stop()
 
 
 def start(name: str) -> System:
@@ -104,7 +144,10 @@ def start(name: str) -> System:
         import billet
 
         return System(billet.local({"CPU": CPUS}) if name == "billet-local" else billet.connect())
-    return {"dask": Dask, "ray": Ray, "pool": lambda: System(ProcessPoolExecutor(CPUS))}[name]()
+    if name == "pool":
+        return System(ProcessPoolExecutor(CPUS))
+    systems: dict[str, Callable[[], System]] = {"dask": Dask, "ray": Ray, "hyperqueue": HyperQueue}
+    return systems[name]()
 
 
 def check(results: Sequence[object], expected: Sequence[object]) -> None:
@@ -142,6 +185,8 @@ def measure(system: System, name: str, count: int) -> float:
             return len(blobs) * count / 1e6 / timed(lambda: check(system.submit_each(echo, blobs), blobs))
         case "commands":
             return count / timed(lambda: check(system.submit_each(run_true, payloads), [0] * count))
+        case "memory":
+            return system.resident_bytes() / (1 << 20)
         case "groups-100" | "groups-1":
             return count / timed(lambda: system.groups(count, int(name.removeprefix("groups-"))))
     raise ValueError(f"there is no measure {name}")
@@ -153,9 +198,9 @@ def main() -> None:
     __import__({"billet": "billet._connect", "dask": "distributed", "pool": "os"}.get(name.split("-")[0], name))
     started = time.perf_counter()
     system = start(name)
-    check(system.submit_each(echo, [1]), [1])
+    system.submit_each(echo, [1])
     first_result = (time.perf_counter() - started) * 1e3
-    check(system.submit_each(sleep, [0.05] * 4 * CPUS), [0.05] * 4 * CPUS)
+    system.warm_up()
     print(system.address, flush=True)
     for line in sys.stdin:
         name, count = line.split()

@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    path::PathBuf,
     process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
@@ -10,10 +11,11 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use billet::{Agent, Client, Settings};
+use billet::{Agent, Client, Settings, client::{Overrides, TokenSource}};
 use tempfile::TempDir;
 
 pub const TOKEN: &str = "benchmark-token";
+pub const MIB: f64 = (1 << 20) as f64;
 const ADDED_ROUND_TRIP: Duration = Duration::from_millis(2);
 
 pub struct Process(pub Child);
@@ -26,6 +28,11 @@ impl Drop for Process {
 }
 
 impl Process {
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let stat = procfs::process::Process::new(self.0.id() as i32)?.stat()?;
+        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+    }
+
     pub fn resident_bytes(&self) -> Result<f64> {
         let status = procfs::process::Process::new(self.0.id() as i32)?.status()?;
         Ok(status.vmrss.unwrap_or(0) as f64 * 1024.0)
@@ -44,9 +51,10 @@ pub fn role(args: &[&str]) -> Result<Command> {
 
 pub async fn until(mut condition: impl AsyncFnMut() -> bool) -> Result<()> {
     let started = Instant::now();
-    while !condition().await {
+    while let (asked, false) = (Instant::now(), condition().await) {
         ensure!(started.elapsed() < Duration::from_secs(120), "a process did not become ready");
-        tokio::time::sleep(Duration::from_millis(2)).await;
+        // Asking must stay a small part of what the server does.
+ tokio::time::sleep(Duration::from_millis(2) + asked.elapsed().min(Duration::from_millis(20)) * 10).await;
     }
     Ok(())
 }
@@ -56,6 +64,8 @@ pub struct Cluster {
     pub client: Client,
     pub helpers: Vec<Process>,
     pub server: Process,
+    /// What its clients need.
+    pub env: Vec<(&'static str, String)>,
     options: Vec<String>,
     pub directory: TempDir,
 }
@@ -68,13 +78,27 @@ pub fn billet(address: &str) -> Command {
 
 impl Cluster {
     pub async fn start(options: &[&str]) -> Result<Self> {
-        let (address, directory) = (free_address()?, tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?);
-        let data = directory.path().join("server").display().to_string();
+        Self::start_in(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, options, None).await
+    }
+
+    pub async fn with_tls() -> Result<Self> {
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let made = billet("localhost:1").args(["credentials", "--host=localhost"]).arg(directory.path()).output()?;
+        ensure!(made.status.success(), "cannot make credentials");
+        let folder = directory.path().join("server");
+        Self::start_in(directory, &["--tls-client-ca", &format!("{}/ca.pem", folder.display())], Some(folder)).await
+    }
+
+    async fn start_in(directory: TempDir, options: &[&str], credentials: Option<PathBuf>) -> Result<Self> {
+        let (address, data) = (free_address()?, directory.path().join("store").display().to_string());
         let fixed = ["serve", "--listen", &address, "--data-dir", &data];
         let options: Vec<_> = fixed.iter().chain(options).map(|arg| arg.to_string()).collect();
-        let server = Process(billet(&address).args(&options).spawn()?);
-        let client = Client::new(Settings::new(address.parse()?, TOKEN.parse()?));
-        let cluster = Self { address, client, helpers: Vec::new(), server, options, directory };
+        let mut env = vec![("BILLET_ADDRESS", address.clone()), ("BILLET_TOKEN", TOKEN.into())];
+        env.extend(credentials.iter().map(|folder| ("BILLET_CREDENTIALS", folder.display().to_string())));
+        let server = Process(billet(&address).envs(env.clone()).args(&options).spawn()?);
+        let (addresses, token) = (vec![address.parse()?], Some(TokenSource::Given(TOKEN.parse()?)));
+        let client = Client::new(Settings::from_env_with(Overrides { addresses, credentials, token, ..Overrides::default() })?);
+        let cluster = Self { address, client, helpers: Vec::new(), server, env, options, directory };
         cluster.ready().await?;
         Ok(cluster)
     }
@@ -83,6 +107,20 @@ impl Cluster {
         let mut cluster = Self::start(options).await?;
         cluster.add_agent(cpus, &cluster.address.clone()).await?;
         Ok(cluster)
+    }
+
+    /// With `billet agent`, which has the benchmark's Python if there is one.
+    pub async fn with_python() -> Result<Self> {
+        let mut cluster = Self::start(&[]).await?;
+        let mut agent = cluster.billet();
+        agent.args(["agent", "--resources", "CPU=2", "--data-dir"]).arg(cluster.directory.path().join("agent"));
+        cluster.helpers.push(Process(agent.envs(crate::peers::python().map(|path| ("BILLET_PYTHON", path))).spawn()?));
+        cluster.until_nodes(1).await.map(|()| cluster)
+    }
+
+    /// Until the server holds this many tasks.
+    pub async fn until_queued(&self, count: usize) -> Result<()> {
+        until(async || self.client.status().await.is_ok_and(|now| now.queued_tasks + now.tasks_in_flight == count as u64)).await
     }
 
     async fn ready(&self) -> Result<()> {
@@ -107,7 +145,7 @@ impl Cluster {
         let directory = self.directory.path().join(format!("agent-{}", self.helpers.len()));
         let mut command = role(&["agent", &cpus.to_string(), &directory.display().to_string()])?;
         let before = self.client.status().await?.nodes as usize;
-        self.helpers.push(Process(command.env("BILLET_ADDRESS", through).env("BILLET_TOKEN", TOKEN).spawn()?));
+        self.helpers.push(Process(command.envs(self.env.clone()).env("BILLET_ADDRESS", through).spawn()?));
         self.until_nodes(before + 1).await
     }
 

@@ -1,7 +1,7 @@
 //! How long calls fail after a leader is gone, with three servers on three members of etcd.
 
 #[path = "../../tests/common/processes.rs"]
-mod processes;
+pub mod processes;
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use self::processes::{Etcd, Process, new_address};
 use crate::{
     cluster::{TOKEN, billet, until},
     groups::create,
-    report::{ROUNDS, Samples},
+    report::{ROUNDS, Samples, Target::AtMost, judge},
 };
 
 fn client(address: &str) -> Result<Client> {
@@ -32,7 +32,7 @@ pub async fn times() -> Result<()> {
             .map(Process)
     };
     let mut servers = addresses.iter().map(start).collect::<Result<Vec<_>, _>>()?;
-    for (signal, name, target) in [(Signal::KILL, "SIGKILL", 5000), (Signal::TERM, "SIGTERM", 1000)] {
+    for (signal, name, target) in [(Signal::KILL, "SIGKILL", 5000.0), (Signal::TERM, "SIGTERM", 1000.0)] {
         let mut samples = Samples::default();
         for _ in 0..ROUNDS {
             for address in &addresses {
@@ -50,10 +50,8 @@ pub async fn times() -> Result<()> {
             servers[leader].0.wait()?;
             servers[leader] = start(&addresses[leader])?;
         }
-        samples.print(
-            &format!("From the leader's {name} to a write through another server"),
-            &format!("ms (target: {target} or less)"),
-        );
+        let median = samples.print(&format!("From the leader's {name} to a write through another server"), "ms");
+        judge(&format!("Failover after {name}, in ms"), median, AtMost(target));
     }
     Ok(())
 }

@@ -8,8 +8,8 @@ use futures_util::future::try_join_all;
 
 use crate::{
     cluster::Cluster,
-    peers::Ray,
-    report::{ROUNDS, Samples, ratio},
+    peers::Peer,
+    report::{ROUNDS, Samples, Target::AtLeast, ratio},
 };
 
 pub async fn create(
@@ -31,7 +31,7 @@ pub async fn create_many(client: &Client, count: usize, resources: impl Fn(usize
     Ok(())
 }
 
-async fn rate(client: &Client, count: usize, at_once: usize) -> Result<f64> {
+pub async fn rate(client: &Client, count: usize, at_once: usize) -> Result<f64> {
     let (started, bundle) = (Instant::now(), "CPU=0.01".parse::<Resources>()?);
     let caller = async |_| {
         for _ in 0..count / at_once {
@@ -51,10 +51,10 @@ pub async fn cycles() -> Result<()> {
         many.add(rate(&cluster.client, 20_000, 100).await?);
         single.add(rate(&cluster.client, 1000, 1).await?);
     }
-    let [ray_many, ray_single] = Ray::measure(["groups-100", "groups-1"])?;
+    let [ray_many, ray_single] = Peer::measure("ray", &[], ["groups-100 1000", "groups-1 500"])?;
     let many = many.print("Groups created, ready and removed, 100 at a time, durable", "/s");
-    ratio("Billet / Ray", many, ray_many.print("Ray, not durable", "/s"), "20 or more");
+    ratio("Groups, 100 at a time: Billet / Ray", many, ray_many.print("Ray, not durable", "/s"), AtLeast(20.0));
     let single = single.print("The same, one at a time", "/s");
-    ratio("Billet / Ray", single, ray_single.print("Ray, not durable", "/s"), "2 or more");
+    ratio("Groups, one at a time: Billet / Ray", single, ray_single.print("Ray, not durable", "/s"), AtLeast(2.0));
     Ok(())
 }

@@ -3,23 +3,28 @@
 //! The helper processes are this same program, started with `--role`.
 
 mod cluster;
+mod curve;
 mod failover;
+mod footprint;
 mod groups;
 mod peers;
+mod placement;
 mod probes;
+mod python;
 mod recovery;
 mod relay;
 mod report;
 mod scale;
+mod simulated;
 mod tasks;
+mod wide;
 
 use anyhow::{Result, bail};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 11] =
-    ["tasks", "delay", "mixed", "commands", "groups", "probes", "placement", "recovery", "failover", "memory", "keys"];
+const PARTS: [&str; 19] = ["tasks", "delay", "python", "mixed", "commands", "groups", "probes", "start", "memory", "scale", "placement", "recovery", "failover", "payloads", "owners", "keys", "deployments", "functions", "curve"];
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
@@ -34,7 +39,8 @@ fn main() -> Result<()> {
             ["--role", "relay", address] => relay::serve(address).await,
             ["--role", "relay-worker", address] => relay::work(address).await,
             ["--role", "agent", cpus, directory] => cluster::run_agent(cpus, directory).await,
-            ["--role", "delay", address, target] => cluster::run_delay(address, target),
+            ["--role", "simulated", address, count] => simulated::run(address, count.parse()?).await,
+["--role", "delay", address, target] => cluster::run_delay(address, target),
             [] => run(&PARTS).await,
             _ => run(&args).await,
         }
@@ -52,13 +58,14 @@ async fn run(parts: &[&str]) -> Result<()> {
             "commands" => tasks::commands().await?,
             "groups" => groups::cycles().await?,
             "probes" => probes::check_alive().await?,
-            "placement" => scale::placement().await?,
+            "placement" => placement::placement().await?,
             "recovery" => recovery::detached_and_restart().await?,
             "failover" => failover::times().await?,
-            "keys" => scale::keys().await?,
-            "memory" => scale::memory().await?,
+            "python" => python::functions().await?, "functions" => python::unusual_functions().await?, "start" => footprint::start().await?, "scale" => scale::nodes().await?, "payloads" => wide::payload_sizes().await?, "owners" => wide::owners().await?, "keys" => wide::keys().await?, "deployments" => wide::deployments().await?, "curve" => curve::lengths().await?,
+            "memory" => footprint::memory().await?,
             _ => bail!("the parts are {}", PARTS.join(", ")),
         }
     }
+    report::print_verdict();
     Ok(())
 }

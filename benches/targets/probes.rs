@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     cluster::Cluster,
-    peers::Ray,
+    peers::{self, Peer},
     relay::Relay,
-    report::{ROUNDS, Samples, ratio},
+    report::{ROUNDS, Samples, Target::AtLeast, ratio},
 };
 
 fn load(address: &str, method: &str, requests: usize, body: &Path) -> Result<f64> {
@@ -35,26 +35,33 @@ fn load(address: &str, method: &str, requests: usize, body: &Path) -> Result<f64
     Ok(before(" req/s")?.parse()?)
 }
 
+fn milliseconds(command: &mut Command) -> Result<f64> {
+    let started = Instant::now();
+    ensure!(command.output()?.status.success(), "{command:?} failed");
+    Ok(started.elapsed().as_secs_f64() * 1e3)
+}
+
 pub async fn check_alive() -> Result<()> {
     let (cluster, relay) = (Cluster::with_agent(&[], 2).await?, Relay::start().await?);
     let body = cluster.directory.path().join("empty-message");
     std::fs::write(&body, [0; 5])?;
-    let [mut ours, mut bare, mut theirs, mut command]: [Samples; 4] = Default::default();
+    let [mut ours, mut bare, mut theirs, mut command, mut their_command]: [Samples; 5] = Default::default();
     for _ in 0..ROUNDS {
         ours.add(load(&cluster.address, "billet.v1.ClusterService/CheckAlive", 300_000, &body)?);
         bare.add(load(&relay.address, "billet.bench.Relay/CheckAlive", 300_000, &body)?);
-        let started = Instant::now();
-        ensure!(cluster.billet().arg("health-check").output()?.status.success(), "the health check failed");
-        command.add(started.elapsed().as_secs_f64() * 1e3);
+        command.add(milliseconds(cluster.billet().arg("health-check"))?);
     }
-    if let Some(ray) = Ray::start()? {
+    if let Some((ray, python)) = Peer::start("ray", &[])?.zip(peers::python()) {
         for _ in 0..ROUNDS {
             theirs.add(load(&ray.address, "ray.rpc.NodeInfoGcsService/CheckAlive", 50_000, &body)?);
+let mut check = Command::new(python.with_file_name("ray"));
+their_command.add(milliseconds(check.args(["health-check", "--address", &ray.address]).env("RAY_AUTH_MODE", "disabled"))?);
         }
     }
     let ours = ours.print("CheckAlive", "/s");
-    ratio("Billet / bare tonic", ours, bare.print("Bare tonic", "/s"), "0.8 or more");
-    ratio("Billet / Ray", ours, theirs.print("Ray", "/s"), "3 or more");
-    command.print("billet health-check", "ms");
+    ratio("CheckAlive: Billet / bare tonic", ours, bare.print("Bare tonic", "/s"), AtLeast(0.8));
+    ratio("CheckAlive: Billet / Ray", ours, theirs.print("Ray", "/s"), AtLeast(3.0));
+    let command = command.print("billet health-check", "ms");
+ratio("The health check: Ray / Billet", their_command.print("ray health-check", "ms"), command, AtLeast(50.0));
     Ok(())
 }

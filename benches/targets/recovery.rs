@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use crate::{
     cluster::Cluster,
     groups::create_many,
-    report::{Samples, ratio},
+    report::{Samples, Target::*, judge, ratio},
     tasks::{open, payloads, rate},
 };
 
@@ -32,7 +32,7 @@ pub async fn detached_and_restart() -> Result<()> {
         owned.add(rate(&mut job, &payloads).await?);
     }
     let detached = detached.print("Empty detached tasks, from Submit to the last result", "/s");
-    ratio("detached / owned", detached, owned.print("Owned ones", "/s"), "0.2 or more");
+    ratio("detached / owned", detached, owned.print("Owned ones", "/s"), AtLeast(0.2));
     drop((job, cluster));
 
     let (mut cluster, mut restarts) = (Cluster::with_agent(&[], 100).await?, Samples::default());
@@ -43,6 +43,7 @@ pub async fn detached_and_restart() -> Result<()> {
         let status = cluster.client.status().await?;
         ensure!((status.ready_groups, status.queued_tasks) == (100_000, 1_000_000), "something was lost: {status:?}");
     }
-    restarts.print("Restart after kill -9: 100,000 groups, 1,000,000 queued tasks", "ms (target: 2000 or less)");
+    let median = restarts.print("Restart after kill -9: 100,000 groups, 1,000,000 queued tasks", "ms");
+judge("A restart, in ms", median, AtMost(2000.0));
     Ok(())
 }

@@ -1,220 +1,175 @@
-//! Placement on 10,000 nodes, long lines of waiting groups, and memory.
+//! From 10 nodes to 10,000, each with 10 groups and 1,000 queued tasks.
 
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, ensure};
-use billet::{
-    Client, GroupRequest, GroupSpec, JobSpec, Resources, Strategy, Token,
-    api::{self, agent_service_client::AgentServiceClient, from_node},
+use std::{
+    io::Write,
+    process::Stdio,
+    time::{Duration, Instant},
 };
-use futures_util::StreamExt;
-use tonic::transport::Channel;
+
+use anyhow::{Context, Result, ensure};
+use billet::{Job, Settings, model::FailureKind};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
-    cluster::{Cluster, Process, TOKEN, until},
-    groups::{create, create_many},
-    report::{ROUNDS, Samples, figure, ratio},
-    tasks::{micros_each, open, payloads, rate},
+    cluster::{Cluster, MIB, Process, role},
+    groups::create_many,
+    report::{Samples, Target::*, figure, judge, ratio},
+    simulated::{LONG, SHORT},
+    tasks::{open, payloads, run},
 };
 
-const NODES: usize = 10_000;
+const GROUPS_PER_NODE: usize = 10;
+const TASKS_PER_NODE: usize = 1000;
+const LONG_TASKS_PER_NODE: usize = 20;
+/// Ten million tasks are past the credit of one owner.
+const OWNERS: usize = 5;
+const PROBE_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Nodes that join, send heartbeats and run nothing. They share connections, a hundred to each.
-async fn add_idle_nodes(cluster: &Cluster, all: Vec<Resources>) -> Result<()> {
-    let count = cluster.client.nodes().await?.len() + all.len();
-    for nodes in all.chunks(100) {
-        let channel = Channel::from_shared(format!("http://{}", cluster.address))?.connect().await?;
-        for resources in nodes {
-            let (node, resources) = (
-                fastrand::u64(1..),
-                resources.named().map(|(name, amount)| (name.to_string(), amount.to_f64())).collect(),
-            );
-            let spec = api::NodeSpec { name: node.to_string(), resources, directory: node, ..Default::default() };
-            let hello = from_node::Hello {
-                node,
-                protocol_revision: billet::model::PROTOCOL_REVISION,
-                membership: None,
-                spec: Some(spec),
-            };
-            let messages = [from_node::Message::Hello(hello), from_node::Message::Holdings(Default::default())];
-            let frames = async_stream::stream! {
-                yield api::JoinRequest { messages: messages.map(|message| api::FromNode { message: Some(message) }).into(), fragment: None };
-                loop {
-                    tokio::time::sleep(Duration::from_millis(fastrand::u64(2000..3000))).await;
-                    yield api::JoinRequest::default();
-                }
-            };
-            let mut stub = AgentServiceClient::with_interceptor(channel.clone(), TOKEN.parse::<Token>()?);
-            tokio::spawn(stub.join(frames).await?.into_inner().count());
-        }
-    }
-    cluster.until_nodes(count).await
-}
+/// Health checks at a fixed rate, each on a new connection as the kubelet's are, from a thread of their own.
+struct Prober(CancellationToken, std::thread::JoinHandle<Result<Samples>>);
 
-/// Does the work, and returns the longest that a call to the loop took meanwhile. It bounds the longest pass.
-async fn slowest_call<T>(client: &Client, work: impl Future<Output = Result<T>>) -> Result<(T, f64)> {
-    let (probe, mut slowest) = (Client::new(client.settings().clone()), 0f64);
-    let outcome = tokio::select! {
-        outcome = work => outcome?,
-        error = async {
-            loop {
-                let started = Instant::now();
-                if let Err(error) = probe.groups(Some("empty")).await {
-                    return error;
-                }
-                slowest = slowest.max(started.elapsed().as_secs_f64() * 1e3);
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            }
-        } => return Err(error.into()),
-    };
-    Ok((outcome, slowest))
-}
-
-fn amounts(amounts: [f64; 3]) -> Result<Resources> {
-    Ok(Resources::new(["a", "b", "c"].into_iter().zip(amounts))?)
-}
-
-/// Nodes, and bundles that fill this part of them when each node's are put back together.
-fn planted(nodes: usize, part: f64) -> Result<(Vec<Resources>, Vec<Resources>)> {
-    let (mut random, mut all, mut bundles) = (fastrand::Rng::with_seed(nodes as u64), Vec::new(), Vec::new());
-    for _ in 0..nodes {
-        let node = [(); 3].map(|()| f64::from(random.u32(8..=64)));
-        let cuts = node.map(|amount| {
-            let mut cuts =
-                [0.0, random.f64(), random.f64(), random.f64(), 1.0].map(|cut| (cut * amount * part * 100.0).floor());
-            cuts.sort_by(f64::total_cmp);
-            cuts
+impl Prober {
+    fn start(settings: Settings) -> Self {
+        let stop = CancellationToken::new();
+        let ticks = futures_util::stream::unfold(stop.clone(), async |stop| {
+            stop.run_until_cancelled(tokio::time::sleep(PROBE_INTERVAL)).await.map(|()| ((), stop))
         });
-        for piece in 0..4 {
-            bundles.push(amounts(cuts.map(|cuts| (cuts[piece + 1] - cuts[piece]).max(1.0) / 100.0))?);
-        }
-        all.push(amounts(node)?);
-    }
-    random.shuffle(&mut bundles);
-    Ok((all, bundles))
-}
-
-pub async fn placement() -> Result<()> {
-    let cluster = Cluster::start(&[]).await?;
-    let client = &cluster.client;
-    add_idle_nodes(&cluster, planted(NODES, 0.9)?.0).await?;
-    let (equal, varied) = (vec![amounts([4.0, 2.0, 1.0])?; 1000], planted(250, 0.9)?.1);
-    let cases = [("equal", &equal), ("distinct", &varied)];
-    let mut slowest = 0f64;
-    for (strategy, (kind, bundles)) in
-        itertools::iproduct!([Strategy::Pack, Strategy::Spread, Strategy::StrictSpread], cases)
-    {
-        let mut samples = Samples::default();
-        for _ in 0..ROUNDS {
-            let timed = async {
+        let probing = async move {
+            let probe = async |()| {
                 let started = Instant::now();
-                Ok((create(client, bundles.clone(), strategy, Duration::from_secs(10)).await?, started.elapsed()))
+                billet::client::check_alive(&settings, Duration::from_secs(30)).await?;
+                anyhow::Ok(started.elapsed().as_secs_f64() * 1e3)
             };
-            let ((group, elapsed), call) = slowest_call(client, timed).await?;
-            ensure!(group.state() == api::State::Ready, "the group is not ready: {:?}", group.waiting_reason);
-            samples.add(elapsed.as_secs_f64() * 1e3);
-            slowest = slowest.max(call);
-            client.remove_group(&group.group_id()?.into()).await?;
-        }
-        samples
-            .print(&format!("CreateOrGet, 1,000 {kind} bundles, {strategy}, 10,000 nodes"), "ms (target: 10 or less)");
+            Ok(Samples::from_iter(ticks.map(probe).buffer_unordered(1000).try_collect::<Vec<_>>().await?))
+        };
+        Self(stop, std::thread::spawn(|| tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probing)))
     }
-    figure("The slowest other call meanwhile", slowest, "ms (target: 50 or less)");
-    drop(cluster);
 
-    for (count, part, name) in [
-        (64, 0.9, "A tight fit of 256 bundles on 64 nodes"),
-        (1000, 0.995, "A search that gives up: 4,000 bundles on 1,000 nodes"),
-    ] {
-        let (cluster, (nodes, bundles), started) = (Cluster::start(&[]).await?, planted(count, part)?, Instant::now());
-        add_idle_nodes(&cluster, nodes).await?;
-        let spec = GroupSpec { bundles: bundles.into_iter().map(Into::into).collect(), ..GroupSpec::default() };
-        let search =
-            cluster.client.create_or_get(GroupRequest { spec, ..GroupRequest::default() }, Duration::from_secs(3));
-        let (reply, slowest) = slowest_call(&cluster.client, async { Ok(search.await?) }).await?;
-        let state = reply.group.unwrap_or_default().state().as_str_name();
-        println!("{name}: {state} after {:.0?}", started.elapsed());
-        figure("The slowest other call meanwhile", slowest, "ms (target: 50 or less)");
+    fn stop(self) -> Result<Samples> {
+        self.0.cancel();
+        self.1.join().ok().context("the prober panicked")?
     }
-    waiting_groups().await
 }
 
-async fn waiting_groups() -> Result<()> {
-    let (mut plain, mut crowded) = (Cluster::with_agent(&[], 2).await?, Cluster::with_agent(&[], 2).await?);
-    for cluster in [&mut plain, &mut crowded] {
-        add_idle_nodes(cluster, vec!["CPU=4,fpga=2".parse()?]).await?;
-        create(&cluster.client, vec!["fpga=2".parse()?], Strategy::Pack, Duration::ZERO).await?;
-    }
-    // All differ and all want CPU. Half wait for capacity, and half fit no node.
-    create_many(&crowded.client, 10_000, |index| format!("CPU=1,fpga={}", (2 * index + 10_002) as f64 / 1e4)).await?;
-    ensure!(crowded.client.status().await?.waiting_groups == 10_000, "the groups do not wait");
-
-    let (payloads, mut samples) = (payloads(1_000_000), <[[Samples; 2]; 2]>::default());
-    let mut jobs = [open(&plain, "echo").await?, open(&crowded, "echo").await?];
-    for _ in 0..ROUNDS {
-        for (job, [rates, singles]) in jobs.iter_mut().zip(&mut samples) {
-            rates.add(rate(job, &payloads).await?);
-            singles.add(micros_each(job, &payloads[..3000]).await?);
-        }
-    }
-    let [[rates, singles], [crowded_rates, crowded_singles]] = samples;
-    ratio(
-        "with / without",
-        crowded_rates.print("Empty tasks beside 10,000 waiting groups", "/s"),
-        rates.print("Without them", "/s"),
-        "about 1",
-    );
-    ratio(
-        "with / without",
-        crowded_singles.print("One at a time beside them", "µs"),
-        singles.print("Without them", "µs"),
-        "about 1",
-    );
-    Ok(())
+struct Fleet {
+    agents: Process,
+    jobs: Vec<Job>,
+    /// One owner's.
+    payloads: Vec<Bytes>,
+    cluster: Cluster,
 }
 
-pub async fn memory() -> Result<()> {
-    const MIB: f64 = (1 << 20) as f64;
-    let cluster = Cluster::start(&[]).await?;
-    let agent =
-        Process(cluster.billet().args(["agent", "--data-dir"]).arg(cluster.directory.path().join("agent")).spawn()?);
-    cluster.until_nodes(1).await?;
-    let idle = cluster.server.resident_bytes()?;
-    figure("An idle server and agent", (idle + agent.resident_bytes()?) / MIB, "MiB");
+impl Fleet {
+    async fn start(nodes: usize) -> Result<Self> {
+        let cluster = Cluster::start(&[]).await?;
+        let agents = Process(role(&["simulated", &cluster.address, &nodes.to_string()])?.stdin(Stdio::piped()).spawn()?);
+        cluster.until_nodes(nodes).await?;
+        create_many(&cluster.client, nodes * GROUPS_PER_NODE, |_| "slots=1".into()).await?;
+        let jobs = try_join_all((0..OWNERS).map(|_| open(&cluster, SHORT))).await?;
+        Ok(Self { agents, jobs, payloads: payloads(nodes * TASKS_PER_NODE / OWNERS), cluster })
+    }
 
-    let (job, payloads) = (open(&cluster, "on no node").await?, payloads(2_000_000));
-    job.submit_all(payloads.iter().cloned())?;
-    until(async || cluster.client.status().await.is_ok_and(|status| status.queued_tasks == payloads.len() as u64))
-        .await?;
-    figure(
-        "The server's memory for each queued task, beyond its payload",
-        (cluster.server.resident_bytes()? - idle) / payloads.len() as f64 - 32.0,
-        "B",
-    );
-    Ok(())
-}
+    fn switch_agents(&self, state: &str) -> Result<()> {
+        Ok(writeln!(self.agents.0.stdin.as_ref().context("it has no input")?, "{state}")?)
+    }
 
-/// Each task has a job and a scheduling key of its own.
-pub async fn keys() -> Result<()> {
-    let cluster = Cluster::with_agent(&[], 2).await?;
-    let (owner, mut keys) = (cluster.client.owner().await?, 0..);
-    for (count, at_once) in [(200_000, 1000), (800_000, 1000), (200_000, 100_000)] {
-        let started = Instant::now();
-        for _ in 0..count / at_once {
-            let mut jobs = Vec::new();
-            for key in keys.by_ref().take(at_once) {
-                let job = owner
-                    .open(JobSpec { env: [("KEY".into(), key.to_string())].into(), ..JobSpec::handler("echo") })?;
-                job.submit("x")?;
-                jobs.push(job);
+    /// Returns the first index of each job's tasks, once all of them are in the server.
+    async fn fill(&self) -> Result<Vec<u64>> {
+        self.switch_agents("off")?;
+        let firsts = self.jobs.iter().map(|job| Ok(job.submit_all(self.payloads.iter().cloned())?.start));
+        let firsts = firsts.collect::<Result<_>>()?;
+        self.cluster.until_queued(self.payloads.len() * OWNERS).await?;
+        Ok(firsts)
+    }
+
+    async fn drain(&mut self, firsts: Vec<u64>) -> Result<()> {
+        self.switch_agents("on")?;
+        let payloads = &self.payloads;
+        let read = async |(job, first): (&mut Job, u64)| {
+            for _ in payloads {
+                let result = job.result().await?;
+                ensure!(result.value == payloads[(result.index - first) as usize], "a wrong result: {result:?}");
             }
-            for mut job in jobs {
-                ensure!(job.result().await?.value == "x", "a wrong result");
+            Ok(())
+        };
+        try_join_all(self.jobs.iter_mut().zip(firsts).map(read)).await.map(drop)
+    }
+
+    /// The server's microseconds of CPU for each short task and for each long one.
+    async fn costs(&mut self, nodes: usize) -> Result<[f64; 2]> {
+        let (rounds, before) = ((1000 / nodes).max(1), self.cluster.server.cpu_seconds()?);
+        for _ in 0..rounds {
+            let firsts = self.fill().await?;
+            if rounds == 1 {
+                figure("  The server's memory with all of it", self.cluster.server.resident_bytes()? / MIB, "MiB");
             }
+            self.drain(firsts).await?;
         }
-        let name = format!("{count} tasks with a new key each, {at_once} at a time");
-        figure(&name, count as f64 / started.elapsed().as_secs_f64(), "/s");
-        figure("The server's memory after them", cluster.server.resident_bytes()? / f64::from(1 << 20), "MiB");
+        let (between, mut long) = (self.cluster.server.cpu_seconds()?, open(&self.cluster, LONG).await?);
+        for _ in 0..rounds {
+            run(&mut long, &self.payloads[..nodes * LONG_TASKS_PER_NODE], usize::MAX).await?;
+        }
+        let spent = [(between - before) / TASKS_PER_NODE as f64, (self.cluster.server.cpu_seconds()? - between) / LONG_TASKS_PER_NODE as f64];
+        Ok(spent.map(|seconds| seconds * 1e6 / (rounds * nodes) as f64))
+    }
+
+    async fn list_cancel_and_remove(&mut self, nodes: usize) -> Result<()> {
+        let client = self.cluster.client.clone();
+        self.fill().await?;
+        let listed = timed("  Listing the nodes", async { Ok(client.nodes().await?) }).await?;
+        let groups = timed("  Listing the groups", async { Ok(client.groups(None).await?) }).await?;
+        timed("  The status", async { Ok(client.status().await?) }).await?;
+        ensure!((listed.len(), groups.len()) == (nodes, nodes * GROUPS_PER_NODE), "nodes or groups were lost");
+
+        self.jobs.iter().for_each(|job| job.cancel_all());
+        let (count, queued) = (self.payloads.len(), client.status().await?.queued_tasks);
+        self.switch_agents("on")?;
+        let read = async |job: &mut Job| {
+            let mut cancelled = 0;
+            for _ in 0..count {
+                cancelled += usize::from(job.result().await?.failure().is_some_and(|why| why.kind == FailureKind::Cancelled));
+            }
+            anyhow::Ok(cancelled)
+        };
+        let cancelled = timed("  Cancelling the tasks", try_join_all(self.jobs.iter_mut().map(read))).await?;
+        ensure!(cancelled.iter().sum::<usize>() > count * (OWNERS - 1), "{cancelled:?} of {queued} were cancelled");
+
+        let remove = async |group: &billet::api::PlacementGroup| Ok(client.remove_group(&group.group_id()?.into()).await.map(drop)?);
+        timed("  Removing the groups", futures_util::stream::iter(&groups).map(remove).buffer_unordered(100).try_collect::<()>()).await
+    }
+}
+
+async fn timed<T>(name: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let (started, value) = (Instant::now(), work.await?);
+    figure(name, started.elapsed().as_secs_f64() * 1e3, "ms");
+    Ok(value)
+}
+
+pub async fn nodes() -> Result<()> {
+    let mut costs = Vec::new();
+    for nodes in [10, 100, 1000, 10_000] {
+        println!("{nodes} nodes, {} groups, {} tasks", nodes * GROUPS_PER_NODE, nodes * TASKS_PER_NODE);
+        let mut fleet = timed("  Joining, and creating the groups", Fleet::start(nodes)).await?;
+        // At the smaller sizes the probes would be a good part of the server's work.
+        let prober = (nodes == 10_000).then(|| Prober::start(fleet.cluster.client.settings().clone()));
+        let [short, long] = fleet.costs(nodes).await?;
+        figure("  The server's CPU for each pipelined task", short, "µs");
+        figure("  The server's CPU for each task that is not pipelined", long, "µs");
+        costs.push([short, long]);
+        if nodes >= 1000 {
+            fleet.list_cancel_and_remove(nodes).await?;
+        }
+        if let Some(prober) = prober {
+            let probes = prober.stop()?;
+            probes.print("  Health checks meanwhile", "ms");
+            judge("Health checks at full size: 99th percentile in ms", probes.percentile(99), AtMost(50.0));
+            judge("Nodes lost", Some((nodes as u64 - fleet.cluster.client.status().await?.nodes) as f64), AtMost(0.0));
+        }
+    }
+    for (at, kind) in ["A pipelined task", "A task that is not"].into_iter().enumerate() {
+        ratio(&format!("{kind}: CPU with 10,000 nodes / with 10"), Some(costs[3][at]), Some(costs[0][at]), AtMost(2.0));
     }
     Ok(())
 }

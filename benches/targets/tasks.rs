@@ -8,13 +8,13 @@ use bytes::Bytes;
 
 use crate::{
     cluster::Cluster,
-    peers::Ray,
+    peers::Peer,
     relay::Relay,
-    report::{ROUNDS, Samples, ratio},
+    report::{ROUNDS, Samples, Target::*, ratio},
 };
 
-const OFF: [&str; 2] = ["--max-tasks-in-flight-per-worker", "1"];
-const DEEP: [&str; 3] = ["--max-tasks-in-flight-per-worker", "64", "--fixed-window"];
+pub const OFF: [&str; 2] = ["--max-tasks-in-flight-per-worker", "1"];
+pub const DEEP: [&str; 3] = ["--max-tasks-in-flight-per-worker", "64", "--fixed-window"];
 /// As many as the relay has on their way.
 const AHEAD: usize = 16_384;
 
@@ -23,7 +23,7 @@ pub fn payloads(count: usize) -> Vec<Bytes> {
     (0..count as u64).map(|index| index.to_le_bytes().repeat(4).into()).collect()
 }
 
-fn sleeps(micros: impl IntoIterator<Item = u64>) -> Vec<Bytes> {
+pub fn sleeps(micros: impl IntoIterator<Item = u64>) -> Vec<Bytes> {
     micros.into_iter().map(|micros| micros.to_le_bytes().to_vec().into()).collect()
 }
 
@@ -32,7 +32,7 @@ pub async fn open(cluster: &Cluster, handler: &str) -> Result<Job> {
 }
 
 /// Runs a task for each payload with at most `ahead` unfinished, checks every result, and returns the seconds.
-async fn run(job: &mut Job, payloads: &[Bytes], ahead: usize) -> Result<f64> {
+pub async fn run(job: &mut Job, payloads: &[Bytes], ahead: usize) -> Result<f64> {
     let (started, step) = (Instant::now(), ahead.div_ceil(16));
     let (first, rest) = payloads.split_at(ahead.min(payloads.len()));
     let (base, mut unsent, mut seen) =
@@ -73,16 +73,14 @@ pub async fn empty() -> Result<()> {
         ours_single.add(micros_each(&mut job, &payloads[..5000]).await?);
         bare_single.add(relay.micros_each(&payloads[..5000]).await?);
     }
-    let [ray] = Ray::measure(["tasks"])?;
     let ours = ours.print("Empty tasks, Rust client to Rust handlers", "/s");
     at_once.print("The same, all 2,000,000 submitted at once", "/s");
-    ratio("Billet / relay", ours, bare.print("The bare relay", "/s"), "0.25 or more");
-    ray.print("Ray, with Python functions", "/s");
+    ratio("Empty tasks: Billet / relay", ours, bare.print("The bare relay", "/s"), AtLeast(0.25));
     ratio(
-        "Billet / relay",
+        "One task at a time: Billet / relay",
         ours_single.print("One empty task at a time", "µs"),
         bare_single.print("The bare relay", "µs"),
-        "1.5 or less",
+        AtMost(1.5),
     );
     Ok(())
 }
@@ -103,7 +101,7 @@ pub async fn delayed() -> Result<()> {
         }
         medians.push(samples.print(name, "/s"));
     }
-    ratio("on / off", medians[0], medians[1], "100 or more");
+    ratio("A distant node: pipelining on / off", medians[0], medians[1], AtLeast(100.0));
     Ok(())
 }
 
@@ -132,10 +130,10 @@ pub async fn mixed() -> Result<()> {
 
     let straggler = sleeps([vec![2000; 500], vec![1_000_000], vec![2000; 500]].concat());
     ratio(
-        "real / ideal",
+        "One long task among short ones: real / ideal",
         seconds("500 tasks of 2 ms, one of 1 s, 500 of 2 ms", &[], 2, &[], &straggler).await?,
         Some(1500.0),
-        "1.10 or less",
+        AtMost(1.10),
     );
 
     for (name, least_micros, count) in [("100 µs", 100.0, 12_000), ("2 ms", 2000.0, 1000)] {
@@ -147,10 +145,10 @@ pub async fn mixed() -> Result<()> {
         let off = seconds("The same, pipelining off", &OFF, 8, &[], &tail).await?;
         let deep = seconds("The same, a fixed window of 64", &DEEP, 8, &[], &tail).await?;
         ratio(
-            "default / the better of the two",
+            "Heavy tails: default / the better of the two",
             default,
             off.zip(deep).map(|(off, deep)| off.min(deep)),
-            "1.05 or less",
+            AtMost(1.05),
         );
     }
     Ok(())
@@ -170,8 +168,10 @@ pub async fn commands() -> Result<()> {
         ours.add(rate(cluster.billet().args(["run", "--each-line"]).arg(&items).args(["--", "/bin/true"]))?);
         xargs.add(rate(Command::new("xargs").args(["-P2", "-n1", "-a"]).arg(&items).arg("/bin/true"))?);
     }
-    let ([ray], ours) = (Ray::measure(["commands"])?, ours.print("/bin/true through billet run", "/s"));
-    ratio("Billet / xargs", ours, xargs.print("xargs -P2", "/s"), "above 1");
-    ratio("Billet / Ray", ours, ray.print("Ray", "/s"), "2 or more");
+    let ([ray], [hyperqueue]) = (Peer::measure("ray", &[], ["commands 2000"])?, Peer::measure("hyperqueue", &[], ["commands 1000"])?);
+    let ours = ours.print("/bin/true through billet run", "/s");
+    hyperqueue.print("HyperQueue", "/s");
+    ratio("Commands: Billet / xargs", ours, xargs.print("xargs -P2", "/s"), AtLeast(1.0));
+    ratio("Commands: Billet / Ray", ours, ray.print("Ray, which starts each from Python", "/s"), AtLeast(2.0));
     Ok(())
 }

@@ -23,9 +23,10 @@ def start(args: list[str], log: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(args, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
 
 
-def until(what: str, condition: Callable[[], bool], log: Path) -> None:
-    deadline = time.monotonic() + 60
+def until(what: str, condition: Callable[[], bool], logs: Path) -> None:
+    deadline = time.monotonic() + 30
     while not condition():
         if time.monotonic() > deadline:
-            sys.exit(f"gave up waiting until {what}:\n{log.read_text()[-3000:]}")
+            ends = [f"{log.name}:\n{log.read_text()[-1500:]}" for log in sorted(logs.glob("*.log"))]
+            sys.exit("\n".join([*ends, f"gave up waiting until {what}"]))
         time.sleep(0.1)

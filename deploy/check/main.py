@@ -41,7 +41,7 @@ def main(work: Path, scratch: Path) -> None:
                 print(f"{' + '.join([overlay, *components])}: the API server accepts it")
         server.prove_that_it_refuses(render("single", [], scratch))
 
-    secrets = {}
+    secrets: dict[str, Path] = {}
     for name, hosts in CREDENTIALS.items():
         run(billet, "credentials", scratch / name, *(f"--host={host}" for host in hosts))
         secrets |= {f"{name}-{role}": scratch / name / role for role in ("server", "client")}

@@ -47,7 +47,7 @@ class ApiServer:
         ]
         self.kubectl.append(f"--certificate-authority={scratch}/api-server/apiserver.crt")
         self.strict = [*self.kubectl, "apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f-"]
-        until("the API server is ready", lambda: succeeds(*self.kubectl, "get", "--raw=/readyz"), log)
+        until("the API server is ready", lambda: succeeds(*self.kubectl, "get", "--raw=/readyz"), scratch)
         # A dry run cannot make the namespace whose labels turn Pod Security on.
         run(*self.kubectl, "apply", "-f", DEPLOY / "kubernetes/base/namespace.yaml")
 

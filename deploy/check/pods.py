@@ -69,6 +69,8 @@ class Pods:
         run("mkdir", "-p", "/run/netns")
         run("mount", "-t", "tmpfs", "none", "/run/netns")
         run("ip", "-batch", "-", stdin="link add pods up type bridge\naddress add 10.77.0.1/24 dev pods")
+        # This machine's etcd stands in for the manifest's image of it.
+        shutil.copy(shutil.which("etcd") or "etcd", image.root / "usr/local/bin")
         self.processes = [self.start(pod) for pod in self.all]
 
     def __enter__(self) -> "Pods":
@@ -96,10 +98,8 @@ class Pods:
         inside = f"link set lo up\nlink set eth0 up\naddress add {pod.address}/24 dev eth0"
         run("ip", "-netns", name, "-batch", "-", stdin=inside)
         args = [arg.replace("$(POD)", name) for arg in pod.container["args"]]
-        if command := pod.container.get("command"):
-            # The etcd of this machine stands in for that of the manifest's image.
-            shutil.copy(shutil.which(command[0]) or command[0], self.image.root / "usr/local/bin")
-        return start(self.enter(pod, [*(command or self.image.entrypoint), *args]), self.scratch / f"{name}.log")
+        command = pod.container.get("command", self.image.entrypoint)
+        return start(self.enter(pod, [*command, *args]), self.scratch / f"{name}.log")
 
     def enter(self, pod: Pod, command: list[str]) -> list[str]:
         root = self.image.root
@@ -132,7 +132,7 @@ class Pods:
         for pod in self.all:
             for kind in {"startupProbe", "livenessProbe", "readinessProbe"} & pod.container.keys():
                 check = partial(passes, pod.address, pod.container[kind])
-                until(f"{pod.name} passes its {kind}", check, self.scratch / f"{pod.name}.log")
+                until(f"{pod.name} passes its {kind}", check, self.scratch)
 
     def run_in_agent(self, command: list[str]) -> str:
         agent = next(pod for pod in self.all if pod.container["args"][0] == "agent")

@@ -5,7 +5,7 @@ import pickle
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -90,7 +90,7 @@ class Job(ABC):
         """How many tasks somebody still waits for."""
 
     @abstractmethod
-    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None: ...
+    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None: ...
 
     @abstractmethod
     def abort(self, error: BaseException | None) -> None:
@@ -128,7 +128,7 @@ class FutureJob(Job):
             self._futures[index] = future
         return future
 
-    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
         with self._lock:
             self._settling += len(indexes)
             futures = [self._futures.pop(index, None) for index in indexes]
@@ -194,7 +194,7 @@ class MapJob(Job):
         self._has_all_tasks = True
         self.take([], [])
 
-    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
         with self._arrived:
             self._values.update(zip(indexes, values, strict=True))
             self._received += len(indexes)
@@ -244,7 +244,7 @@ class GangJob(Job):
     def unfinished(self) -> int:
         return 0 if self.future.done() else self._size
 
-    def take(self, indexes: list[int], values: list[bytes] | list[BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
         self._values.update(zip(indexes, values, strict=True))
         if len(self._values) < self._size:
             return

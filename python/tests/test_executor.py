@@ -122,7 +122,7 @@ def test_prints_reach_the_owner_before_the_result(executor, capsys):
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == sorted(f"out {number} é" for number in range(500))
     assert sorted(err.splitlines()) == sorted(f"err {number}" for number in range(500))
-    executor.submit(lambda: (subprocess.run(["echo", "child"]), print("no newline", end=""))).result()
+    executor.submit(lambda: (subprocess.call(["echo", "child"]), print("no newline", end=""))).result()
     assert capsys.readouterr().out == "child\nno newline"
 
 

@@ -175,7 +175,7 @@ impl Server {
         );
         let serving = AbortOnDropHandle::new(tokio::spawn(serving));
         let _probes = probe_listener.map(|listener| {
-            tracing::info!(address = ?listener.local_addr().ok(), "listening for probes");
+            tracing::info!(address = listener.local_addr().ok().map(display), "listening for probes");
             AbortOnDropHandle::new(tokio::spawn(
                 listener::transport()
                     .serve_with_incoming(probe_routes(Routes::new(health()), &shared), listener::incoming(listener)),

@@ -5,4 +5,5 @@ kind: Component
 resources: [autoscaler.yaml]
 patches:
   - target: {kind: Deployment, name: billet-agent}
-    patch: "[{op: remove, path: /spec/replicas}]"
+    patch: |
+      - {op: remove, path: /spec/replicas}

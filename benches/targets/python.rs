@@ -1,0 +1,67 @@
+//! Python functions, beside Ray, Dask and a process pool.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    cluster::Cluster,
+    peers::{self, Peer},
+    report::{Samples, Target::*, judge, ratio},
+};
+
+const SYSTEMS: [&str; 4] = ["Billet", "Ray", "Dask", "ProcessPoolExecutor"];
+
+/// Prints one measure of each system, and returns the medians.
+fn compare<const N: usize>(all: &[[Samples; N]], at: usize, name: &str, unit: &str) -> Vec<Option<f64>> {
+    all.iter().zip(SYSTEMS).map(|(samples, system)| samples[at].print(&format!("{name}: {system}"), unit)).collect()
+}
+
+pub async fn functions() -> Result<()> {
+    // Each system gets as many tasks as it runs in a second or two.
+    let measure = |system, env: &[_], [submit, map, single, sleep]: [usize; 4]| {
+        let counts = [("submit", submit), ("map", map), ("single", single), ("sleep", sleep), ("straggler", 500)];
+        let measures = counts.map(|(name, count)| format!("{name} {count}"));
+        Peer::measure(system, env, measures.each_ref().map(String::as_str))
+    };
+    let ours = measure("billet", &Cluster::with_python().await?.env, [100_000, 500_000, 3000, 2000])?;
+    let all = [
+        ours,
+        measure("ray", &[], [4000, 4000, 1000, 1000])?,
+        measure("dask", &[], [500, 1000, 50, 500])?,
+        measure("pool", &[], [15_000, 15_000, 3000, 2000])?,
+    ];
+    let submit = compare(&all, 0, "Empty functions, submit", "/s");
+    ratio("submit: Billet / Ray", submit[0], submit[1], AtLeast(20.0));
+    let map = compare(&all, 1, "Empty functions, map", "/s");
+    ratio("map: Billet / Ray", map[0], map[1], AtLeast(50.0));
+    let single = compare(&all, 2, "One at a time", "µs");
+    ratio("One function at a time: Ray / Billet", single[1], single[0], AtLeast(3.0));
+    let sleep = compare(&all, 3, "Sleeps of 1 ms, ideal / real", "");
+    ratio("Sleeps of 1 ms: Billet / ProcessPoolExecutor", sleep[0], sleep[3], AtLeast(0.95));
+    let straggler = compare(&all, 4, "500 of 2 ms, one of 1 s, 500 of 2 ms, real / ideal", "");
+    judge("One long function among short ones: real / ideal", straggler[0], AtMost(1.10));
+    Ok(())
+}
+
+fn unary_submissions(cluster: &Cluster) -> Result<Samples> {
+    let Some(python) = peers::python() else { return Ok(Samples::default()) };
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/stock_client.py");
+    let output = Command::new(python).arg(script).envs(cluster.env.clone()).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the stock client failed");
+    String::from_utf8(output.stdout)?.lines().map(|line| Ok(line.parse()?)).collect::<Result<Vec<f64>>>().map(Samples::from_iter)
+}
+
+pub async fn unusual_functions() -> Result<()> {
+    let measures = ["functions 1000", "large 1000000", "large 100000000"];
+    let cluster = Cluster::with_python().await?;
+    let stock = unary_submissions(&cluster)?;
+    let ours = Peer::measure("billet", &cluster.env, measures)?;
+    drop(cluster);
+    let all = [ours, Peer::measure("ray", &[], measures)?];
+    compare(&all, 0, "A new function for each task", "/s");
+    compare(&all, 1, "Echoes of 1 MB", "MB/s");
+    compare(&all, 2, "Echoes of 100 MB", "MB/s");
+    stock.print("Stock grpcio: a Submit for each /bin/true, until all results are read", "/s");
+    Ok(())
+}
