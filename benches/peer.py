@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import redirect_stderr
+from io import StringIO
 from typing import Any
 
 import psutil
@@ -126,7 +128,8 @@ class HyperQueue(System):
         job = Job()
         tasks = [job.program(["/bin/true"], stdout=None, stderr=None) for _ in items]
         # It raises if any has failed.
-        self.client.wait_for_jobs([self.client.submit(job)])
+        with redirect_stderr(StringIO()):
+            self.client.wait_for_jobs([self.client.submit(job)])
         return [0] * len(tasks)
 
     def warm_up(self) -> None:
@@ -193,6 +196,9 @@ def measure(system: System, name: str, count: int) -> float:
 
 
 def main() -> None:
+    # HyperQueue prints on standard output too.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     # The time from start to first result leaves out the import, which favours the peers.
     name = sys.argv[1]
     __import__({"billet": "billet._connect", "dask": "distributed", "pool": "os"}.get(name.split("-")[0], name))
@@ -201,10 +207,10 @@ def main() -> None:
     system.submit_each(echo, [1])
     first_result = (time.perf_counter() - started) * 1e3
     system.warm_up()
-    print(system.address, flush=True)
+    print(system.address, file=answers)
     for line in sys.stdin:
         name, count = line.split()
-        print(first_result if name == "start" else measure(system, name, int(count)), flush=True)
+        print(first_result if name == "start" else measure(system, name, int(count)), file=answers)
     system.stop()
 
 

@@ -168,9 +168,9 @@ pub async fn commands() -> Result<()> {
         ours.add(rate(cluster.billet().args(["run", "--each-line"]).arg(&items).args(["--", "/bin/true"]))?);
         xargs.add(rate(Command::new("xargs").args(["-P2", "-n1", "-a"]).arg(&items).arg("/bin/true"))?);
     }
-    let ([ray], [hyperqueue]) = (Peer::measure("ray", &[], ["commands 2000"])?, Peer::measure("hyperqueue", &[], ["commands 1000"])?);
+    let ([ray], [hyperqueue]) = (Peer::measure("ray", &[], ["commands 2000"])?, Peer::measure("hyperqueue", &[], ["commands 4000"])?);
     let ours = ours.print("/bin/true through billet run", "/s");
-    hyperqueue.print("HyperQueue", "/s");
+    hyperqueue.print("HyperQueue, whose client looks for the end once a second", "/s");
     ratio("Commands: Billet / xargs", ours, xargs.print("xargs -P2", "/s"), AtLeast(1.0));
     ratio("Commands: Billet / Ray", ours, ray.print("Ray, which starts each from Python", "/s"), AtLeast(2.0));
     Ok(())

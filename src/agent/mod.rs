@@ -27,7 +27,7 @@ use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Nod
 use crate::{
     client::Settings,
     model::{Address, Labels, NodeSpec, Resources},
-    wire::{self, api},
+    wire::{self, api, listener::Listener},
 };
 
 /// An agent that has not started. A program that embeds one can add handlers.
@@ -128,7 +128,7 @@ impl Agent {
         let node = Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout);
         let _probes = match &self.probe_listen {
             Some(address) => {
-                let listener = wire::listener::bind(address).await?;
+                let listener = Listener::bind(address, None).await?;
                 Some(AbortOnDropHandle::new(tokio::spawn(probes::serve(listener, node.clone()))))
             }
             None => None,

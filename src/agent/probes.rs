@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
@@ -11,20 +13,20 @@ use tonic_health::{
 use super::node::Node;
 use crate::wire::{
     health::{LIVENESS, READINESS, report},
-    listener,
+    listener::Listener,
 };
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// The ledger is ticked four times a second.
 const OVERDUE: Duration = Duration::from_secs(4);
 
-pub async fn serve(listener: TcpListener, node: Arc<Node>) {
+pub async fn serve(listener: Listener, node: Arc<Node>) {
     let reporter = HealthReporter::new();
     report(&reporter, &[LIVENESS], true).await;
     report(&reporter, &READINESS, false).await;
     let health = HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
     tokio::select! {
-        _ = listener::transport().serve_with_incoming(health, listener::incoming(listener)) => {}
+        _ = listener.serve(Routes::new(health), Handle::current(), CancellationToken::new()) => {}
         () = watch(&node, &reporter) => {}
     }
 }

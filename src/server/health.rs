@@ -59,7 +59,7 @@ async fn report_readiness(reporter: &HealthReporter, is_ready: bool) {
 
 /// A stuck loop can hold the one thread that was polling sockets and timers, while the runtime's others sleep. A task
 /// from outside wakes one of them, which then takes the polling over. Stops when the returned sender is dropped.
-fn keep_runtime_polling() -> mpsc::Sender<()> {
+pub fn keep_runtime_polling() -> mpsc::Sender<()> {
     let ((alive, ended), runtime) = (mpsc::channel(), tokio::runtime::Handle::current());
     std::thread::spawn(move || {
         while ended.recv_timeout(LOOK_INTERVAL / 2) == Err(RecvTimeoutError::Timeout) {
@@ -72,7 +72,6 @@ fn keep_runtime_polling() -> mpsc::Sender<()> {
 /// Runs until shutdown begins, after which nothing can report the server as ready again.
 pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
     let (health, mut roles) = (&shared.health, shared.role.subscribe());
-    let _polling = keep_runtime_polling();
     let (mut last_turns, mut looks_without_turn, mut was_ready) = (0, 0, false);
     loop {
         let role = roles.borrow_and_update().clone();

@@ -2,6 +2,7 @@
 
 mod cluster_service;
 mod driver;
+mod front;
 mod gate;
 mod group_service;
 mod health;
@@ -19,22 +20,20 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use anyhow::Context;
 use axum::routing::get;
 use http::StatusCode;
-use tokio::{net::TcpListener, sync::watch};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tonic::{
-    service::Routes,
-    transport::{Identity, ServerTlsConfig},
-};
+use tokio::{runtime::Handle, sync::watch};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
 use self::{
     cluster_service::Cluster,
+    front::Front,
     gate::Gate,
     group_service::Groups,
     health::Health,
@@ -51,13 +50,11 @@ use crate::{
             job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
         },
         dial::Security,
-        listener,
+        listener::Listener, tls,
     },
 };
 pub use crate::{scheduler::Config, store::EtcdOptions};
 
-/// How long clients get to hang up by themselves at shutdown.
-const GOODBYE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug)]
 pub enum Storage {
@@ -94,10 +91,9 @@ impl Options {
 
 /// A server that has its ports.
 pub struct Server {
-    listener: TcpListener,
-    probe_listener: Option<TcpListener>,
-    local_listener: Option<TcpListener>,
-    transport: tonic::transport::Server,
+    listener: Listener,
+    probe_listener: Option<Listener>,
+    local_listener: Option<Listener>,
     shared: Arc<Shared>,
 }
 
@@ -108,24 +104,13 @@ impl Server {
             &Address { tls: Some(uses_tls), ..options.listen.clone() },
             "--credentials, or --tls-cert and --tls-key",
         )?;
-        let mut transport = listener::transport();
-        if let Some((certificate, key)) = &options.tls {
-            let identity =
-                Identity::from_pem(wire::read_file("certificate", certificate)?, wire::read_file("key", key)?);
-            let mut config = ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(10));
-            if let Some(authority) = &options.tls_client_ca {
-                config = config.client_ca_root(wire::dial::read_authority(authority)?);
-            }
-            transport = transport
-                .tls_config(config)
-                .with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
-        }
-        let listener = listener::bind(&options.listen).await?;
+        let acceptor = options.tls.as_ref().map(|(certificate, key)| tls::acceptor(certificate, key, options.tls_client_ca.as_deref()));
+        let listener = Listener::bind(&options.listen, acceptor.transpose()?).await?;
         let probe_listener = match &options.probe_listen {
-            Some(address) => Some(listener::bind(address).await?),
+            Some(address) => Some(Listener::bind(address, None).await?),
             None => None,
         };
-        let bound = listener.local_addr()?;
+        let bound = listener.address;
         let is_reachable = !bound.ip().is_unspecified() || matches!(options.storage, Storage::Embedded(_));
         let advertise = options
             .advertise
@@ -141,52 +126,46 @@ impl Server {
             metrics: Default::default(),
             started: SystemTime::now(),
         };
-        Ok(Self { listener, probe_listener, local_listener: None, transport, shared: Arc::new(shared) })
+        Ok(Self { listener, probe_listener, local_listener: None, shared: Arc::new(shared) })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
-        self.listener.local_addr()
+        Ok(self.listener.address)
     }
 
     /// Opens a plaintext port on loopback too, for an agent in this process that could not verify the certificate.
     pub async fn listen_locally(&mut self) -> anyhow::Result<SocketAddr> {
-        Ok(self.local_listener.insert(listener::bind(&"127.0.0.1:0".parse()?).await?).local_addr()?)
+        Ok(self.local_listener.insert(Listener::bind(&"127.0.0.1:0".parse()?, None).await?).address)
     }
 
     /// Serves until `shutdown` is cancelled, or the embedded store fails.
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
-        let Self { listener, probe_listener, local_listener, transport, shared } = self;
-        tracing::info!(address = %listener.local_addr()?, tls = shared.options.tls.is_some(), version = VERSION, "listening");
-        let reporter = shared.health.reporter().await;
+        let Self { listener, probe_listener, local_listener, shared } = self;
+        tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
+        let (front, reporter) = (Front::start()?, shared.health.reporter().await);
         let health = || HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
-        let watchdog = tokio::spawn(health::watch(shared.clone(), reporter.clone()));
+        let watchdog = front.spawn(health::watch(shared.clone(), reporter.clone()));
+        let _polling = health::keep_runtime_polling();
 
-        let closing = CancellationToken::new();
+        let (closing, mut ports) = (CancellationToken::new(), Vec::new());
         let gate = Gate::new(routes(&shared)?.add_service(health()), shared.clone());
-        let _local = local_listener.map(|listener| {
-            AbortOnDropHandle::new(tokio::spawn(
-                listener::transport().serve_with_incoming(gate.clone(), listener::incoming(listener)),
-            ))
-        });
-        let serving = transport.serve_with_incoming_shutdown(
-            gate,
-            listener::incoming(listener),
-            closing.clone().cancelled_owned(),
-        );
-        let serving = AbortOnDropHandle::new(tokio::spawn(serving));
-        let _probes = probe_listener.map(|listener| {
-            tracing::info!(address = listener.local_addr().ok().map(display), "listening for probes");
-            AbortOnDropHandle::new(tokio::spawn(
-                listener::transport()
-                    .serve_with_incoming(probe_routes(Routes::new(health()), &shared), listener::incoming(listener)),
-            ))
-        });
+        for listener in [listener].into_iter().chain(local_listener) {
+            ports.push(front.spawn(listener.serve(gate.clone(), Handle::current(), closing.clone())));
+        }
+        if let Some(listener) = probe_listener {
+            tracing::info!(address = %listener.address, "listening for probes");
+            let routes = probe_routes(Routes::new(health()), &shared);
+            ports.push(front.spawn(listener.serve(routes, Handle::current(), closing.clone())));
+        }
 
+        let closed = closing.drop_guard();
         let outcome = leadership::run(&shared, &shutdown).await;
         shared.role.send_replace(Role::Stopping);
         watchdog.await?;
-        closing.cancel();
-        _ = tokio::time::timeout(GOODBYE, serving).await;
+        drop(closed);
+        for port in ports {
+            port.await??;
+        }
         outcome
     }
 }

@@ -1,8 +1,14 @@
-//! An accepted connection that is closed if its peer never speaks, so that silent ones cannot use up the descriptors.
+//! An accepted connection's socket. It can move to another runtime, and is closed if its peer never speaks, so that
+//! silent peers cannot use up the descriptors.
 
 use std::{
+    future::poll_fn,
     io,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -10,43 +16,89 @@ use std::{
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    runtime::Handle,
     time::{Instant, Sleep, sleep},
 };
-use tonic::transport::server::Connected;
 
+pub const PING_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_WORD: Duration = Duration::from_secs(10);
 /// HTTP/2 peers are pinged, and so speak, more often than this.
-const LONGEST_SILENCE: Duration = super::listener::PING_INTERVAL.saturating_mul(2);
+const LONGEST_SILENCE: Duration = PING_INTERVAL.saturating_mul(2);
+
+/// The runtime that a connection and its calls run on: the one that accepted it, until it is moved to the busy one.
+#[derive(Clone)]
+pub struct Home(Arc<(Handle, AtomicBool)>);
+
+impl Home {
+    pub fn new(busy: Handle) -> Self {
+        Self(Arc::new((busy, AtomicBool::new(false))))
+    }
+
+    /// Only for the connection's own task to call.
+    pub fn move_to_busy_runtime(&self) {
+        self.0.1.store(true, Relaxed);
+    }
+
+    fn moved_to(&self) -> Option<&Handle> {
+        self.0.1.load(Relaxed).then_some(&self.0.0)
+    }
+
+    /// Runs the connection's task here, and the rest of it on the busy runtime once it has moved.
+    pub async fn follow(&self, connection: impl Future<Output = ()> + Send + 'static) {
+        let mut connection = Box::pin(connection);
+        let moved = poll_fn(|context| match connection.as_mut().poll(context) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending => self.moved_to().map_or(Poll::Pending, |busy| Poll::Ready(Some(busy))),
+        });
+        if let Some(busy) = moved.await {
+            _ = busy.spawn(connection).await;
+        }
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Home {
+    fn execute(&self, call: F) {
+        match self.moved_to() {
+            Some(busy) => busy.spawn(call),
+            None => tokio::spawn(call),
+        };
+    }
+}
 
 pub struct Accepted {
-    stream: TcpStream,
+    /// `None` only if moving it failed.
+    stream: Option<TcpStream>,
+    /// Until the socket has followed it.
+    home: Option<Home>,
     next_look: Pin<Box<Sleep>>,
     /// Since the last look. Noting this is cheaper than moving the timer with each read.
     has_spoken: bool,
 }
 
 impl Accepted {
-    pub fn new(stream: TcpStream) -> Self {
-        Self { stream, next_look: Box::pin(sleep(FIRST_WORD)), has_spoken: false }
+    pub fn new(stream: TcpStream, home: Home) -> Self {
+        Self { stream: Some(stream), home: Some(home), next_look: Box::pin(sleep(FIRST_WORD)), has_spoken: false }
     }
-}
 
-impl Connected for Accepted {
-    type ConnectInfo = ();
-
-    fn connect_info(&self) {}
+    fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        if let Some(home) = self.home.take_if(|home| home.moved_to().is_some()) {
+            let _entered = home.moved_to().map(Handle::enter);
+            self.stream = self.stream.take().map(|stream| TcpStream::from_std(stream.into_std()?)).transpose()?;
+        }
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
 }
 
 impl AsyncRead for Accepted {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        if let Poll::Ready(outcome) = Pin::new(&mut self.stream).poll_read(context, buffer) {
+        if let Poll::Ready(outcome) = self.stream()?.poll_read(context, buffer) {
             self.has_spoken = true;
             return Poll::Ready(outcome);
         }
         loop {
             ready!(self.next_look.as_mut().poll(context));
             // After a pause of this process, the timer can be ahead of the news that there is something to read.
-            if !std::mem::take(&mut self.has_spoken) && rustix::io::ioctl_fionread(&self.stream)? == 0 {
+            if !std::mem::take(&mut self.has_spoken) && rustix::io::ioctl_fionread(&*self.stream()?)? == 0 {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
             self.next_look.as_mut().reset(Instant::now() + LONGEST_SILENCE);
@@ -56,26 +108,22 @@ impl AsyncRead for Accepted {
 
 impl AsyncWrite for Accepted {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, data)
+        self.stream()?.poll_write(context, data)
     }
 
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        data: &[io::IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, data)
+    fn poll_write_vectored(mut self: Pin<&mut Self>, context: &mut Context, data: &[io::IoSlice]) -> Poll<io::Result<usize>> {
+        self.stream()?.poll_write_vectored(context, data)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
+        true
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        self.stream()?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        self.stream()?.poll_shutdown(context)
     }
 }

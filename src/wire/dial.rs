@@ -51,7 +51,7 @@ impl Security {
     }
 }
 
-pub fn read_authority(path: &Path) -> Result<Certificate> {
+fn read_authority(path: &Path) -> Result<Certificate> {
     let pem = read_file("certificate authority", path)?;
     if !String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE") {
         return Err(Error::invalid(format!("{} has no certificate in PEM form", path.display())));
@@ -198,16 +198,9 @@ impl Connection {
         }
         let cause =
             std::error::Error::source(&status).map_or_else(|| format!("gRPC status {:?}", status.code()), root_cause);
-        let problem = match is_from_transport && self.uses_tls {
-            // The server's alert is lost if it closes the connection with our first call unread.
-            true => format!(
-                "TLS mismatch at {address}: it hung up after the handshake, as when it refuses a client's \
-                             certificate or wants one (--tls-identity)"
-            ),
-            false => format!("{address} is not a Billet server"),
-        };
-        let otherwise = || ErrorKind::Unavailable.because(format!("{problem} ({})", cause.escape_debug()));
-        refusal_of_client(address, &cause).unwrap_or_else(otherwise)
+        refusal_of_client(address, &cause).unwrap_or_else(|| {
+            ErrorKind::Unavailable.because(format!("{address} is not a Billet server ({})", cause.escape_debug()))
+        })
     }
 }
 

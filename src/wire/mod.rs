@@ -13,6 +13,7 @@ mod node_messages;
 mod owner_messages;
 mod status;
 mod tasks;
+pub mod tls;
 mod token;
 pub mod values;
 pub mod worker_frames;
