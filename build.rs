@@ -12,7 +12,7 @@ const API: [&str; 5] = [
     "billet/v1/placement_group_service.proto",
     "billet/v1/worker.proto",
 ];
-const INTERNAL: [&str; 3] = ["records.proto", "etcd.proto", "relay.proto"];
+const STORE: [&str; 2] = ["records.proto", "etcd.proto"];
 const FOLDERS: [&str; 3] = ["proto", "src/store/proto", "benches/proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -23,9 +23,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let api = protox::compile(API, ["proto"])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
 
-    let all = protox::compile(API.iter().chain(&INTERNAL), FOLDERS)?;
+    let all = protox::compile(API.iter().chain(&STORE), FOLDERS)?;
     let mut config = Config::new();
     config.enable_type_names();
-    tonic_prost_build::configure().bytes(".billet").btree_map(".").compile_fds_with_config(all, config)?;
+    tonic_prost_build::configure()
+        .codec_path("crate::wire::codec::Codec")
+        .bytes(".billet")
+        .btree_map(".")
+        .compile_fds_with_config(all, config)?;
+    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(["relay.proto"], FOLDERS)?)?;
     Ok(())
 }

@@ -88,7 +88,7 @@ class Ray(System):
         self.ray = ray
         context = ray.init(num_cpus=CPUS, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
         self.address = context.address_info["gcs_address"]
-        self.remote = {function: ray.remote(function) for function in (echo, sleep, run_true)}
+        self.remote: dict[object, Any] = {function: ray.remote(function) for function in (echo, sleep, run_true)}
 
     def submit_each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return list(self.ray.get([self.remote[function].remote(item) for item in items]))

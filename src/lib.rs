@@ -20,6 +20,8 @@ pub mod agent;
 #[doc(hidden)]
 pub mod cli;
 pub mod client;
+#[cfg(test)]
+mod fuzz;
 pub mod model;
 mod scheduler;
 pub mod server;

@@ -11,7 +11,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use billet::{Agent, Client, Settings, client::{Overrides, TokenSource}};
+use billet::{
+    Agent, Client, Settings,
+    client::{Overrides, TokenSource},
+};
 use tempfile::TempDir;
 
 pub const TOKEN: &str = "benchmark-token";
@@ -29,8 +32,9 @@ impl Drop for Process {
 
 impl Process {
     pub fn cpu_seconds(&self) -> Result<f64> {
-        let stat = procfs::process::Process::new(self.0.id() as i32)?.stat()?;
-        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+        // In nanoseconds, where the process's own count is in ticks of 10 ms. The threads that do the work never end.
+        let threads = procfs::process::Process::new(self.0.id() as i32)?.tasks()?.flatten();
+        Ok(threads.flat_map(|thread| thread.schedstat()).map(|times| times.sum_exec_runtime as f64).sum::<f64>() / 1e9)
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
@@ -54,7 +58,7 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) -> Result<()> {
     while let (asked, false) = (Instant::now(), condition().await) {
         ensure!(started.elapsed() < Duration::from_secs(120), "a process did not become ready");
         // Asking must stay a small part of what the server does.
- tokio::time::sleep(Duration::from_millis(2) + asked.elapsed().min(Duration::from_millis(20)) * 10).await;
+        tokio::time::sleep(Duration::from_millis(2) + asked.elapsed().min(Duration::from_millis(20)) * 10).await;
     }
     Ok(())
 }
@@ -97,7 +101,8 @@ impl Cluster {
         env.extend(credentials.iter().map(|folder| ("BILLET_CREDENTIALS", folder.display().to_string())));
         let server = Process(billet(&address).envs(env.clone()).args(&options).spawn()?);
         let (addresses, token) = (vec![address.parse()?], Some(TokenSource::Given(TOKEN.parse()?)));
-        let client = Client::new(Settings::from_env_with(Overrides { addresses, credentials, token, ..Overrides::default() })?);
+        let client =
+            Client::new(Settings::from_env_with(Overrides { addresses, credentials, token, ..Overrides::default() })?);
         let cluster = Self { address, client, helpers: Vec::new(), server, env, options, directory };
         cluster.ready().await?;
         Ok(cluster)
@@ -120,7 +125,10 @@ impl Cluster {
 
     /// Until the server holds this many tasks.
     pub async fn until_queued(&self, count: usize) -> Result<()> {
-        until(async || self.client.status().await.is_ok_and(|now| now.queued_tasks + now.tasks_in_flight == count as u64)).await
+        until(async || {
+            self.client.status().await.is_ok_and(|now| now.queued_tasks + now.tasks_in_flight == count as u64)
+        })
+        .await
     }
 
     async fn ready(&self) -> Result<()> {

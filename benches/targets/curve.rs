@@ -1,6 +1,10 @@
 //! Throughput and finishing time against task length: with pipelining off, a fixed window, and the default.
 
-use std::{fmt::Write, io::Write as _, process::{Command, Stdio}};
+use std::{
+    fmt::Write,
+    io::Write as _,
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -39,7 +43,10 @@ pub async fn lengths() -> Result<()> {
     }
     print!("{table}");
     let Some(python) = peers::python() else { return Ok(()) };
-    let (script, picture) = (concat!(env!("CARGO_MANIFEST_DIR"), "/benches/plot.py"), concat!(env!("CARGO_TARGET_TMPDIR"), "/pipelining.svg"));
+    let (script, picture) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/benches/plot.py"),
+        concat!(env!("CARGO_TARGET_TMPDIR"), "/pipelining.svg"),
+    );
     let mut plot = Command::new(python).args([script, picture]).stdin(Stdio::piped()).spawn()?;
     plot.stdin.take().context("it has no input")?.write_all(table.as_bytes())?;
     ensure!(plot.wait()?.success(), "the plot failed");

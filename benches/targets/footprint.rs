@@ -21,8 +21,11 @@ pub async fn start() -> Result<()> {
     for _ in 0..ROUNDS {
         let (address, directory) = (free_address()?, tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?);
         let (started, mut up) = (Instant::now(), billet(&address));
-        let _up = Process(up.args(["up", "--listen", &address, "--data-dir"]).arg(directory.path()).stdout(Stdio::null()).spawn()?);
-        until(async || billet(&address).args(["run", "--", "true"]).output().is_ok_and(|run| run.status.success())).await?;
+        let _up = Process(
+            up.args(["up", "--listen", &address, "--data-dir"]).arg(directory.path()).stdout(Stdio::null()).spawn()?,
+        );
+        until(async || billet(&address).args(["run", "--", "true"]).output().is_ok_and(|run| run.status.success()))
+            .await?;
         commands.add(started.elapsed().as_secs_f64() * 1e3);
     }
     commands.print("From `billet up` to the end of a first command", "ms");

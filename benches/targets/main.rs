@@ -24,7 +24,27 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 19] = ["tasks", "delay", "python", "mixed", "commands", "groups", "probes", "start", "memory", "scale", "placement", "recovery", "failover", "payloads", "owners", "keys", "deployments", "functions", "curve"];
+const PARTS: [&str; 19] = [
+    "tasks",
+    "delay",
+    "python",
+    "mixed",
+    "commands",
+    "groups",
+    "probes",
+    "start",
+    "memory",
+    "scale",
+    "placement",
+    "recovery",
+    "failover",
+    "payloads",
+    "owners",
+    "keys",
+    "deployments",
+    "functions",
+    "curve",
+];
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
@@ -40,7 +60,7 @@ fn main() -> Result<()> {
             ["--role", "relay-worker", address] => relay::work(address).await,
             ["--role", "agent", cpus, directory] => cluster::run_agent(cpus, directory).await,
             ["--role", "simulated", address, count] => simulated::run(address, count.parse()?).await,
-["--role", "delay", address, target] => cluster::run_delay(address, target),
+            ["--role", "delay", address, target] => cluster::run_delay(address, target),
             [] => run(&PARTS).await,
             _ => run(&args).await,
         }
@@ -61,7 +81,15 @@ async fn run(parts: &[&str]) -> Result<()> {
             "placement" => placement::placement().await?,
             "recovery" => recovery::detached_and_restart().await?,
             "failover" => failover::times().await?,
-            "python" => python::functions().await?, "functions" => python::unusual_functions().await?, "start" => footprint::start().await?, "scale" => scale::nodes().await?, "payloads" => wide::payload_sizes().await?, "owners" => wide::owners().await?, "keys" => wide::keys().await?, "deployments" => wide::deployments().await?, "curve" => curve::lengths().await?,
+            "python" => python::functions().await?,
+            "functions" => python::unusual_functions().await?,
+            "start" => footprint::start().await?,
+            "scale" => scale::nodes().await?,
+            "payloads" => wide::payload_sizes().await?,
+            "owners" => wide::owners().await?,
+            "keys" => wide::keys().await?,
+            "deployments" => wide::deployments().await?,
+            "curve" => curve::lengths().await?,
             "memory" => footprint::memory().await?,
             _ => bail!("the parts are {}", PARTS.join(", ")),
         }

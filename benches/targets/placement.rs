@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use billet::{Client, GroupRequest, GroupSpec, Resources, Strategy, api};
 
 use crate::{
-    cluster::Cluster, simulated,
+    cluster::Cluster,
     groups::{create, create_many},
     report::{ROUNDS, Samples, Target::*, judge, ratio},
+    simulated,
     tasks::{micros_each, open, payloads, rate},
 };
 
@@ -87,7 +88,7 @@ pub async fn placement() -> Result<()> {
             client.remove_group(&group.group_id()?.into()).await?;
         }
         let median = samples.print(&format!("CreateOrGet, 1,000 {kind} bundles, {strategy}, 10,000 nodes"), "ms");
-judge("Placing 1,000 bundles, in ms", median, AtMost(10.0));
+        judge("Placing 1,000 bundles, in ms", median, AtMost(10.0));
     }
     judge("The slowest other call meanwhile, in ms", Some(slowest), AtMost(50.0));
     drop(cluster);

@@ -54,14 +54,16 @@ pub async fn check_alive() -> Result<()> {
     if let Some((ray, python)) = Peer::start("ray", &[])?.zip(peers::python()) {
         for _ in 0..ROUNDS {
             theirs.add(load(&ray.address, "ray.rpc.NodeInfoGcsService/CheckAlive", 50_000, &body)?);
-let mut check = Command::new(python.with_file_name("ray"));
-their_command.add(milliseconds(check.args(["health-check", "--address", &ray.address]).env("RAY_AUTH_MODE", "disabled"))?);
+            let mut check = Command::new(python.with_file_name("ray"));
+            their_command.add(milliseconds(
+                check.args(["health-check", "--address", &ray.address]).env("RAY_AUTH_MODE", "disabled"),
+            )?);
         }
     }
     let ours = ours.print("CheckAlive", "/s");
     ratio("CheckAlive: Billet / bare tonic", ours, bare.print("Bare tonic", "/s"), AtLeast(0.8));
     ratio("CheckAlive: Billet / Ray", ours, theirs.print("Ray", "/s"), AtLeast(3.0));
     let command = command.print("billet health-check", "ms");
-ratio("The health check: Ray / Billet", their_command.print("ray health-check", "ms"), command, AtLeast(50.0));
+    ratio("The health check: Ray / Billet", their_command.print("ray health-check", "ms"), command, AtLeast(50.0));
     Ok(())
 }

@@ -49,7 +49,11 @@ fn unary_submissions(cluster: &Cluster) -> Result<Samples> {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/stock_client.py");
     let output = Command::new(python).arg(script).envs(cluster.env.clone()).stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the stock client failed");
-    String::from_utf8(output.stdout)?.lines().map(|line| Ok(line.parse()?)).collect::<Result<Vec<f64>>>().map(Samples::from_iter)
+    String::from_utf8(output.stdout)?
+        .lines()
+        .map(|line| Ok(line.parse()?))
+        .collect::<Result<Vec<f64>>>()
+        .map(Samples::from_iter)
 }
 
 pub async fn unusual_functions() -> Result<()> {

@@ -44,6 +44,6 @@ pub async fn detached_and_restart() -> Result<()> {
         ensure!((status.ready_groups, status.queued_tasks) == (100_000, 1_000_000), "something was lost: {status:?}");
     }
     let median = restarts.print("Restart after kill -9: 100,000 groups, 1,000,000 queued tasks", "ms");
-judge("A restart, in ms", median, AtMost(2000.0));
+    judge("A restart, in ms", median, AtMost(2000.0));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! From 10 nodes to 10,000, each with 10 groups and 1,000 queued tasks.
 
 use std::{
-    io::Write,
+    io::{Read, Write},
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -44,7 +44,12 @@ impl Prober {
             };
             Ok(Samples::from_iter(ticks.map(probe).buffer_unordered(1000).try_collect::<Vec<_>>().await?))
         };
-        Self(stop, std::thread::spawn(|| tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probing)))
+        Self(
+            stop,
+            std::thread::spawn(|| {
+                tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probing)
+            }),
+        )
     }
 
     fn stop(self) -> Result<Samples> {
@@ -64,19 +69,25 @@ struct Fleet {
 impl Fleet {
     async fn start(nodes: usize) -> Result<Self> {
         let cluster = Cluster::start(&[]).await?;
-        let agents = Process(role(&["simulated", &cluster.address, &nodes.to_string()])?.stdin(Stdio::piped()).spawn()?);
+        let agents = Process(
+            role(&["simulated", &cluster.address, &nodes.to_string()])?
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()?,
+        );
         cluster.until_nodes(nodes).await?;
         create_many(&cluster.client, nodes * GROUPS_PER_NODE, |_| "slots=1".into()).await?;
         let jobs = try_join_all((0..OWNERS).map(|_| open(&cluster, SHORT))).await?;
         Ok(Self { agents, jobs, payloads: payloads(nodes * TASKS_PER_NODE / OWNERS), cluster })
     }
 
-    fn switch_agents(&self, state: &str) -> Result<()> {
-        Ok(writeln!(self.agents.0.stdin.as_ref().context("it has no input")?, "{state}")?)
+    fn switch_agents(&mut self, state: &str) -> Result<()> {
+        writeln!(self.agents.0.stdin.as_ref().context("it has no input")?, "{state}")?;
+        Ok(self.agents.0.stdout.as_mut().context("it has no output")?.read_exact(&mut [0])?)
     }
 
     /// Returns the first index of each job's tasks, once all of them are in the server.
-    async fn fill(&self) -> Result<Vec<u64>> {
+    async fn fill(&mut self) -> Result<Vec<u64>> {
         self.switch_agents("off")?;
         let firsts = self.jobs.iter().map(|job| Ok(job.submit_all(self.payloads.iter().cloned())?.start));
         let firsts = firsts.collect::<Result<_>>()?;
@@ -99,19 +110,29 @@ impl Fleet {
 
     /// The server's microseconds of CPU for each short task and for each long one.
     async fn costs(&mut self, nodes: usize) -> Result<[f64; 2]> {
-        let (rounds, before) = ((1000 / nodes).max(1), self.cluster.server.cpu_seconds()?);
+        // At every size, the first round is left out of the comparison: it pays for each connection's buffers.
+        let (rounds, before) = ((3000 / nodes).max(1), self.cluster.server.cpu_seconds()?);
+        let firsts = self.fill().await?;
+        figure("  The server's memory with all of it", self.cluster.server.resident_bytes()? / MIB, "MiB");
+        self.drain(firsts).await?;
+        let (first_round, before) = (self.cluster.server.cpu_seconds()? - before, self.cluster.server.cpu_seconds()?);
+        figure(
+            "  The server's CPU for each task of the first round",
+            first_round * 1e6 / (nodes * TASKS_PER_NODE) as f64,
+            "µs",
+        );
         for _ in 0..rounds {
             let firsts = self.fill().await?;
-            if rounds == 1 {
-                figure("  The server's memory with all of it", self.cluster.server.resident_bytes()? / MIB, "MiB");
-            }
             self.drain(firsts).await?;
         }
         let (between, mut long) = (self.cluster.server.cpu_seconds()?, open(&self.cluster, LONG).await?);
         for _ in 0..rounds {
             run(&mut long, &self.payloads[..nodes * LONG_TASKS_PER_NODE], usize::MAX).await?;
         }
-        let spent = [(between - before) / TASKS_PER_NODE as f64, (self.cluster.server.cpu_seconds()? - between) / LONG_TASKS_PER_NODE as f64];
+        let spent = [
+            (between - before) / TASKS_PER_NODE as f64,
+            (self.cluster.server.cpu_seconds()? - between) / LONG_TASKS_PER_NODE as f64,
+        ];
         Ok(spent.map(|seconds| seconds * 1e6 / (rounds * nodes) as f64))
     }
 
@@ -129,15 +150,22 @@ impl Fleet {
         let read = async |job: &mut Job| {
             let mut cancelled = 0;
             for _ in 0..count {
-                cancelled += usize::from(job.result().await?.failure().is_some_and(|why| why.kind == FailureKind::Cancelled));
+                cancelled +=
+                    usize::from(job.result().await?.failure().is_some_and(|why| why.kind == FailureKind::Cancelled));
             }
             anyhow::Ok(cancelled)
         };
         let cancelled = timed("  Cancelling the tasks", try_join_all(self.jobs.iter_mut().map(read))).await?;
         ensure!(cancelled.iter().sum::<usize>() > count * (OWNERS - 1), "{cancelled:?} of {queued} were cancelled");
 
-        let remove = async |group: &billet::api::PlacementGroup| Ok(client.remove_group(&group.group_id()?.into()).await.map(drop)?);
-        timed("  Removing the groups", futures_util::stream::iter(&groups).map(remove).buffer_unordered(100).try_collect::<()>()).await
+        let remove = async |group: &billet::api::PlacementGroup| {
+            Ok(client.remove_group(&group.group_id()?.into()).await.map(drop)?)
+        };
+        timed(
+            "  Removing the groups",
+            futures_util::stream::iter(&groups).map(remove).buffer_unordered(100).try_collect::<()>(),
+        )
+        .await
     }
 }
 

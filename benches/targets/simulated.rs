@@ -44,8 +44,11 @@ pub async fn join(address: &str, resources: &Resources, mut is_working: watch::R
     tokio::spawn(async move {
         let mut agent = Agent::default();
         while let Ok(Some(frame)) = incoming.message().await {
-            let reports: Vec<_> = frame.messages.into_iter().filter_map(|message| agent.hear(message.message?)).collect();
-            if !reports.is_empty() && (is_working.wait_for(|is_on| *is_on).await.is_err() || outbox.send(reports).is_err()) {
+            let reports: Vec<_> =
+                frame.messages.into_iter().filter_map(|message| agent.hear(message.message?)).collect();
+            if !reports.is_empty()
+                && (is_working.wait_for(|is_on| *is_on).await.is_err() || outbox.send(reports).is_err())
+            {
                 return;
             }
         }
@@ -73,11 +76,16 @@ impl Agent {
         None
     }
 
-    fn finish(&mut self, lease: u64, api::TaskBatch { job, indexes, payloads, .. }: api::TaskBatch) -> Option<from_node::Message> {
+    fn finish(
+        &mut self,
+        lease: u64,
+        api::TaskBatch { job, indexes, payloads, .. }: api::TaskBatch,
+    ) -> Option<from_node::Message> {
         let &(_, owner, is_long) = self.jobs.iter().find(|(known, ..)| *known == job)?;
         let busy_nanos = indexes.len() as u64 * if is_long { 1_000_000_000 } else { 200 };
         self.sequence += 1;
-        let body = Some(api::report::Body::Results(api::ResultBatch { indexes, values: payloads, details: Vec::new() }));
+        let body =
+            Some(api::report::Body::Results(api::ResultBatch { indexes, values: payloads, details: Vec::new() }));
         let report = Some(api::Report { job, node: 0, sequence: self.sequence, acknowledge_now: false, body });
         Some(from_node::Message::Reported(from_node::Reported { owner, lease, report, busy_nanos }))
     }
@@ -88,13 +96,15 @@ pub async fn join_all(address: &str, nodes: &[Resources], is_working: &watch::Re
     joining.buffer_unordered(64).try_collect().await
 }
 
-/// A process of `count` agents. Each line on standard input turns their work on or off.
+/// A process of `count` agents. Each line on standard input turns their work on or off, and is confirmed with an empty one.
 pub async fn run(address: &str, count: usize) -> Result<()> {
     use tokio::io::AsyncBufReadExt;
-    let ((switch, is_working), mut lines) = (watch::channel(true), tokio::io::BufReader::new(tokio::io::stdin()).lines());
+    let ((switch, is_working), mut lines) =
+        (watch::channel(true), tokio::io::BufReader::new(tokio::io::stdin()).lines());
     join_all(address, &vec!["CPU=4,slots=10".parse()?; count], &is_working).await?;
     while let Some(line) = lines.next_line().await? {
         switch.send_replace(line == "on");
+        println!();
     }
     Ok(())
 }

@@ -165,10 +165,12 @@ pub async fn commands() -> Result<()> {
         Ok(COUNT as f64 / started.elapsed().as_secs_f64())
     };
     for _ in 0..ROUNDS {
-        ours.add(rate(cluster.billet().args(["run", "--each-line"]).arg(&items).args(["--", "/bin/true"]))?);
-        xargs.add(rate(Command::new("xargs").args(["-P2", "-n1", "-a"]).arg(&items).arg("/bin/true"))?);
+        // None passes the item, since with an argument `true` loads the locale.
+        ours.add(rate(cluster.billet().args(["run", "--array", &format!("1-{COUNT}"), "--", "/bin/true"]))?);
+        xargs.add(rate(Command::new("xargs").args(["-P2", "-I{}", "-a"]).arg(&items).arg("/bin/true"))?);
     }
-    let ([ray], [hyperqueue]) = (Peer::measure("ray", &[], ["commands 2000"])?, Peer::measure("hyperqueue", &[], ["commands 4000"])?);
+    let ([ray], [hyperqueue]) =
+        (Peer::measure("ray", &[], ["commands 2000"])?, Peer::measure("hyperqueue", &[], ["commands 4000"])?);
     let ours = ours.print("/bin/true through billet run", "/s");
     hyperqueue.print("HyperQueue, whose client looks for the end once a second", "/s");
     ratio("Commands: Billet / xargs", ours, xargs.print("xargs -P2", "/s"), AtLeast(1.0));

@@ -29,7 +29,10 @@ pub async fn payload_sizes() -> Result<()> {
             rates.add(rate(&mut job, &payloads).await?);
         }
         let bytes = rates.percentile(50).unwrap_or(0.0) * size as f64;
-        rates.print(&format!("Echoes of {}, which is {:.0} MiB/s each way", bytesize::ByteSize(size as u64), bytes / MIB), "/s");
+        rates.print(
+            &format!("Echoes of {}, which is {:.0} MiB/s each way", bytesize::ByteSize(size as u64), bytes / MIB),
+            "/s",
+        );
     }
     Ok(())
 }
@@ -37,7 +40,8 @@ pub async fn payload_sizes() -> Result<()> {
 pub async fn owners() -> Result<()> {
     let (cluster, payloads) = (Cluster::with_agent(&[], 2).await?, payloads(1_000_000));
     for owners in [1, 10, 100, 1000] {
-        let (mut jobs, mut rates) = (try_join_all((0..owners).map(|_| open(&cluster, "echo"))).await?, Samples::default());
+        let (mut jobs, mut rates) =
+            (try_join_all((0..owners).map(|_| open(&cluster, "echo"))).await?, Samples::default());
         for _ in 0..ROUNDS {
             let (started, shares) = (Instant::now(), payloads.chunks(payloads.len() / owners));
             try_join_all(jobs.iter_mut().zip(shares).map(|(job, share)| run(job, share, usize::MAX))).await?;
@@ -51,7 +55,9 @@ pub async fn owners() -> Result<()> {
 pub async fn keys() -> Result<()> {
     let cluster = Cluster::with_agent(&[], 2).await?;
     let (owner, mut names) = (cluster.client.owner().await?, 0..);
-    for (keys, tasks_each, rounds) in [(1, 1_000_000, 1), (100, 10_000, 1), (10_000, 100, 1), (1000, 1, 200), (100_000, 1, 1)] {
+    for (keys, tasks_each, rounds) in
+        [(1, 1_000_000, 1), (100, 10_000, 1), (10_000, 100, 1), (1000, 1, 200), (100_000, 1, 1)]
+    {
         let started = Instant::now();
         for _ in 0..rounds {
             let mut jobs = Vec::new();
@@ -84,7 +90,8 @@ async fn measure(name: &str, mut cluster: Cluster) -> Result<()> {
         all[2].add(groups::rate(&cluster.client, 10_000, 100).await?);
         all[3].add(groups::rate(&cluster.client, 500, 1).await?);
     }
-    let kinds = [("empty tasks", "/s"), ("one at a time", "µs"), ("groups, 100 at a time", "/s"), ("one at a time", "/s")];
+    let kinds =
+        [("empty tasks", "/s"), ("one at a time", "µs"), ("groups, 100 at a time", "/s"), ("one at a time", "/s")];
     all.iter().zip(kinds).for_each(|(samples, (kind, unit))| _ = samples.print(&format!("{name}: {kind}"), unit));
     Ok(())
 }

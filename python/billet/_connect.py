@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from . import _native
 from ._executor import Executor
-from ._groups import PlacementGroup, client_from_environment
+from ._groups import PlacementGroup
 from ._runtime import HANDLER
 from ._session import Session
 
@@ -28,16 +28,16 @@ def connect(
     What is not given comes from the `BILLET_*` variables, as for the `billet` command. So with no arguments this finds
     the cluster of `billet up` on this machine, or inside a task the cluster that runs it.
     """
-    client = client_from_environment(
-        address=address,
-        credentials=credentials,
-        token=token,
-        token_file=token_file,
-        tls_ca=tls_ca,
-        tls_identity=tls_identity,
-        allow_plaintext=allow_plaintext,
-    )
-    return Executor(Session(client))
+    given = {
+        "address": address,
+        "credentials": credentials,
+        "token": token,
+        "token_file": token_file,
+        "tls_ca": tls_ca,
+        "tls_identity": tls_identity,
+        "allow_plaintext": allow_plaintext,
+    }
+    return Executor(Session(_native.Client(given)))
 
 
 def local(resources: Mapping[str, float] | None = None) -> Executor:
@@ -53,7 +53,7 @@ def check_alive(
 
     It needs no token, and leaves nothing behind on the server.
     """
-    return client_from_environment(address=address, credentials=credentials, tls_ca=tls_ca).check_alive(timeout)
+    return _native.Client({"address": address, "credentials": credentials, "tls_ca": tls_ca}).check_alive(timeout)
 
 
 def current_placement_group() -> PlacementGroup | None:

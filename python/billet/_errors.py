@@ -2,6 +2,9 @@
 
 import pickle
 import traceback
+from logging import getLogger
+
+logger = getLogger("billet")
 
 
 class Error(Exception):

@@ -4,6 +4,7 @@ import concurrent.futures
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import islice
@@ -12,7 +13,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from . import _native
 from ._functions import Functions
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import Future, GangJob, MapJob
+from ._jobs import Future, GangJob, MapJob, settling_threads
 from ._pickling import dumps, dumps_function
 from ._runtime import HANDLER
 from ._session import Session
@@ -47,7 +48,8 @@ class Executor(concurrent.futures.Executor):
         self._functions: Functions = base._functions if base else Functions(session)
         self._given: dict[str, object] = {**(base._given if base else _DEFAULTS), **options}
         self._options = (repr(self._given), _native.Options(HANDLER, self._given))
-        self._is_view = base is not None
+        # `None` for the first executor, which answers for all of the connection's work.
+        self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
 
     def options(
@@ -107,7 +109,7 @@ class Executor(concurrent.futures.Executor):
         payload = dumps((args, kwargs))
         if len(payload) > _BATCH_BYTES:
             self._session.wait_for_room()
-        return self._functions.submit(self._options, fn, payload)
+        return self._track(self._functions.submit(self._options, fn, payload))
 
     def map(
         self,
@@ -129,7 +131,8 @@ class Executor(concurrent.futures.Executor):
         calls = zip(*iterables, strict=False)
         # The first item may be what imports a module that the tasks need.
         first = [dumps((args, None)) for args in islice(calls, 1)]
-        job = self._session.open(MapJob, self._options, dumps_function(fn))
+        job = self._session.open(MapJob, self._options[1], dumps_function(fn))
+        self._track(job.future)
         # An iterator may block for any length of time, so nothing that it has given waits for what it gives next.
         batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
         try:
@@ -138,7 +141,12 @@ class Executor(concurrent.futures.Executor):
         except BaseException:
             job.abort(None)
             raise
-        return job.results(deadline, partial(self._feed, job, calls, 1, 0) if buffersize else None)
+        if not buffersize:
+            return job.results(deadline, None)
+        results = job.results(deadline, partial(self._feed, job, calls, 1, 0))
+        # A generator that has never been started cleans nothing up.
+        weakref.finalize(results, job.finish_submitting)
+        return results
 
     def _feed(self, job: MapJob, calls: Iterator[tuple[Any, ...]], count: int | None, batch_bytes: int) -> None:
         before, batch, size = job.submitted, [], 0
@@ -213,7 +221,7 @@ class Executor(concurrent.futures.Executor):
         self._is_shut_down = True
         if cancel_futures:
             self._cancel()
-        if wait:
+        if wait and threading.get_ident() not in settling_threads:
             self._finish()
         else:
             # Not a daemon, so that the interpreter waits for the tasks as it does for the standard executors'.
@@ -226,25 +234,33 @@ class Executor(concurrent.futures.Executor):
         self.shutdown(cancel_futures=kind is not None and not issubclass(kind, Exception))
         return False
 
-    @property
-    def _scope(self) -> str | None:
-        return self._options[0] if self._is_view else None
+    def _track(self, future: Future[T]) -> Future[T]:
+        if self._unfinished is not None:
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)
+        return future
 
     def _cancel(self) -> None:
-        for job in self._session.jobs(self._scope):
-            job.abort(None)
+        if self._unfinished is None:
+            for job in self._session.jobs():
+                job.abort(None)
+        for future in list(self._unfinished or ()):
+            future.cancel()
 
     def _finish(self) -> None:
         try:
-            self._session.wait_until_idle(self._scope)
+            if self._unfinished is None:
+                self._session.wait_until_idle()
+            else:
+                concurrent.futures.wait(list(self._unfinished))
         except KeyboardInterrupt:
             self._cancel()
             raise
         finally:
-            if not self._is_view:
+            if self._unfinished is None:
                 self._session.close()
 
-    def _refusal(self) -> Exception:
+    def _refusal(self) -> BaseException:
         refusal = self._session.refusal or RuntimeError("cannot schedule new futures after shutdown")
         return refusal.with_traceback(None)
 
@@ -259,4 +275,5 @@ class Gang:
         """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
         executor, function = self._executor, dumps_function(partial(fn, *args, **kwargs))
         make = partial(GangJob, size=self._size)
-        return executor._session.open(make, executor._options, function, (self._size, self._strategy)).future
+        job = executor._session.open(make, executor._options[1], function, (self._size, self._strategy))
+        return executor._track(job.future)

@@ -1,6 +1,5 @@
 """Keeps a job open for each function that is submitted, so that it travels once and its tasks can be pipelined."""
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,17 +21,16 @@ class Functions:
         self._jobs: dict[tuple[str, str, bytes], FutureJob] = {}
         self._bytes = 0
         # By the options and the function's id. Each has the function too, so that its id is not used again.
-        self._shortcuts: dict[tuple[str, int], tuple[FutureJob, Fingerprint, int, object]] = {}
+        self._shortcuts: dict[tuple[str, int], tuple[FutureJob, Fingerprint, object, object]] = {}
 
     def submit(self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: bytes) -> Future[Any]:
         if shortcut := self._shortcuts.get((options[0], id(function))):
-            job, looks, module_count, _ = shortcut
+            job, looks, modules, _ = shortcut
             for look, seen in looks:
                 if look() is not seen:
                     break
             else:
-                # A module that was imported since may be one that the arguments need.
-                if module_count == len(sys.modules) and (future := job.submit(payload)):
+                if modules == _sources.version() and (future := job.submit(payload)):
                     return future
         while not (future := self._job_for(options, function).submit(payload)):
             pass
@@ -45,12 +43,12 @@ class Functions:
             job = self._jobs.pop(key, None)
             self._bytes -= len(pickled) if job else 0
             if not job or not job.is_open:
-                job = self._session.open(FutureJob, options, pickled)
+                job = self._session.open(FutureJob, options[1], pickled)
             self._make_room()
             self._jobs[key] = job
             self._bytes += len(pickled)
             if looks is not None:
-                self._shortcuts[options[0], id(function)] = (job, looks, len(sys.modules), function)
+                self._shortcuts[options[0], id(function)] = (job, looks, _sources.version(), function)
         return job
 
     def _make_room(self) -> None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from . import _native
-from ._errors import Error
-from ._session import logger
+from ._errors import Error, logger
 
 Outcome = Literal["CREATED", "EXISTING", "INHERITED"]
 
@@ -35,11 +34,6 @@ def native_bundles(bundles: Bundles) -> list[tuple[dict[str, float], str]]:
     return [(dict(each.resources), each.selector) if isinstance(each, Bundle) else (dict(each), "") for each in bundles]
 
 
-def client_from_environment(**given: object) -> _native.Client:
-    unset = dict.fromkeys(["address", "credentials", "token", "token_file", "tls_ca", "tls_identity"])
-    return _native.Client({**unset, "allow_plaintext": False, **given})
-
-
 class PlacementGroup:
     """Bundles that are reserved all together or not at all. It can be passed to tasks.
 
@@ -50,7 +44,7 @@ class PlacementGroup:
         self.id = id
         self.outcome = outcome
         """What create-or-get did, if that is where this came from."""
-        self._client = client or client_from_environment()
+        self._client = client or _native.Client({"address": None})
 
     def __repr__(self) -> str:
         return f"PlacementGroup({self.id!r})"

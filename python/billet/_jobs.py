@@ -11,8 +11,12 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from . import _errors, _native
+from ._errors import logger
 
 T = TypeVar("T")
+
+# The threads that are running futures' callbacks, and so must not wait for futures.
+settling_threads: set[int] = set()
 
 
 class Future(concurrent.futures.Future[T]):
@@ -53,17 +57,19 @@ class Future(concurrent.futures.Future[T]):
 
 
 def _settle(future: Future[Any], value: bytes | BaseException) -> None:
+    settle: Callable[[Any], None]
+    try:
+        outcome, settle = _load(value), future.set_result
+    except BaseException as error:
+        # Without the frames of this thread, which say nothing about the task.
+        outcome, settle = error.with_traceback(None), future.set_exception
     # A future that was cancelled meanwhile stays so.
     try:
-        if isinstance(value, BaseException):
-            return future.set_exception(value)
-        try:
-            result = pickle.loads(value)
-        except Exception:
-            return future.set_exception(_errors.from_unreadable_result())
-        future.set_result(result)
+        settle(outcome)
     except InvalidStateError:
         pass
+    except SystemExit:
+        logger.exception("billet: a future's callback cannot exit the program")
 
 
 def _load(value: bytes | BaseException) -> Any:
@@ -78,9 +84,8 @@ def _load(value: bytes | BaseException) -> Any:
 class Job(ABC):
     """The session's thread calls `take` and `abort`. `on_end` is called once the job can have no more tasks."""
 
-    def __init__(self, native: _native.Job, options: str, on_end: Callable[["Job"], None]) -> None:
+    def __init__(self, native: _native.Job, on_end: Callable[["Job"], None]) -> None:
         self.native = native
-        self.options = options
         self.waiting_reason: str | None = None
         self._on_end = on_end
 
@@ -106,8 +111,8 @@ class Job(ABC):
 class FutureJob(Job):
     """The tasks of one function, each with a future."""
 
-    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None]) -> None:
-        super().__init__(native, options, on_end)
+    def __init__(self, native: _native.Job, on_end: Callable[[Job], None]) -> None:
+        super().__init__(native, on_end)
         self._lock = threading.Lock()
         self._futures: dict[int, Future[Any]] = {}
         self._settling = 0
@@ -132,19 +137,27 @@ class FutureJob(Job):
         with self._lock:
             self._settling += len(indexes)
             futures = [self._futures.pop(index, None) for index in indexes]
-        for future, value in zip(futures, values, strict=True):
-            if future:
-                # A job that was stopped or refused stays so, and later tasks deserve a new one.
-                if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
-                    self.is_open = False
-                _settle(future, value)
-        with self._lock:
-            self._settling -= len(indexes)
+        try:
+            for future, value in zip(futures, values, strict=True):
+                if future:
+                    # A job that was stopped or refused stays so, and later tasks deserve a new one.
+                    if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
+                        self.is_open = False
+                    _settle(future, value)
+        finally:
+            with self._lock:
+                self._settling -= len(indexes)
         self._end_if_done()
 
     def hasten(self, index: int) -> None:
-        if len(self._futures) == 1 and index in self._futures and (value := self.native.wait_briefly(index)):
-            self.take([index], [value])
+        thread = threading.get_ident()
+        is_lone = len(self._futures) == 1 and index in self._futures and thread not in settling_threads
+        if is_lone and (value := self.native.wait_briefly(index)):
+            settling_threads.add(thread)
+            try:
+                self.take([index], [value])
+            finally:
+                settling_threads.discard(thread)
 
     def cancel(self, index: int) -> None:
         self.native.cancel(index)
@@ -173,14 +186,17 @@ class FutureJob(Job):
 class MapJob(Job):
     """The tasks of one call of `map`. They have no futures, which would cost more than the tasks."""
 
-    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None]) -> None:
-        super().__init__(native, options, on_end)
+    def __init__(self, native: _native.Job, on_end: Callable[[Job], None]) -> None:
+        super().__init__(native, on_end)
         self._arrived = threading.Condition(threading.Lock())
         self._values: dict[int, bytes | BaseException] = {}
         self._error: BaseException | None = None
         self._received = 0
         self._has_all_tasks = False
         self.submitted = 0
+        # Done when the job is, and cancels it.
+        self.future: Future[None] = Future()
+        self.future._job, self.future._index = self, 0
 
     @property
     def unfinished(self) -> int:
@@ -191,8 +207,10 @@ class MapJob(Job):
         self.native.submit_all(payloads)
 
     def finish_submitting(self) -> None:
+        # Takes no lock, since the garbage collector may call it.
         self._has_all_tasks = True
-        self.take([], [])
+        if not self.unfinished:
+            self._end()
 
     def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
         with self._arrived:
@@ -200,13 +218,18 @@ class MapJob(Job):
             self._received += len(indexes)
             self._arrived.notify()
         if self._has_all_tasks and not self.unfinished:
-            self._on_end(self)
+            self._end()
 
     def abort(self, error: BaseException | None) -> None:
         with self._arrived:
             self._error = self._error or error or CancelledError()
             self._arrived.notify()
+        self._end()
+
+    def _end(self) -> None:
         self._on_end(self)
+        with suppress(InvalidStateError):
+            self.future.set_result(None)
 
     def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
         """In the order of the tasks. Those that are left when this is abandoned are cancelled."""
@@ -233,8 +256,8 @@ class MapJob(Job):
 class GangJob(Job):
     """A gang's ranks, with one future for them all."""
 
-    def __init__(self, native: _native.Job, options: str, on_end: Callable[[Job], None], *, size: int) -> None:
-        super().__init__(native, options, on_end)
+    def __init__(self, native: _native.Job, on_end: Callable[[Job], None], *, size: int) -> None:
+        super().__init__(native, on_end)
         self._size = size
         self._values: dict[int, bytes | BaseException] = {}
         self.future: Future[list[Any]] = Future()

@@ -2,6 +2,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Literal, TypeAlias, TypedDict, final
 
 VERSION: str
+PAYLOAD_BYTES: int
 
 _Bundles: TypeAlias = Sequence[tuple[Mapping[str, float], str]]
 
@@ -12,9 +13,13 @@ class _Group(TypedDict):
     waiting_reason: str | None
     bundles: list[tuple[dict[str, float], str]]
 
-_Events: TypeAlias = tuple[
-    int, list[tuple[bool, str]], tuple[bool, str] | None, list[tuple[int, str, str, bytes]], list[int], list[bytes]
-]
+class _Events(TypedDict):
+    id: int
+    prints: list[tuple[bool, str]]
+    waiting: tuple[bool, str] | None
+    failures: list[tuple[int, str, str, bytes]]
+    indexes: list[int]
+    values: list[bytes]
 
 def main(args: list[str], program: str, handler: str) -> int: ...
 

@@ -12,11 +12,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from . import _errors, _native, _sources
-from ._jobs import Job
+from ._errors import logger
+from ._jobs import Job, settling_threads
 
 J = TypeVar("J", bound=Job)
-
-logger = logging.getLogger("billet")
 
 # With this much waiting for the server's credit, a caller with more large arguments waits too.
 _BACKLOG_BYTES = 256 << 20
@@ -30,7 +29,7 @@ class Session:
         self._jobs: dict[int, Job] = {}
         self._changed = threading.Condition()
         # Why no more jobs can be opened, once that is so.
-        self.refusal: Exception | None = None
+        self.refusal: BaseException | None = None
         self.is_inherited = False
         self._is_closing = False
         self._thread = threading.Thread(target=self._hand_out_events, name="billet", daemon=True)
@@ -39,8 +38,8 @@ class Session:
 
     def open(
         self,
-        make: Callable[[_native.Job, str, Callable[[Job], None]], J],
-        options: tuple[str, _native.Options],
+        make: Callable[[_native.Job, Callable[[Job], None]], J],
+        options: _native.Options,
         function: bytes,
         gang: tuple[int, str] | None = None,
     ) -> J:
@@ -49,7 +48,7 @@ class Session:
         with self._changed:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
-            job = make(self.owner.open(options[1], context, code.digest, gang), options[0], self._forget)
+            job = make(self.owner.open(options, context, code.digest, gang), self._forget)
             self._jobs[job.native.id] = job
         return job
 
@@ -57,19 +56,18 @@ class Session:
         job.native.close()
         self._jobs.pop(job.native.id, None)
 
-    def jobs(self, options: str | None) -> list[Job]:
-        """Those with these options, or with `None` all."""
-        return [job for job in list(self._jobs.values()) if options in (None, job.options)]
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
 
     def wait_for_room(self) -> None:
         # A callback must not wait, since its own thread is the one that makes room.
-        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.current_thread() is not self._thread:
+        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.get_ident() not in settling_threads:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
             time.sleep(0.002)
 
-    def wait_until_idle(self, options: str | None) -> None:
-        for job in self.jobs(options):
+    def wait_until_idle(self) -> None:
+        for job in self.jobs():
             with self._changed:
                 # A cancel on another thread does not notify, which keeps cancelling cheap.
                 while job.unfinished and job.native.id in self._jobs:
@@ -88,22 +86,24 @@ class Session:
                 self._local.close()
         _open_sessions.discard(self)
 
-    def refuse(self, refusal: Exception) -> None:
+    def refuse(self, refusal: BaseException) -> None:
         with self._changed:
             self.refusal = self.refusal or refusal
 
     def _hand_out_events(self) -> None:
+        settling_threads.add(threading.get_ident())
         try:
             while True:
-                self._hand_out(*self.owner.events())
+                self._hand_out(**self.owner.events())
         except BaseException as error:
-            is_billets = isinstance(error, _errors.Error)
-            self.refuse(error if isinstance(error, _errors.Error) else RuntimeError(f"a callback raised {error!r}"))
-            for job in self.jobs(None):
-                job.abort(None if self._is_closing and is_billets else error)
+            self.refuse(error)
+            for job in self.jobs():
+                job.abort(None if self._is_closing else error)
             if not self._local:
                 self.owner.close()
                 _open_sessions.discard(self)
+        finally:
+            settling_threads.discard(threading.get_ident())
 
     def _hand_out(
         self,
@@ -147,7 +147,7 @@ _open_sessions: set[Session] = set()
 @atexit.register
 def _close_all() -> None:
     for session in list(_open_sessions):
-        unfinished = sum(job.unfinished for job in session.jobs(None))
+        unfinished = sum(job.unfinished for job in session.jobs())
         if unfinished and not hasattr(sys, "last_value"):
             logger.warning("billet: exiting, which cancels %d unfinished task(s); `with` waits for them", unfinished)
         session.close()

@@ -171,3 +171,21 @@ def code_for(function: bytes) -> Code:
         code = collection.extend(function)
         _collection = collection
         return code
+
+
+class _ImportCounter:
+    """Finds nothing, but is asked at every import and reload. That is cheaper to watch than all of the modules."""
+
+    count = 0
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        self.count += 1
+
+
+_imports = _ImportCounter()
+sys.meta_path.insert(0, _imports)
+
+
+def version() -> object:
+    """While this stays equal, so does the answer of `code_for`."""
+    return _imports.count, len(sys.modules), os.getcwd()

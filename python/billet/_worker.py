@@ -1,16 +1,16 @@
 """A worker process: runs the functions that its agent hands it, one at a time."""
 
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _importer, _native
+from ._errors import from_failure
+from ._native import PAYLOAD_BYTES
 from ._pickling import dumps
-
-# The limit on any value. The agent would take a longer message as a breach of the protocol.
-_VALUE_BYTES = 256 << 20
 
 
 def _function(jobs: dict[int, Any], job: int) -> Callable[..., object]:
@@ -32,8 +32,8 @@ def _run(jobs: dict[int, Any], job: int, payload: bytes) -> tuple[bytes, str | N
         return _raised(error)
     try:
         value = dumps(result)
-        if len(value) > _VALUE_BYTES:
-            return b"", f"the task's result has {len(value)} bytes, and the limit is {_VALUE_BYTES}"
+        if len(value) > PAYLOAD_BYTES:
+            return b"", f"the task's result has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}"
         return value, None
     except Exception as error:
         return b"", f"the task's result cannot be pickled:\n{_describe(error)}"
@@ -45,7 +45,7 @@ def _raised(error: BaseException) -> tuple[bytes, str]:
         value = pickle.dumps((text, dumps(error)))
     except Exception as problem:
         return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
-    return value if len(value) <= _VALUE_BYTES else b"", text
+    return value if len(value) <= PAYLOAD_BYTES else b"", text
 
 
 def _describe(error: BaseException) -> str:
@@ -57,16 +57,29 @@ def _describe(error: BaseException) -> str:
     return text.rstrip().encode(errors="backslashreplace").decode()
 
 
+def _exit_forked_child(value: bytes, error: str | None) -> NoReturn:
+    """A child that a task forked has come back from it, and would go on to answer for its parent."""
+    raised = from_failure("Failed", error, value) if error else SystemExit(0)
+    if isinstance(raised, SystemExit) and isinstance(raised.code, int | None):
+        os._exit(raised.code or 0)
+    print(error, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 def main() -> None:
     worker = _native.Worker()
     streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
     for stream in streams:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
     jobs: dict[int, Any] = {}
+    forks: list[None] = []
+    os.register_at_fork(after_in_child=lambda: forks.append(None))
     while task := worker.next(jobs):
         value, error = _run(jobs, *task)
         for stream in streams:
             if not stream.closed:
                 stream.flush()
+        if forks:
+            _exit_forked_child(value, error)
         worker.finish(value, error)
         del task, value

@@ -9,8 +9,9 @@ use billet::{
 use pyo3::prelude::*;
 
 use crate::{
+    conversions::{exception, parse, seconds},
     owner::Owner,
-    waiting::{call, exception, parse, seconds},
+    waiting::call,
 };
 
 /// Amounts by resource, and a selector.
@@ -20,11 +21,17 @@ type BundleArgument = (BTreeMap<String, f64>, String);
 #[pyo3(from_item_all)]
 pub struct Connection {
     address: Option<String>,
+    #[pyo3(default)]
     credentials: Option<PathBuf>,
+    #[pyo3(default)]
     token: Option<String>,
+    #[pyo3(default)]
     token_file: Option<PathBuf>,
+    #[pyo3(default)]
     tls_ca: Option<PathBuf>,
+    #[pyo3(default)]
     tls_identity: Option<PathBuf>,
+    #[pyo3(default)]
     allow_plaintext: bool,
 }
 

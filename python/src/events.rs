@@ -29,9 +29,16 @@ impl<'py> IntoPyObject<'py> for Value {
     }
 }
 
-/// A tuple of the job's id, prints, a waiting reason, failures, and the indexes and values of the successes.
-#[derive(IntoPyObject)]
-pub struct Events(u64, Vec<Print>, Option<Reason>, Vec<Failure>, Vec<u64>, Vec<Value>);
+#[derive(Default, IntoPyObject)]
+pub struct Events {
+    id: u64,
+    prints: Vec<Print>,
+    waiting: Option<Reason>,
+    failures: Vec<Failure>,
+    /// Of the tasks that succeeded.
+    indexes: Vec<u64>,
+    values: Vec<Value>,
+}
 
 /// Whether it is for standard error, and whole lines.
 type Print = (bool, String);
@@ -59,7 +66,7 @@ impl Lines {
 impl Events {
     /// Returns how many bytes the event adds.
     fn add(&mut self, event: Event, lines: &mut Lines) -> usize {
-        let Self(_, prints, waiting, failures, indexes, values) = self;
+        let Self { prints, waiting, failures, indexes, values, .. } = self;
         match event {
             Event::Finished(result) => {
                 let (weight, TaskResult { index, value, detail }) = (result.weight(), result);
@@ -72,7 +79,10 @@ impl Events {
                     Some(failure) => {
                         failures.push((index, format!("{:?}", failure.kind), failure.message, Value(value)))
                     }
-                    None => (indexes.push(index), values.push(Value(value))).0,
+                    None => {
+                        indexes.push(index);
+                        values.push(Value(value));
+                    }
                 }
                 return weight;
             }
@@ -98,8 +108,7 @@ pub async fn forward(
 ) {
     let mut lines = Lines::default();
     while let Ok(first) = job.next().await {
-        let (id, mut bytes) = (job.id().0, 0);
-        let mut events = Events(id, Vec::new(), None, Vec::new(), Vec::new(), Vec::new());
+        let (mut events, mut bytes) = (Events { id: job.id().0, ..Events::default() }, 0);
         let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
         let mut left = ready.filter_map(|event| match event {
             Event::Finished(result) => shortcut.offer(result).map(Event::Finished),

@@ -1,6 +1,7 @@
 //! `billet._native`: the Rust client, worker and command, for the Python package to build on.
 
 mod client;
+mod conversions;
 mod events;
 mod local;
 mod owner;
@@ -25,6 +26,9 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = billet::model::VERSION;
+
+    #[pymodule_export]
+    const PAYLOAD_BYTES: usize = billet::model::limits::PAYLOAD_BYTES;
 
     /// The `billet` command. Its agents offer this interpreter.
     #[pyfunction]

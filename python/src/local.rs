@@ -15,7 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     client::Client,
-    waiting::{exception, parse, wait},
+    conversions::{exception, parse},
+    waiting::wait,
 };
 
 #[pyclass(frozen, module = "billet._native")]
@@ -48,7 +49,7 @@ impl Local {
     fn new(py: Python, resources: BTreeMap<String, f64>, program: PathBuf, handler: String) -> PyResult<Self> {
         let (directory, token) = (TempDir::with_prefix("billet-")?, Token::generate());
         let resources = Resources::new(resources).map_err(exception)?;
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let storage = Storage::Embedded(directory.path().join("server"));
         let options = server::Options::new(parse("127.0.0.1:0")?, storage, token.clone());
         let server = py.detach(|| runtime.block_on(Server::bind(options))).map_err(failure)?;

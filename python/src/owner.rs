@@ -14,9 +14,10 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
+    conversions::{exception, parse, seconds},
     events::{self, Events, Value},
     shortcut::Shortcut,
-    waiting::{exception, parse, runtime, seconds, wait},
+    waiting::{runtime, wait},
 };
 
 /// Batches that Python has yet to take. Behind them, the owner's credit slows the tasks down.

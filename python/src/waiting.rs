@@ -1,15 +1,14 @@
-//! Waiting for Rust from Python: without the GIL, open to Ctrl-C, and with errors as exceptions.
+//! Waiting for Rust from Python: without the GIL, and open to Ctrl-C.
 
 use std::{pin::pin, time::Duration};
 
-use billet::{ErrorKind, model::limits};
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
 
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+use crate::conversions::exception;
 
-pyo3::import_exception!(billet._errors, Error);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The thread that runs this process's connections. A forked child, which has lost it, gets another.
 pub fn runtime() -> PyResult<&'static Runtime> {
@@ -34,23 +33,4 @@ pub fn wait<T: Send>(py: Python, future: impl Future<Output = T> + Send) -> PyRe
 
 pub fn call<T: Send>(py: Python, future: impl Future<Output = Result<T, billet::Error>> + Send) -> PyResult<T> {
     wait(py, future)?.map_err(exception)
-}
-
-pub fn exception(error: billet::Error) -> PyErr {
-    match error.kind {
-        ErrorKind::Invalid => PyValueError::new_err(error.message),
-        kind => Error::new_err((error.message, format!("{kind:?}"))),
-    }
-}
-
-/// Reads a value that is given as text, as the command would.
-pub fn parse<T: std::str::FromStr<Err = billet::Error>>(text: &str) -> PyResult<T> {
-    text.parse().map_err(exception)
-}
-
-pub fn seconds(seconds: f64) -> PyResult<Duration> {
-    match seconds {
-        0.0.. => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX).min(limits::LONGEST_DURATION)),
-        _ => Err(PyValueError::new_err(format!("{seconds} is not a number of seconds"))),
-    }
 }

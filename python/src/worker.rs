@@ -2,13 +2,13 @@
 
 use std::os::{fd::FromRawFd, unix::net::UnixStream};
 
-use billet::{client::variables::PARENT, worker::Step};
+use billet::{
+    client::variables::{ATTEMPT, PARENT, TASK},
+    worker::Step,
+};
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 
 use crate::{owner::shared, variables::Variables};
-
-const TASK: &str = "BILLET_TASK";
-const ATTEMPT: &str = "BILLET_ATTEMPT";
 
 #[pyclass(module = "billet._native")]
 pub struct Worker {

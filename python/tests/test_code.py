@@ -66,12 +66,13 @@ def test_changed_globals_and_reloaded_modules_take_effect(cluster):
         def scale(): return SCALE
         def indirect(): return scale()
         def count(): return len(items)
+        def through_module(): return helper.answer()
         with billet.connect() as cluster:
             for SCALE in (1, 22):
                 items.append(0)
                 pathlib.Path("helper.py").write_text(f"def answer(): return {SCALE}")
                 importlib.reload(helper)
-                print([cluster.submit(f).result() for f in (indirect, count, helper.answer, indirect)])
+                print([cluster.submit(f).result() for f in (indirect, count, helper.answer, through_module)])
     """
     assert cluster.run(sys.executable, cluster.write("main.py", script)) == "[1, 1, 1, 1]\n[22, 2, 22, 22]\n"
 

@@ -152,3 +152,41 @@ def test_the_health_check_needs_no_token_and_says_what_is_wrong(shared):
         billet.check_alive("localhost")
     with pytest.raises(billet.Error, match="another token"):
         billet.connect(shared.address, token="wrong")
+
+
+def test_an_executor_from_options_shuts_down_only_its_own_work(executor, tmp_path):
+    first, second = executor.options(priority=1), executor.options(priority=1)
+    kept, dropped = first.submit(hold, tmp_path / "kept"), second.submit(hold, tmp_path / "dropped")
+    results = second.map(hold, [tmp_path / "mapped"])
+    second.shutdown(cancel_futures=True)
+    assert dropped.cancelled() and not kept.done()
+    holder(tmp_path / "kept")
+    (tmp_path / "kept").unlink()
+    assert kept.result() is None
+    with pytest.raises(futures.CancelledError):
+        next(results)
+
+
+def test_callbacks_that_shut_down_or_exit_strand_no_future(shared, tmp_path):
+    executor = shared.connect()
+    held = executor.submit(hold, tmp_path / "held")
+    held.add_done_callback(lambda _: executor.shutdown())
+    others = [executor.submit(time.sleep, 0.001) for _ in range(50)]
+    exits = executor.submit(hold, tmp_path / "exits")
+    exits.add_done_callback(sys.exit)
+    for name in ("held", "exits"):
+        holder(tmp_path / name)
+        (tmp_path / name).unlink()
+    assert not futures.wait([*others, held, exits], timeout=60).not_done
+    shared.until_idle()
+
+
+def test_a_buffered_map_that_is_never_read_leaves_no_job(executor, shared):
+    executor.map(abs, itertools.count(), buffersize=2)
+    until(lambda: "jobs" not in shared.json("status"))
+
+
+def test_tasks_follow_the_callers_directory(executor, tmp_path, monkeypatch):
+    assert executor.submit(os.getcwd).result() == os.getcwd()
+    monkeypatch.chdir(tmp_path)
+    assert executor.submit(os.getcwd).result() == str(tmp_path)

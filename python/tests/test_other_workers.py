@@ -26,7 +26,7 @@ HELLO = r"printf '\0\0\0\2\12\0' >&3"
         ("echo a library is missing >&2; exit 3", "exit status 3, after printing: a library is missing"),
         ("echo hello there >&3; sleep 600", "too many bytes in a message"),
         (f"{HELLO}; {HELLO}; sleep 600", "must send Hello once"),
-        (rf"{HELLO}; printf '\0\0\0\1\377' >&3; sleep 600", "breaking the protocol"),
+        (rf"{HELLO}; printf '\0\0\0\1\377' >&3; sleep 600", "an error in talking to it (failed to decode"),
         (f"{HELLO}; exec 3>&-; sleep 600", "the worker process died"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+import threading
 import time
 from collections import Counter
 from concurrent import futures
@@ -114,3 +116,23 @@ def test_an_agent_that_ends_leaves_no_worker_and_loses_no_task(cluster, ending):
         cluster.add_agent("a")
         assert list(results) == list(range(500, 5000))
     until(lambda: not is_running(worker))
+
+
+def test_a_child_that_a_task_forks_never_answers_for_it(single):
+    def fork(ending):
+        if os.fork() == 0:
+            return ending()
+        return os.waitstatus_to_exitcode(os.wait()[1])
+
+    assert list(single.map(fork, [lambda: sys.exit(3), lambda: None, lambda: 1 // 0])) == [3, 0, 1]
+    assert list(single.map(abs, range(5))) == list(range(5))
+
+
+def test_a_time_out_does_not_count_the_wait_for_a_slow_owner(single):
+    timed, release = single.options(timeout=2), threading.Event()
+    first = timed.submit(time.sleep, 0.2)
+    first.add_done_callback(lambda _: release.wait())
+    results = [timed.submit(bytes, 1 << 20) for _ in range(250)]
+    # For twice the time-out, no result is read.
+    threading.Timer(4, release.set).start()
+    assert all(len(future.result()) == 1 << 20 for future in results)

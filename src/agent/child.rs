@@ -4,7 +4,7 @@ use std::{
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::process::{CommandExt, ExitStatusExt},
     },
     process::{Command, ExitStatus},
     time::{Duration, Instant},
@@ -21,7 +21,7 @@ use super::{
     guardian::{Guardian, Watch},
     tree::{Mark, Tree},
 };
-use crate::model::{Channel, limits};
+use crate::model::{Channel, Failure, FailureKind, limits};
 
 /// How often processes that were signalled are looked for.
 const POLL: Duration = Duration::from_millis(5);
@@ -151,4 +151,18 @@ fn read(pipe: &OwnedFd, channel: Channel, outlet: &mut impl Outlet) -> io::Resul
     let (data, _) = rustix::io::read(pipe, &mut buffer)?;
     outlet.write(channel, data);
     Ok(Some(data.len()).filter(|count| *count > 0))
+}
+
+pub fn failure_of(status: ExitStatus) -> Option<Failure> {
+    match (status.code(), status.signal()) {
+        (Some(0), _) => None,
+        (Some(code), _) => {
+            Some(Failure { kind: FailureKind::Failed, message: format!("exit status {code}"), exit_code: Some(code) })
+        }
+        (None, signal) => Some(Failure {
+            kind: FailureKind::Crashed,
+            message: format!("ended by {status}"),
+            exit_code: signal.map(|signal| 128 + signal),
+        }),
+    }
 }

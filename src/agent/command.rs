@@ -5,10 +5,7 @@ use std::{
     io,
     os::{
         fd::AsFd,
-        unix::{
-            ffi::{OsStrExt, OsStringExt},
-            process::ExitStatusExt,
-        },
+        unix::ffi::{OsStrExt, OsStringExt},
     },
     path::Path,
     process::{Command, ExitStatus, Stdio},
@@ -16,7 +13,7 @@ use std::{
 };
 
 use super::{
-    child::{Child, Outlet, Until},
+    child::{Child, Outlet, Until, failure_of},
     handler::Call,
     ledger::Outcome,
     output::Sink,
@@ -108,18 +105,4 @@ fn why_not_started(call: &Call, args: &[String], error: &io::Error) -> Failure {
         None => (FailureKind::CannotStart, format!("node {node} cannot start {:?}: {error}", args[0])),
     };
     Failure { kind, message, exit_code: Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }) }
-}
-
-pub fn failure_of(status: ExitStatus) -> Option<Failure> {
-    match (status.code(), status.signal()) {
-        (Some(0), _) => None,
-        (Some(code), _) => {
-            Some(Failure { kind: FailureKind::Failed, message: format!("exit status {code}"), exit_code: Some(code) })
-        }
-        (None, signal) => Some(Failure {
-            kind: FailureKind::Crashed,
-            message: format!("ended by {status}"),
-            exit_code: signal.map(|signal| 128 + signal),
-        }),
-    }
 }

@@ -69,6 +69,11 @@ impl Call<'_> {
         self.worker.node.parent(self.lease(), self.assignment.context.job.job, self.index())
     }
 
+    pub(super) fn excuse(&self, is_excused: bool) {
+        let node = &self.worker.node;
+        node.update(|ledger| ledger.excuse(self.lease(), is_excused, node.now()));
+    }
+
     pub(super) fn lease(&self) -> LeaseId {
         self.assignment.context.grant.lease
     }

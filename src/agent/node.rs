@@ -17,7 +17,7 @@ use super::{
     guardian::Guardian,
     handler::Handler,
     ledger::{Ledger, Order},
-    process::{IdleProcesses, end_stale_processes},
+    process::IdleProcesses,
     worker::Workers,
 };
 use crate::{
@@ -55,7 +55,7 @@ pub struct Node {
     /// Signalled when a log may have room again, or a task is interrupted.
     pub room: Condvar,
     /// Held while idle worker processes are being ended.
-    pub ending_processes: Mutex<()>,
+    ending_processes: Mutex<()>,
     /// The token that the last server knew.
     token: Mutex<Option<Token>>,
     drain_timeout: Duration,
@@ -172,6 +172,16 @@ impl Node {
         }
     }
 
+    /// Ends the idle processes that are stale at this time. Returns only when they are gone, whoever took them.
+    pub fn end_stale_processes(&self, now: Time) {
+        let _turn = self.ending_processes.lock();
+        let take = || {
+            let state = &mut *self.state.lock();
+            state.processes.take_stale(&state.ledger, now)
+        };
+        std::iter::from_fn(take).for_each(|mut process| process.end());
+    }
+
     fn clean_up(&self, job: JobId, delete: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
         self.runtime.spawn_blocking(move || {
             delete().unwrap_or_else(|error| tracing::warn!(%job, %error, "cannot delete output"))
@@ -187,7 +197,7 @@ impl Node {
         };
         self.until(|ledger| !ledger.is_running_tasks()).await;
         let node = self.clone();
-        tokio::task::spawn_blocking(move || end_stale_processes(&node, Time::MAX)).await?;
+        tokio::task::spawn_blocking(move || node.end_stale_processes(Time::MAX)).await?;
         self.guardian.dismiss();
         Ok(outcome?)
     }
@@ -207,9 +217,9 @@ impl Node {
                 let mut state = self.state.lock();
                 state.ledger.tick(now);
                 let ledger = &state.ledger;
-                if state.processes.stale(ledger, now).is_some() && !self.ending_processes.is_locked() {
+                if state.processes.has_stale(ledger, now) && !self.ending_processes.is_locked() {
                     let node = self.clone();
-                    self.runtime.spawn_blocking(move || end_stale_processes(&node, now));
+                    self.runtime.spawn_blocking(move || node.end_stale_processes(now));
                 }
                 let has_nothing_to_tell = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.holds_results();
                 if has_nothing_to_tell || (ledger.is_overdue(now) && !ledger.is_running_tasks()) {

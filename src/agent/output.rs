@@ -34,12 +34,6 @@ pub struct Sink<'a> {
     problem: Option<io::Error>,
 }
 
-impl Outcome {
-    pub fn failed(failure: Failure) -> Self {
-        Self { failure: Some(failure), ..Self::default() }
-    }
-}
-
 /// How much output can go with the task's result.
 fn inline_bytes(assignment: &Assignment) -> usize {
     match assignment.context.job.owner {
@@ -64,12 +58,15 @@ impl<'a> Sink<'a> {
 
     /// Waits while the owner is behind with reading. Returns false, at once, if there is no room and the task must end.
     pub fn wait_for_owner(&self) -> bool {
-        let (context, mut state) = (&self.assignment.context, self.worker.node.state.lock());
+        let (context, node) = (&self.assignment.context, &self.worker.node);
+        let (lease, mut state) = (context.grant.lease, node.state.lock());
         while !state.ledger.has_room(context) {
-            if state.ledger.is_stopped(context.grant.lease) {
+            if state.ledger.is_stopped(lease) {
                 return false;
             }
-            self.worker.node.room.wait(&mut state);
+            let was_excused = state.ledger.excuse(lease, true, node.now());
+            node.room.wait(&mut state);
+            state.ledger.excuse(lease, was_excused, node.now());
         }
         true
     }

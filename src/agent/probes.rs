@@ -5,14 +5,11 @@ use std::{sync::Arc, time::Duration};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use tonic_health::{
-    pb::health_server::HealthServer,
-    server::{HealthReporter, HealthService},
-};
+use tonic_health::server::HealthReporter;
 
 use super::node::Node;
 use crate::wire::{
-    health::{LIVENESS, READINESS, report},
+    health::{LIVENESS, READINESS, report, service},
     listener::Listener,
 };
 
@@ -24,9 +21,9 @@ pub async fn serve(listener: Listener, node: Arc<Node>) {
     let reporter = HealthReporter::new();
     report(&reporter, &[LIVENESS], true).await;
     report(&reporter, &READINESS, false).await;
-    let health = HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
+
     tokio::select! {
-        _ = listener.serve(Routes::new(health), Handle::current(), CancellationToken::new()) => {}
+        _ = listener.serve(Routes::new(service(&reporter)), Handle::current(), CancellationToken::new()) => {}
         () = watch(&node, &reporter) => {}
     }
 }

@@ -8,7 +8,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, MutexGuard};
@@ -25,6 +25,8 @@ use super::{
 use crate::model::{FailureKind, LeaseId, Program};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A worker whose tasks took less than this stays awake for that long, since waking it would take longer than they do.
+const ALERTNESS: Duration = Duration::from_micros(150);
 /// As much as a main thread has, since handlers are ordinary code.
 const STACK_BYTES: usize = 8 << 20;
 
@@ -60,11 +62,40 @@ impl Interrupt {
     }
 }
 
+/// Calls an idle worker.
+#[derive(Default)]
+struct Bell {
+    has_rung: AtomicBool,
+    sleeper: Condvar,
+}
+
+impl Bell {
+    fn ring(&self) {
+        self.has_rung.store(true, Relaxed);
+        self.sleeper.notify_one();
+    }
+
+    fn wait(&self, state: &mut MutexGuard<State>, is_alert: bool) {
+        self.has_rung.store(false, Relaxed);
+        if is_alert {
+            MutexGuard::unlocked(state, || {
+                let since = Instant::now();
+                while !self.has_rung.load(Relaxed) && since.elapsed() < ALERTNESS {
+                    thread::yield_now();
+                }
+            });
+        }
+        if !self.has_rung.load(Relaxed) {
+            self.sleeper.wait_for(state, IDLE_TIMEOUT);
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Workers {
     busy: FxHashMap<LeaseId, Arc<Interrupt>>,
     /// The last to fall idle is the first to be woken, so that the others can time out.
-    idle: Vec<Arc<Condvar>>,
+    idle: Vec<Arc<Bell>>,
     /// Woken or started, and not yet on a lease.
     coming: usize,
     is_closed: bool,
@@ -75,7 +106,7 @@ impl Workers {
     pub fn rouse(&mut self, wanted: usize, node: &Node) {
         while self.coming < wanted && !self.is_closed {
             match self.idle.pop() {
-                Some(worker) => _ = worker.notify_one(),
+                Some(worker) => worker.ring(),
                 // The leases stay in line, so the next change or tick tries again.
                 None if let Err(error) = Self::start(node) => return tracing::warn!(%error, "cannot start a worker"),
                 None => {}
@@ -102,7 +133,7 @@ impl Workers {
     /// Has each worker exit once it is idle.
     pub fn close(&mut self) {
         self.is_closed = true;
-        self.idle.iter().for_each(|worker| _ = worker.notify_one());
+        self.idle.iter().for_each(|worker| worker.ring());
     }
 }
 
@@ -113,9 +144,10 @@ pub struct Worker {
 
 impl Worker {
     fn work(self) {
-        let (mut state, bell) = (self.node.state.lock(), Arc::new(Condvar::new()));
+        let (mut state, bell) = (self.node.state.lock(), Arc::<Bell>::default());
         loop {
             state.workers.coming -= 1;
+            let started = Instant::now();
             while let Some(lease) = state.ledger.attend() {
                 self.serve(lease, &mut state);
             }
@@ -123,7 +155,7 @@ impl Worker {
                 return;
             }
             state.workers.idle.push(bell.clone());
-            bell.wait_for(&mut state, IDLE_TIMEOUT);
+            bell.wait(&mut state, started.elapsed() < ALERTNESS);
             // Whoever rouses a worker takes it off the list.
             if let Some(position) = state.workers.idle.iter().position(|idle| Arc::ptr_eq(idle, &bell)) {
                 state.workers.idle.remove(position);
@@ -153,7 +185,7 @@ impl Worker {
         let call = Call { worker: self, assignment };
         if !assignment.context.grant.devices.is_empty() && !assignment.is_handed_over {
             // The process of an earlier lease may still hold these GPUs.
-            process::end_stale_processes(&self.node, self.node.now());
+            self.node.end_stale_processes(self.node.now());
         }
         match &assignment.context.job.spec.program {
             Program::Command { args, append_item } => command::run(&call, args, *append_item),

@@ -129,10 +129,11 @@ impl Common {
 pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) -> u8 {
     let cli = Cli::parse_from(args);
     let mut builder = match cli.command {
-        // Two at least, so that probes are answered while the loop is busy.
+        // More threads than this spend more on waking each other than they gain. Probes have threads of their own.
         Command::Up(_) | Command::Serve(_) => {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
-            builder.worker_threads(std::thread::available_parallelism().map_or(2, |cpus| cpus.get().clamp(2, 16)));
+            builder
+                .worker_threads(std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 2).clamp(1, 16)));
             builder
         }
         _ => tokio::runtime::Builder::new_current_thread(),

@@ -26,6 +26,8 @@ pub mod variables {
     pub const TLS_CA: &str = "BILLET_TLS_CA";
     pub const TLS_IDENTITY: &str = "BILLET_TLS_IDENTITY";
     pub const ALLOW_PLAINTEXT: &str = "BILLET_ALLOW_PLAINTEXT";
+    pub const TASK: &str = "BILLET_TASK";
+    pub const ATTEMPT: &str = "BILLET_ATTEMPT";
     pub const PARENT: &str = "BILLET_PARENT";
     pub const GROUP: &str = "BILLET_PLACEMENT_GROUP";
     pub const INHERIT: &str = "BILLET_INHERIT_PLACEMENT_GROUP";

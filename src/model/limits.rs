@@ -42,6 +42,9 @@ pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long it is kept after they were, unless the store needs the room.
 pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const JOBS_PER_OWNER: usize = 1_000_000;
+/// A call that anyone may make. It has room for the ids of 40,000 nodes.
+pub const OPEN_CALL_BYTES: usize = MIB;
+
 /// A frame on a stream. Anything larger is cut up, so that it delays no cancel or heartbeat.
 pub const FRAME_BYTES: usize = MIB;
 /// Batches, pages and pieces of output are closed at this size, well within a frame.

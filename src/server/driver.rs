@@ -132,14 +132,16 @@ impl Driver {
         let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let committer = Committer { requests, outcomes, tenure: store.tenure(), is_busy: false };
         let commit_seconds = shared.metrics.commit_seconds.clone();
-        let storing = tokio::spawn(async move {
+        let storing = async move {
             while let Some((commit, writes)) = commits.recv().await {
                 let started = Instant::now();
                 _ = report.send(store.commit(writes).await.map(|()| commit));
                 commit_seconds.observe(started.elapsed().as_secs_f64());
             }
             store.close().await
-        });
+        };
+        // On a thread of its own, which a commit may block.
+        let storing = tokio::task::spawn_blocking(|| tokio::runtime::Handle::current().block_on(storing));
 
         let ((events, inbox), membership) = (mpsc::channel(QUEUED_EVENTS), scheduler.membership());
         shared.role.send_replace(Role::Leader(Handle {

@@ -6,23 +6,16 @@ use std::{
     task::{Context, Poll},
 };
 
-use axum::response::IntoResponse;
 use futures_util::future::{BoxFuture, Either, FutureExt};
-use http::{
-    HeaderValue, Method, Request, Response, StatusCode, Version,
-    header::{AUTHORIZATION, WWW_AUTHENTICATE},
-};
+use http::{Method, Request, Response, header::AUTHORIZATION};
 use tonic::{Status, body::Body, service::Routes};
 use tower::{Service, ServiceExt};
 
 use super::{
-    metrics, page,
     role::{Role, Shared},
+    web,
 };
 use crate::model::{Error, ErrorKind};
-
-/// Marks a call that a standby has forwarded, so that two standbys cannot pass it back and forth.
-const FORWARDED: &str = "billet-forwarded";
 
 #[derive(Clone)]
 pub struct Gate {
@@ -50,46 +43,8 @@ impl Gate {
     async fn pass_on(self, request: Request<Body>) -> Result<Response<Body>, Infallible> {
         match self.shared.settled_role().await {
             Role::Leader(_) => self.routes.oneshot(request).await,
-            role => Ok(forward(role, request).await.unwrap_or_else(refuse)),
+            role => Ok(role.forward(request).await.unwrap_or_else(refuse)),
         }
-    }
-
-    /// The status page and the metrics. They only read, so the page's key will do in place of the token.
-    async fn get(self, request: Request<Body>) -> Result<Response<Body>, Infallible> {
-        let (shared, header) = (&self.shared, request.headers().get(AUTHORIZATION));
-        let keys = [&shared.options.token, &shared.options.token.for_reading()];
-        let is_admitted = header.is_some_and(|header| keys.iter().any(|key| key.accepts(header.as_bytes())));
-        let mut response = match (request.uri().path(), is_admitted) {
-            ("/", true) => page::document(StatusCode::OK),
-            ("/", false) => page::document(StatusCode::UNAUTHORIZED),
-            (_, false) => {
-                (StatusCode::UNAUTHORIZED, "this needs the header \"authorization: Bearer TOKEN\"\n").into_response()
-            }
-            ("/metrics", true) => metrics::scrape(shared).await,
-            ("/status.json", true) => match shared.settled_role().await {
-                Role::Leader(_) => page::data(shared, request.uri()).await,
-                role => match forward(role, request).await {
-                    Ok(response) => return Ok(response),
-                    Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.message).into_response(),
-                },
-            },
-            (_, true) => StatusCode::NOT_FOUND.into_response(),
-        };
-        if !is_admitted {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        Ok(response.map(Body::new))
-    }
-}
-
-async fn forward(role: Role, mut request: Request<Body>) -> Result<Response<Body>, Error> {
-    let is_forwarded = request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1")).is_some();
-    *request.version_mut() = Version::HTTP_2;
-    match &role {
-        Role::Standby(leader) if !is_forwarded => {
-            leader.connection.channel.clone().oneshot(request).await.map_err(|_| role.refusal())
-        }
-        _ => Err(role.refusal()),
     }
 }
 
@@ -105,7 +60,7 @@ impl Service<Request<Body>> for Gate {
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         if request.method() != Method::POST {
-            return Either::Right(self.clone().get(request).boxed());
+            return Either::Right(web::answer(self.shared.clone(), request).map(Ok).boxed());
         }
         if is_open(request.uri().path()) {
             return Either::Left(self.routes.call(request));

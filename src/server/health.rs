@@ -4,7 +4,6 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-        mpsc::{self, RecvTimeoutError},
     },
     time::Duration,
 };
@@ -55,18 +54,6 @@ impl Health {
 
 async fn report_readiness(reporter: &HealthReporter, is_ready: bool) {
     report(reporter, &[&READINESS[..], &SERVICES].concat(), is_ready).await;
-}
-
-/// A stuck loop can hold the one thread that was polling sockets and timers, while the runtime's others sleep. A task
-/// from outside wakes one of them, which then takes the polling over. Stops when the returned sender is dropped.
-pub fn keep_runtime_polling() -> mpsc::Sender<()> {
-    let ((alive, ended), runtime) = (mpsc::channel(), tokio::runtime::Handle::current());
-    std::thread::spawn(move || {
-        while ended.recv_timeout(LOOK_INTERVAL / 2) == Err(RecvTimeoutError::Timeout) {
-            runtime.spawn(async {});
-        }
-    });
-    alive
 }
 
 /// Runs until shutdown begins, after which nothing can report the server as ready again.

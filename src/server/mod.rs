@@ -15,21 +15,14 @@ mod role;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod web;
 
-use std::{
-    net::SocketAddr,
-    path::PathBuf,
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::SystemTime};
 
 use anyhow::Context;
-use axum::routing::get;
-use http::StatusCode;
 use tokio::{runtime::Handle, sync::watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
 use self::{
     cluster_service::Cluster,
@@ -50,11 +43,11 @@ use crate::{
             job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
         },
         dial::Security,
-        listener::Listener, tls,
+        listener::Listener,
+        tls,
     },
 };
 pub use crate::{scheduler::Config, store::EtcdOptions};
-
 
 #[derive(Clone, Debug)]
 pub enum Storage {
@@ -104,7 +97,10 @@ impl Server {
             &Address { tls: Some(uses_tls), ..options.listen.clone() },
             "--credentials, or --tls-cert and --tls-key",
         )?;
-        let acceptor = options.tls.as_ref().map(|(certificate, key)| tls::acceptor(certificate, key, options.tls_client_ca.as_deref()));
+        let acceptor = options
+            .tls
+            .as_ref()
+            .map(|(certificate, key)| tls::acceptor(certificate, key, options.tls_client_ca.as_deref()));
         let listener = Listener::bind(&options.listen, acceptor.transpose()?).await?;
         let probe_listener = match &options.probe_listen {
             Some(address) => Some(Listener::bind(address, None).await?),
@@ -143,9 +139,8 @@ impl Server {
         let Self { listener, probe_listener, local_listener, shared } = self;
         tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
         let (front, reporter) = (Front::start()?, shared.health.reporter().await);
-        let health = || HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
+        let health = || wire::health::service(&reporter);
         let watchdog = front.spawn(health::watch(shared.clone(), reporter.clone()));
-        let _polling = health::keep_runtime_polling();
 
         let (closing, mut ports) = (CancellationToken::new(), Vec::new());
         let gate = Gate::new(routes(&shared)?.add_service(health()), shared.clone());
@@ -154,7 +149,7 @@ impl Server {
         }
         if let Some(listener) = probe_listener {
             tracing::info!(address = %listener.address, "listening for probes");
-            let routes = probe_routes(Routes::new(health()), &shared);
+            let routes = web::with_metrics(Routes::new(health()), shared.clone());
             ports.push(front.spawn(listener.serve(routes, Handle::current(), closing.clone())));
         }
 
@@ -170,24 +165,18 @@ impl Server {
     }
 }
 
-fn probe_routes(health: Routes, shared: &Arc<Shared>) -> Routes {
-    let shared = shared.clone();
-    let router = health.into_axum_router().route("/metrics", get(async move || metrics::scrape(&shared).await));
-    // tonic would answer any other path with HTTP's 200, and gRPC's UNIMPLEMENTED.
-    router.fallback(async || StatusCode::NOT_FOUND).into()
-}
-
 fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
+    let open = limits::OPEN_CALL_BYTES;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
-    Ok(Routes::new(ClusterServiceServer::new(Cluster(shared.clone())))
+    Ok(Routes::new(ClusterServiceServer::new(Cluster(shared.clone())).max_decoding_message_size(open))
         .add_service(PlacementGroupServiceServer::new(Groups(shared.clone())))
         .add_service(JobServiceServer::new(Jobs(shared.clone())).max_decoding_message_size(limits::SUBMISSION_BYTES))
         .add_service(AgentServiceServer::new(Agents(shared.clone())))
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(open))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(open)))
 }

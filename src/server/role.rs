@@ -5,7 +5,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use http::{HeaderValue, Request, Response, Version};
 use tokio::sync::watch;
+use tonic::body::Body;
+use tower::ServiceExt;
 
 use super::{
     Options,
@@ -20,6 +23,8 @@ use crate::{
 
 /// How long a call waits for a server that is starting or has no leader, before it is refused.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Marks a call that a standby has forwarded, so that two standbys cannot pass it back and forth.
+const FORWARDED: &str = "billet-forwarded";
 
 #[derive(Clone)]
 pub enum Role {
@@ -41,6 +46,18 @@ pub struct Leader {
 impl Role {
     pub fn takes_calls(&self) -> bool {
         matches!(self, Self::Leader(_) | Self::Standby(_))
+    }
+
+    /// Passes a request on to the leader.
+    pub async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>> {
+        let is_forwarded = request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1")).is_some();
+        *request.version_mut() = Version::HTTP_2;
+        match self {
+            Self::Standby(leader) if !is_forwarded => {
+                leader.connection.channel.clone().oneshot(request).await.map_err(|_| self.refusal())
+            }
+            _ => Err(self.refusal()),
+        }
     }
 
     pub fn refusal(&self) -> Error {

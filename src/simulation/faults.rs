@@ -2,10 +2,7 @@
 //!
 //! `BILLET_SEEDS=0..10000` chooses the seeds.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use itertools::Itertools;
 
@@ -14,6 +11,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
+    fuzz::for_each_seed,
     model::{FailureKind, Gang, GroupId, GroupRequest, JobId, JobSpec, Strategy, records::Key},
     scheduler::{Commit, Config},
 };
@@ -295,14 +293,9 @@ impl Trial {
 
 #[test]
 fn every_task_ends_once_whatever_fails() {
-    let seeds = std::env::var("BILLET_SEEDS").unwrap_or("0..2000".into());
-    let (first, end) = seeds.split("..").map(|seed| seed.parse::<u64>().unwrap()).collect_tuple().expect("FIRST..END");
-    for seed in first..end {
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let mut trial = Trial::new(seed);
-            trial.storm();
-            trial.heal();
-        }));
-        assert!(outcome.is_ok(), "seed {seed} failed; repeat it with BILLET_SEEDS={seed}..{}", seed + 1);
-    }
+    for_each_seed(2000, |seed| {
+        let mut trial = Trial::new(seed);
+        trial.storm();
+        trial.heal();
+    });
 }

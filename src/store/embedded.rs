@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 use super::format;
 use crate::{model::records::Write, wire};
 
-const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+pub const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 /// Every record is in memory anyway, so the cache only serves writes.
 const CACHE_BYTES: usize = 16 << 20;
 
@@ -46,32 +46,24 @@ impl Embedded {
     }
 
     pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
-        self.with_database("read", |database| {
+        let database = self.database.clone();
+        let values = spawn_blocking(move || -> anyhow::Result<_> {
             let table = database.begin_read()?.open_table(RECORDS)?;
             table.iter()?.map(|entry| Ok(Bytes::copy_from_slice(entry?.1.value()))).collect()
-        })
-        .await
+        });
+        values.await?.with_context(|| format!("cannot read the store {}", self.path.display()))
     }
 
-    pub(super) async fn commit(&self, writes: Vec<Write>) -> anyhow::Result<()> {
-        self.with_database("write to", |database| commit(database, format::encode_last(writes))).await
+    /// Blocks the calling thread.
+    pub(super) fn commit(&self, writes: Vec<Write>) -> anyhow::Result<()> {
+        commit(&self.database, format::encode_last(writes))
+            .with_context(|| format!("cannot write to the store {}", self.path.display()))
     }
 
     /// A store that was not closed is repaired when it is next opened.
     pub(super) async fn close(self) -> anyhow::Result<()> {
         let database = Arc::into_inner(self.database);
         Ok(spawn_blocking(|| database.map_or(Ok(()), Database::close)).await??)
-    }
-
-    async fn with_database<T: Send + 'static>(
-        &self,
-        verb: &str,
-        work: impl FnOnce(&Database) -> anyhow::Result<T> + Send + 'static,
-    ) -> anyhow::Result<T> {
-        let database = self.database.clone();
-        spawn_blocking(move || work(&database))
-            .await?
-            .with_context(|| format!("cannot {verb} the store {}", self.path.display()))
     }
 }
 

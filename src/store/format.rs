@@ -64,6 +64,7 @@ fn decode(value: Bytes) -> anyhow::Result<Record> {
 /// Checks what the scheduler takes for granted.
 fn check_whole(records: &[Record]) -> anyhow::Result<()> {
     ensure!(matches!(records.first(), None | Some(Record::Cluster { .. })), "it has records but no cluster id");
+    ensure!(records.iter().tuple_windows().all(|(a, b)| a.key() != b.key()), "two records have one id");
     let (mut gpus, mut missing_payloads, mut results) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     for record in records {
         match record {

@@ -12,6 +12,11 @@ use std::time::Instant;
 pub use election::{Campaign, Term};
 pub use embedded::Embedded;
 pub use etcd::{Etcd, EtcdOptions};
+#[cfg(test)]
+pub use {
+    embedded::RECORDS,
+    format::{decode_all, encode},
+};
 
 use crate::model::{
     Error, ErrorKind,
@@ -39,9 +44,10 @@ impl Store {
     }
 
     /// After an error some of the writes may be durable all the same, and the store must not be used again.
+    /// The embedded store blocks the thread meanwhile.
     pub async fn commit(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
         match self {
-            Self::Embedded(store) => store.commit(writes).await,
+            Self::Embedded(store) => store.commit(writes),
             Self::Etcd(term) => term.commit(writes).await,
         }
     }

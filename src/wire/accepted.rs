@@ -111,7 +111,11 @@ impl AsyncWrite for Accepted {
         self.stream()?.poll_write(context, data)
     }
 
-    fn poll_write_vectored(mut self: Pin<&mut Self>, context: &mut Context, data: &[io::IoSlice]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        data: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
         self.stream()?.poll_write_vectored(context, data)
     }
 

@@ -35,9 +35,19 @@ const BACKLOG: u32 = 16_384;
 /// How long clients get to hang up by themselves at shutdown.
 const GOODBYE: Duration = Duration::from_millis(500);
 
-pub trait Routing: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + Sync + 'static {}
+pub trait Routing:
+    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + Sync + 'static
+{
+}
 
-impl<S> Routing for S where S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + Sync + 'static {}
+impl<S> Routing for S where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static
+{
+}
 
 /// A port that belongs to no runtime yet.
 pub struct Listener {
@@ -83,7 +93,13 @@ impl Listener {
     }
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, service: impl Routing, home: Home, closing: CancellationToken) {
+async fn greet(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    service: impl Routing,
+    home: Home,
+    closing: CancellationToken,
+) {
     // This fails only for a connection that is gone already.
     _ = stream.set_nodelay(true);
     let stream = Accepted::new(stream, home.clone());
@@ -104,7 +120,7 @@ async fn converse(
 ) {
     let (builder, mover) = (settings(home.clone()), home.clone());
     // This runs before the call is given to a runtime.
- let service = service_fn(move |request: Request<Incoming>| {
+    let service = service_fn(move |request: Request<Incoming>| {
         if request.method() == Method::POST && request.headers().contains_key(AUTHORIZATION) {
             mover.move_to_busy_runtime();
         }

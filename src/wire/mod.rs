@@ -2,6 +2,7 @@
 
 mod accepted;
 mod cluster;
+pub mod codec;
 pub mod dial;
 mod files;
 mod groups;

@@ -39,7 +39,8 @@ pub fn acceptor(certificate: &Path, key: &Path, client_authority: Option<&Path>)
     };
     let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let (chain, pem) = (certificates("certificate", certificate)?, read_file("key", key)?);
-    let secret = PrivateKeyDer::from_pem_slice(&pem).with_context(|| format!("{} has no key in PEM form", key.display()))?;
+    let secret =
+        PrivateKeyDer::from_pem_slice(&pem).with_context(|| format!("{} has no key in PEM form", key.display()))?;
     let config = builder.with_client_cert_verifier(verifier).with_single_cert(chain, secret);
     let mut config = config.with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -23,8 +23,12 @@ fn up_gives_a_cluster_on_which_its_own_hints_work() {
     let cluster = Cluster::stopped("");
     let up = cluster.background(&format!("up --listen {} --resources CPU=2", cluster.address));
     until("it prints its hints", || up.stdout().contains("Ctrl-C"));
-    let hints: Vec<_> =
-        up.stdout().lines().filter(|line| line.starts_with("  ")).filter_map(|line| Some(line.split_once("/billet ")?.1.to_owned())).collect();
+    let hints: Vec<_> = up
+        .stdout()
+        .lines()
+        .filter(|line| line.starts_with("  "))
+        .filter_map(|line| Some(line.split_once("/billet ")?.1.to_owned()))
+        .collect();
     assert_eq!(hints.len(), 4);
     hints.iter().for_each(|hint| _ = cluster.billet(hint).ok());
     up.process.signal(Signal::INT);

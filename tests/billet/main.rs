@@ -13,4 +13,5 @@ mod recovery;
 mod run;
 mod security;
 mod storage;
+mod strain;
 mod trees;

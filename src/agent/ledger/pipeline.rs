@@ -40,6 +40,12 @@ pub struct Outcome {
     pub has_overflowed: bool,
 }
 
+impl Outcome {
+    pub fn failed(failure: Failure) -> Self {
+        Self { failure: Some(failure), ..Self::default() }
+    }
+}
+
 pub struct Batch {
     pub context: Arc<Context>,
     pub tasks: VecDeque<Task>,
@@ -52,6 +58,9 @@ pub struct Running {
     pub attempt: u32,
     pub started: Time,
     pub timeout: Option<Duration>,
+    /// Since when its time is not its own, while that is so, and how much of it was not before.
+    pub excused_since: Option<Time>,
+    pub excused: Duration,
     /// How it ends, whatever it does now.
     pub stop: Option<Failure>,
 }
@@ -131,8 +140,9 @@ impl Pipeline {
     }
 
     pub fn timeout_at(&self) -> Option<Time> {
-        let running = self.running.as_ref().filter(|running| running.stop.is_none())?;
-        Some(running.started + running.timeout?)
+        let running =
+            self.running.as_ref().filter(|running| running.stop.is_none() && running.excused_since.is_none())?;
+        Some(running.started + running.excused + running.timeout?)
     }
 
     pub fn time_out(&mut self) -> bool {

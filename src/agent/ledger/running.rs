@@ -71,8 +71,16 @@ impl Ledger {
         let (context, task) = (batch.context.clone(), batch.tasks.pop_front()?);
         pipeline.waiting.pop_front_if(|batch| batch.tasks.is_empty());
         let (job, timeout) = (context.job.job, context.job.spec.timeout);
-        pipeline.running =
-            Some(Running { job, index: task.index, attempt: task.attempt, started: now, timeout, stop: None });
+        pipeline.running = Some(Running {
+            job,
+            index: task.index,
+            attempt: task.attempt,
+            started: now,
+            timeout,
+            excused_since: None,
+            excused: Duration::ZERO,
+            stop: None,
+        });
         self.next_tick =
             [pipeline.timeout_at(), pipeline.recall_at()].into_iter().flatten().fold(self.next_tick, Time::min);
         match pipeline.handed {
@@ -82,6 +90,16 @@ impl Ledger {
         }
         self.last_run = self.last_run.wrapping_add(1);
         Some(Assignment { context, task, run: self.last_run, keeps_all_output: self.keeps_all_output, is_handed_over })
+    }
+
+    /// Stops or restarts the clock of the running task's time-out. Returns whether it was stopped before.
+    pub fn excuse(&mut self, lease: LeaseId, is_excused: bool, now: Time) -> bool {
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return false };
+        let Some(running) = &mut pipeline.running else { return false };
+        let since = std::mem::replace(&mut running.excused_since, is_excused.then_some(now));
+        running.excused += since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
+        self.next_tick = pipeline.timeout_at().map_or(self.next_tick, |time| time.min(self.next_tick));
+        since.is_some()
     }
 
     /// Whether the task's owner is ready for more output.

@@ -33,6 +33,7 @@ use crate::{
 const KNOWN_JOBS: usize = 256;
 
 pub enum Heard {
+    Hello,
     Result(TaskResult),
     Recalled,
 }
@@ -146,7 +147,10 @@ impl Conversation {
     pub fn next(&mut self) -> io::Result<Option<Heard>> {
         while let Some(api::FromWorker { message }) = self.reader.next()? {
             match message {
-                Some(from_worker::Message::Hello(hello)) if !self.has_greeted() => self.hello = Some(hello),
+                Some(from_worker::Message::Hello(hello)) if !self.has_greeted() => {
+                    self.hello = Some(hello);
+                    return Ok(Some(Heard::Hello));
+                }
                 Some(from_worker::Message::Result(result)) if self.has_greeted() => {
                     return Ok(Some(Heard::Result(result)));
                 }

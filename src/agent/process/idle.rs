@@ -3,10 +3,7 @@
 use std::time::Duration;
 
 use super::{Kind, Process};
-use crate::{
-    agent::{ledger::Ledger, node::Node},
-    model::Time,
-};
+use crate::{agent::ledger::Ledger, model::Time};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For those beyond what the node keeps warm. They may be only between two tasks of one lease.
@@ -33,21 +30,19 @@ impl IdleProcesses {
         Some(self.processes.remove(position).0)
     }
 
-    /// The position of one that should be ended.
-    pub fn stale(&self, ledger: &Ledger, now: Time) -> Option<usize> {
+    fn stale(&self, ledger: &Ledger, now: Time) -> Option<usize> {
         let timeout = if self.processes.len() > self.kept_warm { SURPLUS_TIMEOUT } else { IDLE_TIMEOUT };
         self.processes.iter().position(|(process, since)| {
             now >= since.saturating_add(timeout) || process.kind.lease.is_some_and(|lease| !ledger.has_lease(lease))
         })
     }
-}
 
-/// Ends the processes that are stale at this time. It returns only when they are gone, also if another thread took them.
-pub fn end_stale_processes(node: &Node, now: Time) {
-    let _turn = node.ending_processes.lock();
-    let take = || {
-        let state = &mut *node.state.lock();
-        state.processes.stale(&state.ledger, now).map(|at| state.processes.processes.remove(at).0)
-    };
-    std::iter::from_fn(take).for_each(|mut process| process.end());
+    pub fn has_stale(&self, ledger: &Ledger, now: Time) -> bool {
+        self.stale(ledger, now).is_some()
+    }
+
+    /// One that should be ended.
+    pub fn take_stale(&mut self, ledger: &Ledger, now: Time) -> Option<Box<Process>> {
+        self.stale(ledger, now).map(|at| self.processes.remove(at).0)
+    }
 }

@@ -15,12 +15,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use idle::{IdleProcesses, end_stale_processes};
+pub use idle::IdleProcesses;
 
 use self::conversation::{Conversation, Heard};
 use super::{
-    child::{Child, Outlet, Until},
-    command::failure_of,
+    child::{Child, Outlet, Until, failure_of},
     handler::Call,
     ledger::Outcome,
     output::Sink,
@@ -118,7 +117,7 @@ pub fn run(call: &Call, handler: &str, args: &[OsString], held: &mut Option<Box<
 fn explain(breakdown: Breakdown, status: io::Result<ExitStatus>) -> Failure {
     match (breakdown, status) {
         (Breakdown::Misbehaved(error), _) | (_, Err(error)) => {
-            FailureKind::Crashed.because(format!("it was ended for breaking the protocol ({error})"))
+            FailureKind::Crashed.because(format!("it was ended after an error in talking to it ({error})"))
         }
         (Breakdown::Stopped | Breakdown::Died, Ok(status)) => {
             let failure = failure_of(status).unwrap_or_else(|| FailureKind::Crashed.because("exit status 0"));
@@ -167,11 +166,13 @@ impl Process {
         command.args(["-c", LAUNCHER, "billet"]).args(args).stdin(OwnedFd::from(theirs));
         call.configure(&mut command);
         let child = Child::spawn(command.env(MARK, &mark.value), mark, &call.worker.node.guardian)?;
+        // Its start is not the task's time.
+        call.excuse(true);
         let conversation = Conversation::new(ours);
         Ok(Box::new(Self { kind, child, conversation, started: Instant::now(), has_exited: false }))
     }
 
-    fn end(&mut self) {
+    pub fn end(&mut self) {
         if let Err(error) = self.child.end_tree(&mut Log) {
             tracing::warn!(%error, "cannot end a worker process");
         }
@@ -182,6 +183,7 @@ impl Process {
         loop {
             match self.conversation.next()? {
                 Some(Heard::Result(result)) => return Ok(result),
+                Some(Heard::Hello) => call.excuse(false),
                 Some(Heard::Recalled) => call.worker.node.update(|ledger| ledger.confirm_recall(call.lease())),
                 // What it sent before it died still counts.
                 None if self.has_exited && self.conversation.receive()? > 0 => {}

@@ -5,6 +5,7 @@
 //! 3. A request is withdrawn when the queue empties, and a lease is returned when its pipeline is empty too.
 //! 4. An entry with no queue, lease or request is deleted.
 
+mod backlog;
 mod dispatch;
 mod entry;
 mod gangs;
