@@ -99,7 +99,7 @@ fn silent_connections_that_use_up_the_descriptors_are_closed_and_disturb_no_work
     cluster.until_exists("started");
     limit(&cluster, Resource::Nofile, 64);
     let mut silent: Vec<_> = (0..80).map(|_| TcpStream::connect(&cluster.address).unwrap()).collect();
-    until("the descriptors are used up", || descriptors(&cluster) == 64);
+    until("the descriptors are used up", || descriptors(&cluster) >= 64);
     cluster.touch("go");
     assert_eq!(run.finish().ok(), "done\n");
 

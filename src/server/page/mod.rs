@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How many runs of equal bundles on one node are shown for a group.
-const RUNS_SHOWN: usize = 48;
+const RUNS_SHOWN: usize = 16;
 
 static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
     include_str!("page.html").replace("{style}", include_str!("page.css")).replace("{script}", include_str!("page.js"))
