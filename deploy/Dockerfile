@@ -11,7 +11,8 @@ WORKDIR /source
 COPY . .
 RUN cargo build --release --locked \
     && install -D --strip target/release/billet /out/bin/billet \
-    && install /usr/bin/tini-static /out/bin/tini
+    && install /usr/bin/tini-static /out/bin/tini \
+    && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/certs/ca-certificates.crt
 
 FROM build AS build-python
 RUN apt-get install -y --no-install-recommends python3-pip
@@ -33,6 +34,7 @@ ENTRYPOINT ["tini", "--", "billet"]
 # Not an empty image, since the agent needs a shell and the commands that it runs need a system.
 FROM debian:bookworm-slim AS plain
 COPY --from=build /out/bin /usr/local/bin
+COPY --from=build /out/certs /etc/ssl/certs
 RUN install -d -o 65532 -g 65532 /var/lib/billet
 ENV HOME=/var/lib/billet
 USER 65532:65532

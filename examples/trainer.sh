@@ -3,5 +3,5 @@
 # has turned inheritance on, the same line runs the workers in the trial's group.
 #
 # Usage: trainer.sh [pack|spread]
-exec billet run --gang 2 --strategy "${1:-pack}" -- \
-    sh -c 'echo "worker $RANK of $WORLD_SIZE: rate ${RATE:-default}, node $BILLET_NODE, $BILLET_PLACEMENT_GROUP"'
+exec billet run --gang 2 --strategy "${1:-pack}" --env "RATE=${RATE:-default}" -- \
+    sh -c 'echo "worker $RANK of $WORLD_SIZE: rate $RATE, node $BILLET_NODE, $BILLET_PLACEMENT_GROUP"'

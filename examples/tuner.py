@@ -16,6 +16,7 @@ def trial(cluster: billet.Executor, rate: float) -> float:
 
 
 if __name__ == "__main__":
-    with billet.connect() as cluster, ThreadPoolExecutor(len(RATES)) as threads:
+    # In this order, Ctrl-C cancels the tasks before it waits for the threads.
+    with ThreadPoolExecutor(len(RATES)) as threads, billet.connect() as cluster:
         losses = dict(zip(RATES, threads.map(lambda rate: trial(cluster, rate), RATES), strict=True))
     print(f"best rate {min(losses, key=losses.__getitem__)}")

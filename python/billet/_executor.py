@@ -40,6 +40,15 @@ _DEFAULTS: Mapping[str, object] = {
 _BATCH_BYTES = 32 << 10
 
 
+def _check(given: Mapping[str, object]) -> _native.Options:
+    try:
+        return _native.Options(HANDLER, given)
+    except TypeError as error:
+        # The error names the field, and its cause says what was expected.
+        name = str(error).rpartition(".")[2]
+        raise TypeError(f"the option {name} cannot be {given.get(name)!r}: {error.__cause__}") from None
+
+
 class Executor(concurrent.futures.Executor):
     """Runs functions on a cluster. `billet.connect()` and `billet.local()` return one."""
 
@@ -47,7 +56,7 @@ class Executor(concurrent.futures.Executor):
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
         self._given: dict[str, object] = {**(base._given if base else _DEFAULTS), **options}
-        self._options = (repr(self._given), _native.Options(HANDLER, self._given))
+        self._options = (repr(self._given), _check(self._given))
         # `None` for the first executor, which answers for all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
@@ -84,10 +93,12 @@ class Executor(concurrent.futures.Executor):
             env: Variables to add to the agent's environment.
             fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
         """
+        if timeout == 0:
+            raise ValueError("a timeout of 0 would end every task at once")
         if isinstance(group, str):
             group = self.get_placement_group(group)
         given = {
-            "resources": None if resources is None else dict(resources),
+            "resources": dict(resources) if isinstance(resources, Mapping) else resources,
             "group": group.id if group else None,
             "bundle_index": bundle_index,
             "inherit_placement_group": inherit_placement_group,
@@ -97,7 +108,7 @@ class Executor(concurrent.futures.Executor):
             "retries": retries,
             "retry_failed": retry_failed,
             "timeout": timeout,
-            "env": None if env is None else dict(env),
+            "env": dict(env) if isinstance(env, Mapping) else env,
             "fail_if_infeasible": fail_if_infeasible,
         }
         return Executor(self._session, self, **{name: value for name, value in given.items() if value is not None})

@@ -1,5 +1,6 @@
 """Pickling: arguments and results quickly, and functions only when they have changed."""
 
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -27,9 +28,20 @@ def dumps(value: object) -> bytes:
     return dumps_function(value)
 
 
+def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
+    """cloudpickle puts a placeholder where the file's name was, which would leave tracebacks without it."""
+    make, parts = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return make, tuple(code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({CodeType: _reduce_code})
+
+
 def dumps_function(function: object) -> bytes:
-    pickled: bytes = cloudpickle.dumps(function, pickle.HIGHEST_PROTOCOL)
-    return pickled
+    pickled = io.BytesIO()
+    _Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(function)
+    return pickled.getvalue()
 
 
 def fingerprint(function: object) -> Fingerprint | None:

@@ -134,11 +134,13 @@ class Session:
 
 def _print(is_stderr: bool, text: str) -> None:
     stream = sys.stderr if is_stderr else sys.stdout
-    # A stream that is missing or closed must not cost the results.
-    with suppress(AttributeError, OSError, ValueError):
-        encoding = stream.encoding or "utf-8"
+    if stream is None:
+        return
+    # A stream that is closed must not cost the results.
+    with suppress(OSError, ValueError):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
+        getattr(stream, "flush", lambda: None)()
 
 
 _open_sessions: set[Session] = set()

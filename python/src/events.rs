@@ -55,8 +55,10 @@ impl Lines {
     fn add(&mut self, index: u64, is_stderr: bool, data: &[u8], is_last: bool) -> Option<Print> {
         let mut text = self.0.remove(&(index, is_stderr)).unwrap_or_default();
         text.extend_from_slice(data);
-        let end = text.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |at| at + 1);
-        if !is_last && (1..=LONGEST_LINE).contains(&(text.len() - end)) {
+        let end = text.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        // A progress bar never ends its line.
+        let is_redrawn = text[end..].contains(&b'\r');
+        if !is_last && !is_redrawn && (1..=LONGEST_LINE).contains(&(text.len() - end)) {
             self.0.insert((index, is_stderr), text.split_off(end));
         }
         (!text.is_empty()).then(|| (is_stderr, String::from_utf8_lossy(&text).into_owned()))

@@ -40,7 +40,11 @@ def work(lasting):
             lasting.placement_group([{"CPU": 0.1}] * 2, name=f"group-{dice.random()}").remove()
         with lasting.placement_group([{"CPU": 0.5}] * 2, strategy="SPREAD") as group:
             gang = patient.options(group=group, resources={"CPU": 0.5}).gang(2)
-            assert gang.submit(lambda: os.environ["RANK"]).result() == ["0", "1"]
+            ranks = gang.submit(lambda: os.environ["RANK"])
+            if "could not start again" in str(ranks.exception()):
+                counts["gangs whose node died just as their results were collected"] += 1
+            else:
+                assert ranks.result() == ["0", "1"]
         counts["tasks"] += 2009
         counts["groups"] += 11
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent import futures
 
 import billet
@@ -83,7 +84,7 @@ def test_an_exception_comes_back_as_itself_with_the_remote_traceback(executor):
     for size in (1, 1_000_000):
         error = executor.submit(deep_inside, size).exception()
         assert type(error) is Rejected and error.args == ("x" * size, 7)
-        assert "in deep_inside" in str(error.__cause__)
+        assert __file__ in str(error.__cause__) and "in deep_inside\n    raise Rejected(" in str(error.__cause__)
     assert executor.submit(sys.exit, 3).exception().code == 3
 
 
@@ -124,6 +125,18 @@ def test_prints_reach_the_owner_before_the_result(executor, capsys):
     assert sorted(err.splitlines()) == sorted(f"err {number}" for number in range(500))
     executor.submit(lambda: (subprocess.call(["echo", "child"]), print("no newline", end=""))).result()
     assert capsys.readouterr().out == "child\nno newline"
+
+
+def test_prints_reach_any_object_that_stands_in_for_stdout(executor, monkeypatch):
+    written = []
+    monkeypatch.setattr(sys, "stdout", types.SimpleNamespace(write=written.append))
+    executor.submit(print, "remote").result()
+    assert "".join(written) == "remote\n"
+
+
+def test_an_option_of_the_wrong_type_is_named(executor):
+    with pytest.raises(TypeError, match="the option timeout cannot be '5s': must be real number"):
+        executor.options(timeout="5s")
 
 
 def test_each_task_and_its_children_see_its_own_variables(executor):

@@ -199,6 +199,7 @@ impl Node {
         let node = self.clone();
         tokio::task::spawn_blocking(move || node.end_stale_processes(Time::MAX)).await?;
         self.guardian.dismiss();
+        tracing::info!("stopped");
         Ok(outcome?)
     }
 
@@ -323,6 +324,9 @@ impl Session for Node {
         let now = self.now();
         self.update(|ledger| {
             for message in messages {
+                if matches!(message, ToNode::Drain) {
+                    tracing::info!("the server has this node drain");
+                }
                 if let ToNode::Welcome(welcome) = &message {
                     tracing::info!(node = %ledger.node(), cluster = %welcome.membership.cluster, "joined");
                     if ledger.membership().is_none() {

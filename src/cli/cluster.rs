@@ -76,6 +76,21 @@ impl Status {
     }
 }
 
+fn describe_nodes(status: &api::GetClusterStatusResponse) -> String {
+    let troubles = [(status.away_nodes, "away"), (status.draining_nodes, "draining")];
+    let troubles =
+        troubles.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} of them {state}"));
+    let losses = status.losses.iter().map(|loss| {
+        format!(
+            "\nlost\t{} at {}: {}",
+            printable(&loss.node_name),
+            loss.time.unwrap_or_default(),
+            printable(&loss.reason)
+        )
+    });
+    format!("{}{}", status.nodes, troubles.chain(losses).format(""))
+}
+
 async fn print_status(client: &Client, output: Output) -> anyhow::Result<ExitCode> {
     let (status, metadata) = (client.status().await?, client.metadata().await?);
     output.print(&status, |status| {
@@ -96,7 +111,7 @@ async fn print_status(client: &Client, output: Output) -> anyhow::Result<ExitCod
                 "cluster\t{} (Billet {} on {}, led by {})",
                 metadata.cluster_id, metadata.version, metadata.store, metadata.leader
             ),
-            format!("nodes\t{}", status.nodes),
+            format!("nodes\t{}", describe_nodes(status)),
         ];
         let tail = [
             format!("groups\t{} ready, {} waiting", status.ready_groups, status.waiting_groups),

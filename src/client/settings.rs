@@ -154,13 +154,19 @@ impl Overrides {
         })
     }
 
-    fn with_credentials(mut self) -> Self {
+    fn with_credentials(mut self) -> Result<Self> {
         if let Some(folder) = &self.credentials {
+            if folder.join("client").is_dir() {
+                let folder = folder.display();
+                return Err(Error::invalid(format!(
+                    "the credentials are in {folder}/client and {folder}/server; give one of those"
+                )));
+            }
             self.token.get_or_insert_with(|| TokenSource::File(folder.join(credential_files::TOKEN)));
             self.security.tls_ca.get_or_insert_with(|| folder.join(credential_files::AUTHORITY));
             self.security.tls_identity.get_or_insert_with(|| folder.join(credential_files::IDENTITY));
         }
-        self
+        Ok(self)
     }
 }
 
@@ -188,7 +194,7 @@ impl Settings {
             group: variable(variables::GROUP)?,
             inherit: switch(variables::INHERIT)?,
         };
-        let (given, found) = (given.with_credentials(), Overrides::from_env()?.with_credentials());
+        let (given, found) = (given.with_credentials()?, Overrides::from_env()?.with_credentials()?);
         let security = Security {
             tls_ca: given.security.tls_ca.or(found.security.tls_ca),
             tls_identity: given.security.tls_identity.or(found.security.tls_identity),

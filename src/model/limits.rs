@@ -1,4 +1,4 @@
-//! Every limit that users can meet, each with its reason.
+//! The limits on what users send and keep, each with its reason.
 
 use std::time::Duration;
 
@@ -42,6 +42,10 @@ pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long it is kept after they were, unless the store needs the room.
 pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const JOBS_PER_OWNER: usize = 1_000_000;
+/// Calls that may wait for the loop or for a commit. More are refused.
+pub const CALLS: usize = 65_536;
+/// More wait in their client. All of a standby's calls and streams share one connection to the leader.
+pub const CALLS_PER_CONNECTION: u32 = 65_536;
 /// A call that anyone may make. It has room for the ids of 40,000 nodes.
 pub const OPEN_CALL_BYTES: usize = MIB;
 

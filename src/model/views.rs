@@ -116,6 +116,19 @@ pub struct Counts {
 pub struct ClusterStatus {
     pub totals: Totals,
     pub waiting: Vec<Waiting>,
+    /// The latest few.
+    pub losses: Vec<Loss>,
+}
+
+/// A node that went without a goodbye.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub node: NodeId,
+    pub name: String,
+    pub reason: String,
+    pub time: Time,
+    pub bundles: usize,
+    pub leases: usize,
 }
 
 #[derive(Debug)]

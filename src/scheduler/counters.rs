@@ -2,16 +2,21 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::model::{TaskResult, Time, views::Counts};
+use crate::model::{
+    TaskResult, Time,
+    views::{Counts, Loss},
+};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 const SAMPLES: usize = 301;
+const LOSSES: usize = 10;
 
 #[derive(Default)]
 pub struct Counters {
     pub counts: Counts,
     /// How many tasks had succeeded and failed by each of the last seconds.
     pub history: VecDeque<(Time, u64, u64)>,
+    pub losses: VecDeque<Loss>,
 }
 
 impl Counters {
@@ -23,6 +28,12 @@ impl Counters {
         self.counts.succeeded += results.len() as u64 - failed - interrupted;
         self.counts.failed += failed;
         self.counts.interrupted += interrupted;
+    }
+
+    pub fn count_loss(&mut self, loss: Loss) {
+        self.counts.nodes_lost += 1;
+        self.losses.push_front(loss);
+        self.losses.truncate(LOSSES);
     }
 
     pub fn sample(&mut self, now: Time) {

@@ -6,6 +6,7 @@ use crate::model::{
     GroupId, JobId, NodeId, OwnerId,
     messages::{ToNode, ToOwner, Urgency},
     records::{Key, Record, Write},
+    views::Loss,
 };
 
 /// Numbers the commits of one run of the server. 0 is before the first.
@@ -18,6 +19,8 @@ pub struct Effects {
     /// Groups and detached jobs that someone may be watching.
     pub changed_groups: Vec<GroupId>,
     pub changed_jobs: Vec<JobId>,
+    /// For the log.
+    pub losses: Vec<Loss>,
     writes: Vec<Write>,
     taken: Commit,
 }

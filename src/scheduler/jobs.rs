@@ -172,8 +172,8 @@ impl Scheduler {
             return;
         }
         let job = self.jobs.remove(&id).expect("it was just looked at");
-// Some are left if a node has reported results for tasks that it never had.
-self.leases.take_queued(job.entry, id, None);
+        // Some are left if a node has reported results for tasks that it never had.
+        self.leases.take_queued(job.entry, id, None);
         for node in job.defined_on {
             if let Some(node) = self.nodes.get_mut(&node) {
                 node.jobs.remove(&id);

@@ -11,7 +11,7 @@ use crate::model::{
     DirectoryId, ErrorKind, FailureKind, GroupId, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Result,
     messages::{FromNode, NodeHello, ToNode},
     records::{Key, Record},
-    views::NodeView,
+    views::{Loss, NodeView},
 };
 
 const FIRST_ROUND_TRIP: Duration = Duration::from_micros(500);
@@ -62,7 +62,7 @@ impl Scheduler {
             None => {
                 if !self.nodes.contains_key(&id) {
                     if let Some(&predecessor) = self.directories.get(&spec.directory) {
-                        self.lose_node(predecessor, "another agent started on its data directory");
+                        self.lose_nodes(&[predecessor], "another agent started on its data directory");
                     }
                     self.effects.put(Record::Node(id, spec.clone()));
                     self.add_node(id, spec);
@@ -176,15 +176,19 @@ impl Scheduler {
         let (tick, timeout) = (self.config.tick(), self.config.node_timeout);
         self.nodes.values_mut().for_each(|node| node.silence += tick);
         let silent: Vec<_> = self.nodes.iter().filter(|(_, node)| node.silence > timeout).map(|(id, _)| *id).collect();
-        self.lose_bundles_on(&silent);
-        for id in silent {
-            self.lose_node(id, &format!("it was silent for {}", humantime::format_duration(timeout)));
-        }
+        self.lose_nodes(&silent, &format!("it was silent for {}", humantime::format_duration(timeout)));
     }
 
-    fn lose_node(&mut self, id: NodeId, why: &str) {
-        self.counters.counts.nodes_lost += 1;
-        self.remove_node(id, why, true);
+    fn lose_nodes(&mut self, ids: &[NodeId], why: &str) {
+        for id in ids {
+            let Node { spec, bundles, leases, .. } = &self.nodes[id];
+            let (name, bundles, leases) = (spec.name.clone(), bundles.len(), leases.len());
+            let loss = Loss { node: *id, name, reason: why.into(), time: self.now, bundles, leases };
+            self.effects.losses.push(loss.clone());
+            self.counters.count_loss(loss);
+        }
+        self.lose_bundles_on(ids);
+        ids.iter().for_each(|id| self.remove_node(*id, why, true));
     }
 
     fn remove_node(&mut self, id: NodeId, why: &str, is_charged: bool) {

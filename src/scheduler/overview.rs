@@ -88,6 +88,7 @@ impl Scheduler {
             Some(Waiting { id: id.to_string(), name: shorten(&job.spec.program.to_string(), 60), reason })
         });
         ClusterStatus {
+            losses: self.counters.losses.iter().cloned().collect(),
             totals: self.totals(),
             waiting: groups.take(WAITING_SHOWN).chain(jobs.take(WAITING_SHOWN)).collect(),
         }

@@ -13,8 +13,8 @@ use super::{
     pools::PoolId,
 };
 use crate::model::{
-    GroupId, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason, messages::ToOwner,
-    records::GroupRecord,
+    GroupId, GroupState, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason,
+    messages::ToOwner, records::GroupRecord,
 };
 
 /// How many hosts are searched for holders, and how many holders are named.
@@ -34,7 +34,12 @@ impl Scheduler {
     pub(super) fn group_reason(&self, group: &Group) -> Option<WaitingReason> {
         let waiter = Waiter::Group(group.record.id);
         let reason = self.pools.cluster().explain(waiter, Subject::Group, &group.wanted)?;
-        Some(self.with_holders(reason, None, waiter, self.caller(group.record.owner, group.outer)))
+        let mut reason = self.with_holders(reason, None, waiter, self.caller(group.record.owner, group.outer));
+        if group.record.state() == GroupState::Repairing {
+            reason.message +=
+                &format!("; it is under repair, since {} of its bundles lost their node", group.wanted.len());
+        }
+        Some(reason)
     }
 
     /// `None` unless the job has queued tasks and none in flight.

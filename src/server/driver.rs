@@ -18,9 +18,10 @@ use super::{
 };
 use crate::{
     model::{
-        ClusterId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time,
+        ClusterId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
         messages::{ToNode, ToOwner},
         records::{Record, Write},
+        views::Loss,
     },
     scheduler::{Commit, Scheduler},
     store::Store,
@@ -29,8 +30,6 @@ use crate::{
 
 /// Events that may wait for the loop. A stream whose frame finds no room is not read meanwhile.
 const QUEUED_EVENTS: usize = 1024;
-/// Calls that may wait for the loop or for a commit. More are refused.
-const CALLS: usize = 65_536;
 /// How long one turn applies events before it schedules.
 const TURN: Duration = Duration::from_millis(2);
 
@@ -147,7 +146,7 @@ impl Driver {
         shared.role.send_replace(Role::Leader(Handle {
             cluster: membership.cluster,
             events,
-            calls: Arc::new(Semaphore::new(CALLS)),
+            calls: Arc::new(Semaphore::new(limits::CALLS)),
         }));
         tracing::info!(cluster = %membership.cluster, epoch = membership.epoch, "ready");
         let (nodes, owners, group_watchers, job_watchers, reads, replies) = Default::default();
@@ -235,6 +234,9 @@ impl Driver {
             let farewell = if let ToNode::Dismissed(reason) = &message { Some(reason.clone()) } else { None };
             farewell.iter().for_each(|reason| tracing::info!(%node, reason, "node is gone"));
             self.nodes.send(node, message, urgency, farewell.is_some());
+        }
+        for Loss { node, name, reason, bundles, leases, .. } in effects.losses.drain(..) {
+            tracing::warn!(%node, name, reason, bundles, leases, "node lost; its bundles move and its tasks run again");
         }
         for (owner, message, urgency) in effects.owners.ready.drain(..) {
             let is_last = matches!(message, ToOwner::Dismissed(_));

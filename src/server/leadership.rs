@@ -13,7 +13,7 @@ use crate::{
     model::{Address, Result, records::Record},
     store::{Campaign, Embedded, Etcd, Store},
     wire::{
-        api::{GetClusterMetadataRequest, cluster_service_client::ClusterServiceClient},
+        api::{GetClusterMetadataRequest, GetClusterMetadataResponse, cluster_service_client::ClusterServiceClient},
         dial::Connection,
     },
 };
@@ -24,8 +24,11 @@ const LEADER_TIMEOUT: Duration = Duration::from_millis(500);
 pub async fn run(shared: &Arc<Shared>, shutdown: &CancellationToken) -> anyhow::Result<()> {
     match &shared.options.storage {
         Storage::Embedded(directory) => {
-            let mut store = Store::Embedded(Embedded::open(directory.clone()).await?);
-            let records = store.load().await?;
+            let load = async {
+                let mut store = Store::Embedded(Embedded::open(directory.clone()).await?);
+                store.load().await.map(|records| (store, records))
+            };
+            let Some((store, records)) = shutdown.run_until_cancelled(load).await.transpose()? else { return Ok(()) };
             Driver::lead(shared, store, records, shutdown).await
         }
         Storage::Etcd(options) => take_turns(shared, Etcd::new(options)?, shutdown).await,
@@ -58,8 +61,10 @@ async fn stand_by(shared: &Shared, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Re
             }
             Ok(Campaign::Led { address, term }) => follow(shared, &address, term).await.err().map(Into::into),
             Ok(Campaign::Lost) => None,
-            // The leader may well be fine, so it is kept.
-            Err(error) => Some(error),
+            Err(error) => {
+                forget_leader_unless_it_leads(shared).await;
+                Some(error)
+            }
         };
         let problem = problem.map_or(String::new(), |error: anyhow::Error| format!("{error:#}"));
         if std::mem::replace(&mut complaint, problem.clone()) != problem && !problem.is_empty() {
@@ -79,6 +84,20 @@ fn forget_leader(shared: &Shared) {
     });
 }
 
+/// For when etcd cannot be asked. It may be only this server that cannot reach it.
+async fn forget_leader_unless_it_leads(shared: &Shared) {
+    let Role::Standby(leader) = shared.role.borrow().clone() else { return };
+    let answer = tokio::time::timeout(4 * LEADER_TIMEOUT, metadata(&leader.connection)).await;
+    if !answer.is_ok_and(|answer| answer.is_ok_and(|metadata| metadata.leader == leader.address.to_string())) {
+        forget_leader(shared);
+    }
+}
+
+async fn metadata(connection: &Connection) -> Result<GetClusterMetadataResponse> {
+    let mut stub = ClusterServiceClient::new(connection.channel.clone());
+    Ok(stub.get_cluster_metadata(GetClusterMetadataRequest::default()).await?.into_inner())
+}
+
 /// Keeps a proved connection to the leader of this term.
 async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
     let is_following =
@@ -92,10 +111,7 @@ async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
     let connect = async {
         let connection = Connection::open(&address, &options.security).await?;
         connection.prove(&options.token).await?;
-        let metadata = ClusterServiceClient::new(connection.channel.clone())
-            .get_cluster_metadata(GetClusterMetadataRequest::default())
-            .await?;
-        Result::<_>::Ok((connection, metadata.into_inner()))
+        metadata(&connection).await.map(|metadata| (connection, metadata))
     };
     // A leader that is still loading, or this server's own earlier run, has no cluster to speak for.
     if let Ok(connected) = tokio::time::timeout(LEADER_TIMEOUT, connect).await

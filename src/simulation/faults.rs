@@ -41,6 +41,7 @@ impl Trial {
     fn new(seed: u64) -> Self {
         let mut world = World::new(seed, Config { node_timeout: ms(600), owner_timeout: ms(900), ..Config::default() });
         world.delay = ms([0, 3, 20][seed as usize % 3]);
+        world.hands_over = seed % 2 == 1;
         NODES.into_iter().for_each(|offer| _ = world.add_node(offer));
         let (promised, groups, lasting_groups, detached_jobs) = Default::default();
         Self { world, promised, groups, lasting_groups, detached_jobs, is_gentle: seed.is_multiple_of(4) }

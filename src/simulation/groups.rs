@@ -316,6 +316,20 @@ fn a_gang_that_loses_a_node_restarts_all_of_its_ranks() {
 }
 
 #[test]
+fn a_gang_runs_again_if_its_last_rank_ends_while_the_node_of_an_ended_one_is_away() {
+    let mut world = World::with_nodes(&["CPU=1"; 3]);
+    let (job, first) = (world.run(gang(2, "CPU=1", Work::lasting(100)), []), world.nodes[0].ledger.node());
+    world.run_for(ms(50));
+    world.nodes[1].cut_off_until = world.now + ms(500);
+    world.cut_node(1);
+    world.run_for(ms(100));
+    world.kill_node(0);
+    world.scheduler().node_disconnected(first);
+    world.finish(job, ms(11_000));
+    assert_eq!((world.starts_of(job).count(), world.failures(job)), (4, vec![]));
+}
+
+#[test]
 fn a_gang_that_cannot_fit_beside_its_ancestor_is_refused() {
     let mut world = World::with_nodes(&["CPU=2"]);
     let group = Some(world.pack(&["CPU=1"; 2]));

@@ -63,6 +63,8 @@ struct World {
     lost: BTreeSet<NodeId>,
     /// The longest that a message or a commit takes.
     delay: Duration,
+    /// Whether workers are processes, which are handed the tasks behind the running one.
+    hands_over: bool,
     last_id: u64,
 }
 
@@ -81,6 +83,7 @@ impl World {
             starts,
             lost,
             delay: Duration::ZERO,
+            hands_over: false,
             last_id: 0,
         };
         world.start_server();

@@ -180,6 +180,7 @@ impl World {
         let node = &mut self.nodes[at];
         for order in std::mem::take(&mut node.ledger.orders) {
             match order {
+                Order::Interrupt(lease) if !node.ledger.is_stopped(lease) => {}
                 Order::Interrupt(lease) => {
                     let running = node
                         .running
@@ -226,6 +227,10 @@ impl World {
                 Some((owner, _)) => self.owners[owner].book.leave(),
                 None => {}
             }
+            if is_interrupted || failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Crashed) {
+                // A process that is gone has no tasks.
+                self.nodes[at].ledger.confirm_recall(lease);
+            }
             let outcome = Outcome {
                 failure,
                 value: assignment.task.payload.clone(),
@@ -243,6 +248,13 @@ impl World {
     fn advance_task(&mut self, at: usize, position: usize) -> bool {
         let Node { ledger, running, .. } = &mut self.nodes[at];
         let Running { assignment, work, ends, pieces_written, child, is_interrupted, .. } = &mut running[position];
+        let lease = assignment.context.grant.lease;
+        if self.hands_over && self.random.bool() {
+            match ledger.wants_recall(lease) {
+                true => ledger.confirm_recall(lease),
+                false => drop(ledger.hand_over(lease)),
+            }
+        }
         let pieces = if let (Behaviour::Print(pieces), Some(_)) = (work.behaviour, assignment.context.job.owner) {
             pieces
         } else {

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{api, values::resources_to};
+use super::{
+    api,
+    values::{resources_to, timestamp},
+};
 use crate::model::{
     Amount, DirectoryId, Error, Holder, NodeSpec, Resource, Resources, Result, Shortage, WaitingKind, WaitingReason,
     check_label, limits,
@@ -68,7 +71,7 @@ impl From<NodeView> for api::Node {
 }
 
 impl From<ClusterStatus> for api::GetClusterStatusResponse {
-    fn from(ClusterStatus { totals: status, waiting }: ClusterStatus) -> Self {
+    fn from(ClusterStatus { totals: status, waiting, losses }: ClusterStatus) -> Self {
         let named = |sums: BTreeMap<Resource, f64>| {
             sums.into_iter().map(|(resource, sum)| (resource.to_string(), sum)).collect()
         };
@@ -77,7 +80,16 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
             name: waiting.name,
             reason: Some(waiting.reason.into()),
         });
+        let losses = losses.into_iter().map(|loss| api::get_cluster_status_response::Loss {
+            node_id: loss.node.to_string(),
+            node_name: loss.name,
+            reason: loss.reason,
+            time: Some(timestamp(loss.time)),
+        });
         Self {
+            losses: losses.collect(),
+            away_nodes: status.away_nodes as u64,
+            draining_nodes: status.draining_nodes as u64,
             nodes: status.nodes as u64,
             total_resources: named(status.total),
             free_resources: named(status.free),

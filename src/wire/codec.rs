@@ -51,7 +51,8 @@ impl<Received: Message + Default> Decoder for Counting<Received> {
             let limit = limits::DETACHED_TASKS;
             return Err(Error::invalid(format!("too many tasks in a detached job: the limit is {limit}")).into());
         }
-        self.0.decode(buffer)
+        // tonic's own code for this is INTERNAL, which invites a retry.
+        self.0.decode(buffer).map_err(|status| Error::invalid(status.message()).into())
     }
 }
 

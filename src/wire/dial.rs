@@ -140,8 +140,9 @@ impl Connection {
             cause if cause.contains("CaUsedAsEndEntity") => ErrorKind::Unauthenticated.because(format!(
                 "TLS mismatch at {address}: the server's certificate is marked as an authority; issue it with CA:FALSE"
             )),
-            cause if cause.contains("certificate") => ErrorKind::Unauthenticated
-                .because(format!("TLS mismatch at {address}: {cause}; check --tls-ca and the host name")),
+            cause if cause.contains("certificate") => ErrorKind::Unauthenticated.because(format!(
+                "TLS mismatch at {address}: {cause}; check --credentials or --tls-ca, and the host name"
+            )),
             cause => unreachable(format!(
                 "TLS mismatch at {address}: the handshake failed ({cause}); does the server use TLS?"
             )),
@@ -193,8 +194,9 @@ impl Connection {
                 .because(format!("the server at {address} is not ready: {}", status.message()));
         }
         if is_from_transport && !self.uses_tls && answers_with_tls(address).await {
-            return ErrorKind::Unavailable
-                .because(format!("TLS mismatch at {address}: the server uses TLS; pass --tls-ca, or use https://"));
+            return ErrorKind::Unavailable.because(format!(
+                "TLS mismatch at {address}: the server uses TLS; pass --credentials or --tls-ca, or use https://"
+            ));
         }
         let cause =
             std::error::Error::source(&status).map_or_else(|| format!("gRPC status {:?}", status.code()), root_cause);

@@ -1,6 +1,6 @@
 //! Jobs on the wire.
 
-use std::{sync::Arc, time::UNIX_EPOCH};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
@@ -184,7 +184,7 @@ impl From<JobView> for api::Job {
             in_flight: job.in_flight as u64,
             waiting_reason: job.waiting.map(Into::into),
             avoided_nodes: job.avoided_nodes,
-            submit_time: Some((UNIX_EPOCH + std::time::Duration::from_secs(job.submitted.as_secs())).into()),
+            submit_time: Some(timestamp(job.submitted)),
             placement_group_id: id_text(job.group),
         }
     }

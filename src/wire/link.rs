@@ -61,11 +61,12 @@ struct Outbox<F: Frame> {
     early: VecDeque<(F::Message, usize)>,
     /// The rest of the message that is being cut up.
     rest: Bytes,
+    total: u64,
 }
 
 impl<F: Frame> Outbox<F> {
     fn new() -> Self {
-        Self { queue: VecDeque::new(), queued_bytes: 0, early: VecDeque::new(), rest: Bytes::new() }
+        Self { queue: VecDeque::new(), queued_bytes: 0, early: VecDeque::new(), rest: Bytes::new(), total: 0 }
     }
 
     fn push(&mut self, message: F::Message) {
@@ -89,6 +90,7 @@ impl<F: Frame> Outbox<F> {
             self.queued_bytes -= size;
             if size > room {
                 self.rest = message.encode_to_vec().into();
+                self.total = self.rest.len() as u64;
             } else {
                 room -= size;
                 messages.push(message);
@@ -96,7 +98,7 @@ impl<F: Frame> Outbox<F> {
         }
         let fragment = (!self.rest.is_empty()).then(|| {
             let data = self.rest.split_to(room.min(self.rest.len()));
-            api::Fragment { data, last: self.rest.is_empty() }
+            api::Fragment { data, last: self.rest.is_empty(), total: self.total }
         });
         (fragment.is_some() || !messages.is_empty()).then(|| F::new(messages, fragment))
     }
@@ -157,8 +159,10 @@ impl<F: Frame> Inbox<F> {
     {
         let frame = self.stream.message().await?.ok_or_else(|| ErrorKind::Unavailable.because("the stream ended"))?;
         let (mut messages, fragment) = frame.into_parts();
-        if let Some(api::Fragment { data, last }) = fragment {
-            limits::check("bytes in a message", self.partial.len() + data.len(), LARGEST_MESSAGE_BYTES)?;
+        if let Some(api::Fragment { data, last, total }) = fragment {
+            let total = (total as usize).max(self.partial.len() + data.len());
+            limits::check("bytes in a message", total, LARGEST_MESSAGE_BYTES)?;
+            self.partial.reserve(total - self.partial.len());
             self.partial.extend_from_slice(&data);
             if last {
                 let whole = Message::decode(std::mem::take(&mut self.partial).freeze());

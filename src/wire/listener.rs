@@ -1,7 +1,7 @@
 //! Listening sockets, and the connections that they accept.
 //!
 //! With thousands of busy streams, a probe on their runtime would wait behind them all. So a connection starts on the
-//! runtime that accepts it, and moves to the busy one with its first call that has a token. tonic's own transport
+//! runtime that accepts it, and moves to the busy one with its first call that carries a token. tonic's own transport
 //! cannot do that, which is why this uses hyper directly.
 
 use std::{convert::Infallible, time::Duration};
@@ -28,7 +28,7 @@ use super::{
     accepted::{Accepted, Home, PING_INTERVAL},
     link, tls,
 };
-use crate::model::Address;
+use crate::model::{Address, limits};
 
 /// Thousands of agents reconnect at once after a restart.
 const BACKLOG: u32 = 16_384;
@@ -88,7 +88,8 @@ impl Listener {
         }
         drop(listener);
         connections.close();
-        _ = timeout(GOODBYE, connections.wait()).await;
+        // Longer than they take, since those that have moved still have timers on this runtime.
+        _ = timeout(GOODBYE + GOODBYE / 2, connections.wait()).await;
         Ok(())
     }
 }
@@ -147,9 +148,11 @@ fn settings(home: Home) -> Builder<Home> {
         .initial_stream_window_size(link::STREAM_WINDOW_BYTES)
         .initial_connection_window_size(link::CONNECTION_WINDOW_BYTES)
         .max_frame_size(link::HTTP_FRAME_BYTES)
-        .max_concurrent_streams(16_384)
+        .max_concurrent_streams(limits::CALLS_PER_CONNECTION)
+        // h2 counts these over the connection's life, and a standby's carries all of its clients for months.
+        .max_local_error_reset_streams(None)
         .keep_alive_interval(PING_INTERVAL)
         // A burst of cancelled calls is no attack, and must not cost the connection.
-        .max_pending_accept_reset_streams(16_384);
+        .max_pending_accept_reset_streams(limits::CALLS_PER_CONNECTION as usize);
     builder
 }

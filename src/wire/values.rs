@@ -1,11 +1,15 @@
 //! Small values that many messages carry.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    str::FromStr,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use super::api;
 use crate::model::{
     Channel, ClusterId, Devices, Error, Failure, FailureKind, JobId, LeaseId, NodeId, Parent, Resources, Result,
-    Strategy, limits,
+    Strategy, Time, limits,
     messages::{Membership, Welcome},
 };
 
@@ -59,6 +63,11 @@ pub fn duration_from(duration: Option<prost_types::Duration>, what: &str) -> Res
 
 pub fn duration_to(duration: Option<Duration>) -> Option<prost_types::Duration> {
     duration?.min(limits::LONGEST_DURATION).try_into().ok()
+}
+
+/// To the second.
+pub fn timestamp(time: Time) -> prost_types::Timestamp {
+    (UNIX_EPOCH + Duration::from_secs(time.as_secs())).into()
 }
 
 pub fn resources_to(resources: &Resources) -> BTreeMap<String, f64> {

@@ -56,6 +56,10 @@ impl Reader {
         };
         limits::check("bytes in a message", length, LARGEST_MESSAGE_BYTES).map_err(io::Error::other)?;
         if self.unread.len() < LENGTH_BYTES + length {
+            // With room for the start of the next, since growing would copy all of it.
+            if length > READ_BYTES && self.unread.capacity() < LENGTH_BYTES + length {
+                self.unread.reserve(length + READ_BYTES);
+            }
             return Ok(None);
         }
         self.unread.advance(LENGTH_BYTES);

@@ -149,14 +149,18 @@ async fn a_standby_forwards_calls_and_streams_behind_the_same_token() {
 #[tokio::test]
 #[ignore = "needs etcd"]
 async fn with_etcd_wholly_down_liveness_passes_and_running_tasks_go_on() {
-    let mut replicas = Replicas::start(1, 1);
+    let mut replicas = Replicas::start(2, 1);
     replicas.cluster.add_agent("--name a");
     let (cluster, run) = (&replicas.cluster, replicas.cluster.background(&format!("run --retries 0 -- {HOLD}")));
     cluster.until_exists("started");
     replicas.etcd.members[0] = None;
-    until("the leader has stepped down", || cluster.billet("health-check").stderr.contains("has no leader"));
-    assert_eq!(status_of(&cluster.address, "liveness").await, Ok(ServingStatus::Serving));
-    assert_eq!(status_of(&cluster.address, "readiness").await, Ok(ServingStatus::NotServing));
+    for (address, _) in &replicas.servers {
+        until("it has no leader", || {
+            cluster.billet(&format!("health-check --address {address}")).stderr.contains("has no leader")
+        });
+        assert_eq!(status_of(address, "liveness").await, Ok(ServingStatus::Serving));
+        assert_eq!(status_of(address, "readiness").await, Ok(ServingStatus::NotServing));
+    }
     cluster.touch("go");
     replicas.etcd.revive();
     assert_eq!((run.finish().ok(), read(cluster.path("started"))), ("done\n".into(), "a\n".into()));

@@ -114,6 +114,7 @@ fn the_example_trainer_makes_its_own_group_alone_and_uses_the_trials_under_the_t
     let output = run("tuner.sh", &[]);
     let trials: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("removed ")).collect();
     assert_eq!(trials.len(), 3, "{output}");
+    assert_eq!(output.matches("rate 0.01,").count(), 2, "{output}");
     for trial in trials {
         assert_eq!(
             output.lines().filter(|line| line.starts_with("worker") && line.ends_with(trial)).count(),

@@ -191,6 +191,16 @@ fn a_node_that_falls_silent_is_lost_and_joins_anew_when_it_wakes() {
 }
 
 #[test]
+fn the_status_tells_an_operator_which_node_died_and_what_waits_for_it() {
+    let mut cluster = Cluster::start("--node-timeout 3s", &["CPU=1", "CPU=1"]);
+    cluster.billet("group create-or-get g --bundle 2:CPU=1").ok();
+    cluster.agents.pop();
+    until("the loss shows", || cluster.billet("status").ok().contains("it was silent for 3s"));
+    let status = cluster.billet("status").ok();
+    assert!(status.contains(" b at 20") && status.contains("under repair, since 1 of its bundles"), "{status}");
+}
+
+#[test]
 fn a_task_without_retries_runs_once_though_server_and_node_die_together() {
     let mut cluster = Cluster::start("", &["CPU=1"]);
     let run = holding_run(&cluster, "--retries 0");

@@ -120,6 +120,10 @@ impl Scheduler {
             }
             return;
         }
+        // Were a node that is away lost after the verdict, the other ranks' results would be final without its own.
+        if ranks.iter().any(|(_, lease)| !self.nodes[&lease.node].has_reported) {
+            return;
+        }
         let earns_retry =
             culprits.iter().any(|(kind, task)| kind.is_retried_by(&job.spec) && job.spec.has_retry_after(task.attempt));
         let may_retry = !is_spent && job.stopped.is_none() && !job.spec.is_at_most_once();

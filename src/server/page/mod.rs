@@ -67,6 +67,7 @@ fn describe(cluster: Value, Overview { status, history, nodes, groups, keys }: O
         "cluster": cluster,
         "totals": describe_totals(&status.totals),
         "rates": rates.collect_vec(),
+        "losses": status.losses.iter().map(|loss| json!([loss.name, loss.reason, loss.time.as_secs()])).collect_vec(),
         "waiting": waiting.collect_vec(),
         "nodes": nodes.iter().map(describe_node).collect_vec(),
         "groups": groups.iter().map(describe_group).collect_vec(),

@@ -165,7 +165,7 @@ function drawMap(nodes) {
   };
 }
 
-function drawNodes({ nodes }) {
+function drawNodes({ nodes, losses }) {
   const matching = nodes.filter(([name]) => name.includes($("filter").value)).sort(([a], [b]) => byName(a, b));
   drawMap(matching);
   // The cards are for the nodes that need a look, and then for the fullest.
@@ -175,6 +175,9 @@ function drawNodes({ nodes }) {
     const note = state === "alive" ? make("span", "quiet", `${leases} leases`) : make("span", `state ${state}`, state);
     return make("div", "node", make("div", "", named("b", name), note), ...usage.map((resource) => meter(...resource)));
   };
+  const loss = ([name, reason, time]) =>
+    make("div", "", make("b", "", name), ` was lost at ${new Date(1000 * time).toLocaleString()}: ${reason}`);
+  $("losses").replaceChildren(...losses.map(loss));
   $("nodes-shown").textContent = shownOf(matching.length, nodes.length);
   $("nodes").replaceChildren(...shown.slice(0, NODES_SHOWN).map(card));
 }
