@@ -96,7 +96,11 @@ impl Events {
                 let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
                 *waiting = Some((reason.kind == WaitingKind::Infeasible || is_own_doing, reason.message));
             }
-            Event::NodeAvoided(_) => {}
+            Event::NodeAvoided(name) => {
+                let note =
+                    format!("billet: node {name} gets no more of a function that fails there and not elsewhere\n");
+                prints.push((true, note));
+            }
         }
         0
     }

@@ -1,6 +1,11 @@
+import signal
+
 import billet
 import pytest
 from harness import Cluster
+
+# Run in a shell's background, the tests ignore SIGINT, and so would the scripts that they send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
