@@ -9,9 +9,8 @@ use super::{
     Storage,
     role::{Role, Shared},
 };
-use crate::model::Error;
 use crate::{
-    model::{NodeId, PROTOCOL_REVISION, VERSION, limits},
+    model::{Error, NodeId, PROTOCOL_REVISION, VERSION, limits},
     wire::{
         api::{self, cluster_service_client::ClusterServiceClient, cluster_service_server::ClusterService},
         values::{id_text, page_start},

@@ -6,13 +6,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::ensure;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    committer::Committer,
     peers::{Peers, Watchers},
     role::{Role, Shared},
 };
@@ -20,7 +20,7 @@ use crate::{
     model::{
         ClusterId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
         messages::{ToNode, ToOwner},
-        records::{Record, Write},
+        records::Record,
         views::Loss,
     },
     scheduler::{Commit, Scheduler},
@@ -103,14 +103,6 @@ impl Clock {
     }
 }
 
-/// The store, working on one commit at a time beside the loop.
-struct Committer {
-    requests: mpsc::UnboundedSender<(Commit, Vec<Write>)>,
-    outcomes: mpsc::UnboundedReceiver<anyhow::Result<Commit>>,
-    tenure: Option<watch::Receiver<Instant>>,
-    is_busy: bool,
-}
-
 impl Driver {
     /// Leads until `shutdown` is cancelled or the store fails, and closes the store.
     pub async fn lead(
@@ -128,19 +120,7 @@ impl Driver {
             scheduler.committed(commit);
         }
 
-        let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let committer = Committer { requests, outcomes, tenure: store.tenure(), is_busy: false };
-        let commit_seconds = shared.metrics.commit_seconds.clone();
-        let storing = async move {
-            while let Some((commit, writes)) = commits.recv().await {
-                let started = Instant::now();
-                _ = report.send(store.commit(writes).await.map(|()| commit));
-                commit_seconds.observe(started.elapsed().as_secs_f64());
-            }
-            store.close().await
-        };
-        // On a thread of its own, which a commit may block.
-        let storing = tokio::task::spawn_blocking(|| tokio::runtime::Handle::current().block_on(storing));
+        let (committer, storing) = Committer::start(store, shared.metrics.commit_seconds.clone());
 
         let ((events, inbox), membership) = (mpsc::channel(QUEUED_EVENTS), scheduler.membership());
         shared.role.send_replace(Role::Leader(Handle {
@@ -165,63 +145,51 @@ impl Driver {
         shutdown: CancellationToken,
     ) -> anyhow::Result<()> {
         let (mut alarm, mut stop) = (Box::pin(tokio::time::sleep(Duration::ZERO)), Box::pin(shutdown.cancelled()));
+        let mut is_due = true;
         loop {
             let (mut event, mut committed) = (None, None);
             tokio::select! {
-                biased;
-                () = &mut stop => return self.finish(committer).await,
-                Some(outcome) = committer.outcomes.recv(), if committer.is_busy => committed = Some(outcome?),
-                next = inbox.recv() => event = next,
-                () = &mut alarm => {}
-            }
+                            biased;
+                            () = &mut stop => return self.finish(committer).await,
+                            Some(outcome) = committer.outcome() => committed = Some(outcome?),
+                            next = inbox.recv() => event = next,
+                            () = std::future::ready(()), if is_due => {}
+            () = &mut alarm, if !is_due => {}
+                        }
             let started = Instant::now();
-            ensure!(
-                committer.tenure.as_ref().is_none_or(|tenure| started < *tenure.borrow()),
-                "the leader's lease ran out"
-            );
+            committer.check_tenure(started)?;
             shared.health.pulse();
             self.scheduler.advance(clock.time_at(started));
             if let Some(commit) = committed {
-                committer.is_busy = false;
                 self.scheduler.committed(commit);
             }
             while let Some(work) = event.take().or_else(|| (started.elapsed() < TURN).then(|| inbox.try_recv().ok())?) {
                 work(&mut self);
             }
             self.scheduler.pass();
-            self.start_commit(&mut committer);
+            committer.begin(&mut self.scheduler.effects);
             self.flush();
 
-            let deadline: tokio::time::Instant = clock.instant_at(self.scheduler.deadline()).into();
-            if alarm.deadline() != deadline || alarm.is_elapsed() {
-                alarm.as_mut().reset(deadline);
-            }
-            let turn = started.elapsed();
+            let (deadline, turn) = (clock.instant_at(self.scheduler.deadline()), started.elapsed());
             shared.metrics.turn_seconds.observe(turn.as_secs_f64());
-            if turn >= TURN || deadline <= started.into() {
+            is_due = deadline <= started + turn;
+            // An alarm in the past would wake this task at once, and tokio then reads no socket for dozens of turns.
+            if !is_due && (alarm.deadline() != deadline.into() || alarm.is_elapsed()) {
+                alarm.as_mut().reset(deadline.into());
+            }
+            if is_due || turn >= TURN {
                 // What this turn has woken may be queued behind it on this thread, and the next may follow at once.
                 tokio::task::yield_now().await;
             }
         }
     }
 
-    fn start_commit(&mut self, committer: &mut Committer) {
-        if !committer.is_busy
-            && let Some(commit) = self.scheduler.effects.take_writes()
-        {
-            committer.is_busy = committer.requests.send(commit).is_ok();
-        }
-    }
-
     /// Commits what is left, so that calls in progress get their answers.
     async fn finish(mut self, mut committer: Committer) -> anyhow::Result<()> {
-        self.start_commit(&mut committer);
-        while committer.is_busy
-            && let Some(outcome) = committer.outcomes.recv().await
-        {
-            committer.is_busy = false;
+        committer.begin(&mut self.scheduler.effects);
+        while let Some(outcome) = committer.outcome().await {
             self.scheduler.committed(outcome?);
-            self.start_commit(&mut committer);
+            committer.begin(&mut self.scheduler.effects);
         }
         self.flush();
         Ok(())

@@ -39,6 +39,10 @@ impl Health {
         self.turns.fetch_add(1, Relaxed);
     }
 
+    pub fn turns(&self) -> u64 {
+        self.turns.load(Relaxed)
+    }
+
     pub fn is_ready(&self, role: &Role) -> bool {
         role.takes_calls() && !self.is_stuck.load(Relaxed)
     }
@@ -62,7 +66,7 @@ pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
     let (mut last_turns, mut looks_without_turn, mut was_ready) = (0, 0, false);
     loop {
         let role = roles.borrow_and_update().clone();
-        let turns = health.turns.load(Relaxed);
+        let turns = health.turns();
         let has_stood_still = std::mem::replace(&mut last_turns, turns) == turns && matches!(role, Role::Leader(_));
         looks_without_turn = if has_stood_still { looks_without_turn + 1 } else { 0 };
         let is_stuck = looks_without_turn >= LOOKS_UNTIL_STUCK;

@@ -1,6 +1,8 @@
 //! The server: tonic's services, and the loop that drives the scheduler.
 
+mod agent_service;
 mod cluster_service;
+mod committer;
 mod driver;
 mod front;
 mod gate;
@@ -25,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use self::{
+    agent_service::Agents,
     cluster_service::Cluster,
     front::Front,
     gate::Gate,
@@ -32,7 +35,6 @@ use self::{
     health::Health,
     job_service::Jobs,
     role::{Role, Shared},
-    streams::Agents,
 };
 use crate::{
     model::{Address, VERSION, limits},

@@ -4,7 +4,7 @@ use std::{hash::Hash, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::sync::oneshot;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Status, Streaming};
 
 use super::{
     driver::{Driver, Handle, stepped_down},
@@ -18,7 +18,7 @@ use crate::{
     },
     scheduler::Config,
     wire::{
-        api::{self, agent_service_server::AgentService},
+        api,
         link::{self, Decode, Frame, Inbox, Pulled},
     },
 };
@@ -182,15 +182,4 @@ async fn read<P: Peer>(
     // Told later, so that the peer first gets the reason.
     tokio::spawn(async move { handle.tell(hang_up).await });
     outcome
-}
-
-pub struct Agents(pub Arc<Shared>);
-
-#[tonic::async_trait]
-impl AgentService for Agents {
-    type JoinStream = Replies<api::JoinResponse>;
-
-    async fn join(&self, request: Request<Streaming<api::JoinRequest>>) -> Result<Response<Self::JoinStream>, Status> {
-        Ok(Response::new(serve::<NodeId>(&self.0, request.into_inner())?))
-    }
 }

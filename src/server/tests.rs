@@ -1,40 +1,91 @@
-//! The watchdog, which needs a way into the loop that no client has.
+//! What needs a way into the loop that no client has.
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use super::{Options, Server, Storage};
+use super::{Options, Server, Storage, role::Shared};
 use crate::{
-    client::{Settings, check_alive},
-    model::{DirectoryId, JobSpec, NodeId, NodeSpec, messages::NodeHello},
+    client::{Client, Settings, check_alive},
+    model::{
+        DirectoryId, GroupRequest, GroupSpec, JobSpec, NodeId, NodeSpec, Resources, Result,
+        messages::{FromNode, NodeHello},
+    },
+    scheduler::Scheduler,
+    wire::api,
 };
+
+struct Running {
+    shared: Arc<Shared>,
+    settings: Settings,
+    shutdown: CancellationToken,
+    task: JoinHandle<anyhow::Result<()>>,
+    _directory: tempfile::TempDir,
+}
+
+impl Running {
+    async fn start() -> Self {
+        let (directory, token) = (tempfile::tempdir().unwrap(), crate::Token::generate());
+        let mut options =
+            Options::new("127.0.0.1:0".parse().unwrap(), Storage::Embedded(directory.path().into()), token.clone());
+        // Its nodes have no agents to speak for them.
+        options.scheduler.node_timeout = Duration::from_secs(3600);
+        let server = Server::bind(options).await.unwrap();
+        let (shared, settings) = (server.shared.clone(), Settings::new(server.address().unwrap().into(), token));
+        let shutdown = CancellationToken::new();
+        let task = tokio::spawn(server.run(shutdown.clone()));
+        shared.role.subscribe().wait_for(|role| role.takes_calls()).await.unwrap();
+        Self { shared, settings, shutdown, task, _directory: directory }
+    }
+
+    async fn stop(self) {
+        self.shutdown.cancel();
+        self.task.await.unwrap().unwrap();
+    }
+}
+
+fn add_nodes(scheduler: &mut Scheduler, count: u64, offer: &str) -> Result<()> {
+    for id in 1..=count {
+        let ((name, labels, gpus, handlers, advertise), directory) = (Default::default(), DirectoryId(id));
+        let spec = Arc::new(NodeSpec { name, resources: offer.parse()?, labels, gpus, handlers, advertise, directory });
+        scheduler.node_hello(NodeHello { node: NodeId(id), membership: None, spec })?;
+        scheduler.node_said(NodeId(id), FromNode::Holdings { pipelines: Vec::new(), kept_jobs: Vec::new() });
+    }
+    Ok(())
+}
+
+/// On one thread, so that turns are a measure that does not depend on the machine's load.
+#[tokio::test]
+async fn a_call_gets_through_between_the_turns_of_a_long_search() {
+    let server = Running::start().await;
+    server.shared.call(|driver| add_nodes(&mut driver.scheduler, 100, "CPU=101")).await.unwrap();
+    // Even amounts leave a CPU unused on each node. These need 10,080, which no search can fit or rule out.
+    let bundles = (0..420).map(|index| Resources::new([("CPU", f64::from(4 + index % 21 * 2))]).unwrap().into());
+    let spec = GroupSpec { bundles: bundles.collect(), ..GroupSpec::default() };
+    let client = Client::new(server.settings.clone());
+    client.groups(None).await.unwrap();
+    let create =
+        server.shared.call(|driver| driver.scheduler.create_or_get(GroupRequest { spec, ..Default::default() }));
+    let (group, mut fewest_turns) = (create.await.unwrap().1.record.id.into(), u64::MAX);
+    for _ in 0..3 {
+        let before = server.shared.health.turns();
+        let reason = client.group(&group, Duration::ZERO).await.unwrap().waiting_reason.unwrap();
+        if reason.kind() == api::waiting_reason::Kind::Searching {
+            fewest_turns = fewest_turns.min(server.shared.health.turns() - before);
+        }
+    }
+    assert!(fewest_turns < 10, "a call took {fewest_turns} turns");
+    server.stop().await;
+}
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn liveness_passes_while_the_loop_is_busy_and_fails_once_it_is_stuck() {
-    let (directory, token) = (tempfile::tempdir().unwrap(), "token".parse::<crate::Token>().unwrap());
-    let options =
-        Options::new("127.0.0.1:0".parse().unwrap(), Storage::Embedded(directory.path().into()), token.clone());
-    let server = Server::bind(options).await.unwrap();
-    let (shared, address) = (server.shared.clone(), server.address().unwrap());
-    let (settings, shutdown) = (Settings::new(address.into(), token), tokio_util::sync::CancellationToken::new());
-    let running = tokio::spawn(server.run(shutdown.clone()));
-    shared.role.subscribe().wait_for(|role| role.takes_calls()).await.unwrap();
-
+    let server = Running::start().await;
+    let (shared, address) = (&server.shared, &server.settings.addresses[0]);
     let fill = shared.call(|driver| {
-        for id in 1..=3000 {
-            let (name, labels, gpus, handlers, advertise) = Default::default();
-            let spec = NodeSpec {
-                name,
-                resources: "CPU=1".parse()?,
-                labels,
-                gpus,
-                handlers,
-                advertise,
-                directory: DirectoryId(id),
-            };
-            driver.scheduler.node_hello(NodeHello { node: NodeId(id), membership: None, spec: Arc::new(spec) })?;
-        }
+        add_nodes(&mut driver.scheduler, 3000, "CPU=1")?;
         driver.scheduler.submit(Arc::new(JobSpec::command(["true"])), vec![Default::default(); 500_000], None)
     });
     fill.await.unwrap();
@@ -49,9 +100,8 @@ async fn liveness_passes_while_the_loop_is_busy_and_fails_once_it_is_stuck() {
     let (thaw, frozen) = std::sync::mpsc::channel::<()>();
     shared.handle().unwrap().tell(move |_| _ = frozen.recv_timeout(Duration::from_secs(40))).await.unwrap();
     assert_eq!(next_status().await, ServingStatus::NotServing);
-    assert!(check_alive(&settings, Duration::from_secs(30)).await.unwrap_err().message.contains("stuck"));
+    assert!(check_alive(&server.settings, Duration::from_secs(30)).await.unwrap_err().message.contains("stuck"));
     drop(thaw);
     assert_eq!(next_status().await, ServingStatus::Serving);
-    shutdown.cancel();
-    running.await.unwrap().unwrap();
+    server.stop().await;
 }

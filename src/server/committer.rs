@@ -1,0 +1,63 @@
+//! The store, working on one commit at a time beside the loop.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use prometheus_client::metrics::histogram::Histogram;
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, watch},
+    task::{JoinHandle, spawn_blocking},
+};
+
+use crate::{
+    model::records::Write,
+    scheduler::{Commit, Effects},
+    store::Store,
+};
+
+pub struct Committer {
+    requests: mpsc::UnboundedSender<(Commit, Vec<Write>)>,
+    outcomes: mpsc::UnboundedReceiver<anyhow::Result<Commit>>,
+    tenure: Option<watch::Receiver<Instant>>,
+    is_busy: bool,
+}
+
+impl Committer {
+    /// The task closes the store and ends once the committer is dropped.
+    pub fn start(mut store: Store, seconds: Histogram) -> (Self, JoinHandle<anyhow::Result<()>>) {
+        let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let committer = Self { requests, outcomes, tenure: store.tenure(), is_busy: false };
+        let storing = async move {
+            while let Some((commit, writes)) = commits.recv().await {
+                let started = Instant::now();
+                _ = report.send(store.commit(writes).await.map(|()| commit));
+                seconds.observe(started.elapsed().as_secs_f64());
+            }
+            store.close().await
+        };
+        // On a thread of its own, which a commit may block.
+        (committer, spawn_blocking(|| Handle::current().block_on(storing)))
+    }
+
+    /// Starts the next commit, unless one is under way or nothing has been written.
+    pub fn begin(&mut self, effects: &mut Effects) {
+        if !self.is_busy
+            && let Some(commit) = effects.take_writes()
+        {
+            self.is_busy = self.requests.send(commit).is_ok();
+        }
+    }
+
+    /// Waits for the commit that is under way, if one is. Safe to cancel.
+    pub async fn outcome(&mut self) -> Option<anyhow::Result<Commit>> {
+        let outcome = if self.is_busy { self.outcomes.recv().await } else { None };
+        self.is_busy = false;
+        outcome
+    }
+
+    pub fn check_tenure(&self, now: Instant) -> anyhow::Result<()> {
+        ensure!(self.tenure.as_ref().is_none_or(|tenure| now < *tenure.borrow()), "the leader's lease ran out");
+        Ok(())
+    }
+}
