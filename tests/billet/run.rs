@@ -31,6 +31,12 @@ fn a_single_task_has_its_own_status_output_directory_and_environment() {
 }
 
 #[test]
+fn tasks_may_use_huge_pages_whatever_the_agent_does_with_its_own_memory() {
+    let status = Cluster::start("", &["CPU=1"]).billet("run -- cat /proc/self/status").ok();
+    assert!(status.contains("THP_enabled:\t1"), "{status}");
+}
+
+#[test]
 fn items_are_the_same_however_the_file_was_saved() {
     let cluster = Cluster::start("", &["CPU=2"]);
     let utf16: Vec<u8> = "\u{feff}é a\r\n$(b)\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
