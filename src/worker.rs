@@ -18,6 +18,7 @@ use crate::{
     model::JobId,
     wire::{
         api::{self, from_worker, to_worker},
+        pieces::Pieces,
         worker_frames::{self, Reader},
     },
 };
@@ -52,7 +53,7 @@ struct State {
     reader: Reader,
     steps: VecDeque<Step>,
     is_running: bool,
-    frame: Vec<u8>,
+    unsent: Pieces,
 }
 
 impl Worker {
@@ -137,10 +138,10 @@ impl State {
     }
 
     fn send(&mut self, mut socket: &UnixStream, message: from_worker::Message) -> io::Result<()> {
-        worker_frames::encode(&api::FromWorker { message: Some(message) }, &mut self.frame);
-        let outcome = socket.write_all(&self.frame);
-        self.frame.clear();
-        self.frame.shrink_to(64 << 10);
-        outcome
+        worker_frames::encode(&api::FromWorker { message: Some(message) }, &mut self.unsent);
+        while let Some(piece) = self.unsent.first() {
+            socket.write_all(&std::mem::take(piece))?;
+        }
+        Ok(())
     }
 }

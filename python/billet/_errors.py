@@ -1,8 +1,9 @@
 """Billet's exceptions, and how a task's failure becomes one."""
 
-import pickle
 import traceback
 from logging import getLogger
+
+from ._native import LargePickle, loads
 
 logger = getLogger("billet")
 
@@ -30,13 +31,13 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a task raised. Its text is the traceback on the worker."""
 
 
-def from_failure(kind: str, message: str, value: bytes) -> BaseException:
+def from_failure(kind: str, message: str, value: bytes | LargePickle) -> BaseException:
     """The task's own exception if it can be had, and otherwise a `TaskError`."""
     if kind != "Failed" or not value:
         return TaskError(message, kind)
-    text, pickled = pickle.loads(value)
+    text, pickled = loads(value)
     try:
-        error: BaseException = pickle.loads(pickled)
+        error: BaseException = loads(pickled)
         error.__cause__ = RemoteTraceback(f"\n{text}")
     except Exception as problem:
         return TaskError(f"the task's exception cannot be unpickled here ({problem!r}). It was:\n{text}", kind)

@@ -1,7 +1,6 @@
 """The three ways in which a job's results reach a caller: as futures, as an iterator, and as one future for a gang."""
 
 import concurrent.futures
-import pickle
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +13,8 @@ from . import _errors, _native
 from ._errors import logger
 
 T = TypeVar("T")
+# A task's pickled result, or what to raise.
+Ending = bytes | _native.LargePickle | BaseException
 
 # The threads that are running futures' callbacks, and so must not wait for futures.
 settling_threads: set[int] = set()
@@ -56,7 +57,7 @@ class Future(concurrent.futures.Future[T]):
         return None if self.done() else self._job.waiting_reason
 
 
-def _settle(future: Future[Any], value: bytes | BaseException) -> None:
+def _settle(future: Future[Any], value: Ending) -> None:
     settle: Callable[[Any], None]
     try:
         outcome, settle = _load(value), future.set_result
@@ -72,11 +73,11 @@ def _settle(future: Future[Any], value: bytes | BaseException) -> None:
         logger.exception("billet: a future's callback cannot exit the program")
 
 
-def _load(value: bytes | BaseException) -> Any:
+def _load(value: Ending) -> Any:
     if isinstance(value, BaseException):
         raise value
     try:
-        return pickle.loads(value)
+        return _native.loads(value)
     except Exception:
         raise _errors.from_unreadable_result() from None
 
@@ -95,7 +96,7 @@ class Job(ABC):
         """How many tasks somebody still waits for."""
 
     @abstractmethod
-    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None: ...
+    def take(self, indexes: list[int], values: Sequence[Ending]) -> None: ...
 
     @abstractmethod
     def abort(self, error: BaseException | None) -> None:
@@ -133,7 +134,7 @@ class FutureJob(Job):
             self._futures[index] = future
         return future
 
-    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
         with self._lock:
             self._settling += len(indexes)
             futures = [self._futures.pop(index, None) for index in indexes]
@@ -189,7 +190,7 @@ class MapJob(Job):
     def __init__(self, native: _native.Job, on_end: Callable[[Job], None]) -> None:
         super().__init__(native, on_end)
         self._arrived = threading.Condition(threading.Lock())
-        self._values: dict[int, bytes | BaseException] = {}
+        self._values: dict[int, Ending] = {}
         self._error: BaseException | None = None
         self._received = 0
         self._has_all_tasks = False
@@ -212,7 +213,7 @@ class MapJob(Job):
         if not self.unfinished:
             self._end()
 
-    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
         with self._arrived:
             self._values.update(zip(indexes, values, strict=True))
             self._received += len(indexes)
@@ -259,7 +260,7 @@ class GangJob(Job):
     def __init__(self, native: _native.Job, on_end: Callable[[Job], None], *, size: int) -> None:
         super().__init__(native, on_end)
         self._size = size
-        self._values: dict[int, bytes | BaseException] = {}
+        self._values: dict[int, Ending] = {}
         self.future: Future[list[Any]] = Future()
         self.future._job, self.future._index = self, 0
 
@@ -267,7 +268,7 @@ class GangJob(Job):
     def unfinished(self) -> int:
         return 0 if self.future.done() else self._size
 
-    def take(self, indexes: list[int], values: Sequence[bytes | BaseException]) -> None:
+    def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
         self._values.update(zip(indexes, values, strict=True))
         if len(self._values) < self._size:
             return

@@ -9,6 +9,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
+from ._native import mentions_main
+
 _UNCHANGING = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _MISSING = object()
 
@@ -21,7 +23,7 @@ def dumps(value: object) -> bytes:
     if not cloudpickle.list_registry_pickle_by_value():
         try:
             pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-            if b"__main__" not in pickled:
+            if not mentions_main(pickled):
                 return pickled
         except (pickle.PicklingError, AttributeError, TypeError):
             pass

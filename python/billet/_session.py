@@ -110,9 +110,9 @@ class Session:
         id: int,
         prints: list[tuple[bool, str]],
         waiting: tuple[bool, str] | None,
-        failures: list[tuple[int, str, str, bytes]],
+        failures: list[tuple[int, str, str, bytes | _native.LargePickle]],
         indexes: list[int],
-        values: list[bytes],
+        values: list[bytes | _native.LargePickle],
     ) -> None:
         for is_stderr, text in prints:
             _print(is_stderr, text)

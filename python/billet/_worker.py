@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from . import _importer, _native
 from ._errors import from_failure
-from ._native import PAYLOAD_BYTES
+from ._native import PAYLOAD_BYTES, LargePickle, loads
 from ._pickling import dumps
 
 
@@ -22,11 +22,11 @@ def _function(jobs: dict[int, Any], job: int) -> Callable[..., object]:
     return function
 
 
-def _run(jobs: dict[int, Any], job: int, payload: bytes) -> tuple[bytes, str | None]:
+def _run(jobs: dict[int, Any], job: int, payload: bytes | LargePickle) -> tuple[bytes, str | None]:
     try:
         known = jobs[job]
         function = known[0] if type(known) is tuple else _function(jobs, job)
-        args, kwargs = pickle.loads(payload) if payload else ((), None)
+        args, kwargs = loads(payload) if payload else ((), None)
         result = function(*args, **kwargs) if kwargs else function(*args)
     except BaseException as error:
         return _raised(error)

@@ -6,28 +6,15 @@ use billet::{
     Event, TaskResult,
     model::{Channel, WaitingKind},
 };
-use bytes::Bytes;
 use futures_util::FutureExt;
-use pyo3::{prelude::*, types::PyBytes};
+use pyo3::prelude::*;
 use tokio::sync::mpsc;
 
-use crate::shortcut::Shortcut;
+use crate::{pickles::Pickle, shortcut::Shortcut};
 
 const BATCH_BYTES: usize = 1 << 20;
 /// Output without a line break is printed anyway once it is this long.
 const LONGEST_LINE: usize = 64 << 10;
-
-pub struct Value(pub Bytes);
-
-impl<'py> IntoPyObject<'py> for Value {
-    type Target = PyBytes;
-    type Output = Bound<'py, PyBytes>;
-    type Error = std::convert::Infallible;
-
-    fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Self::Error> {
-        Ok(PyBytes::new(py, &self.0))
-    }
-}
 
 #[derive(Default, IntoPyObject)]
 pub struct Events {
@@ -37,7 +24,7 @@ pub struct Events {
     failures: Vec<Failure>,
     /// Of the tasks that succeeded.
     indexes: Vec<u64>,
-    values: Vec<Value>,
+    values: Vec<Pickle>,
 }
 
 /// Whether it is for standard error, and whole lines.
@@ -45,7 +32,7 @@ type Print = (bool, String);
 /// Whether waiting will not end it, and the reason.
 type Reason = (bool, String);
 /// The index, the kind, the message and the value.
-type Failure = (u64, String, String, Value);
+type Failure = (u64, String, String, Pickle);
 
 /// The unfinished lines of running tasks, so that the prints of several do not mix.
 #[derive(Default)]
@@ -79,11 +66,11 @@ impl Events {
                 });
                 match failure {
                     Some(failure) => {
-                        failures.push((index, format!("{:?}", failure.kind), failure.message, Value(value)))
+                        failures.push((index, format!("{:?}", failure.kind), failure.message, Pickle(value)))
                     }
                     None => {
                         indexes.push(index);
-                        values.push(Value(value));
+                        values.push(Pickle(value));
                     }
                 }
                 return weight;

@@ -5,6 +5,7 @@ mod conversions;
 mod events;
 mod local;
 mod owner;
+mod pickles;
 mod shortcut;
 mod variables;
 mod waiting;
@@ -21,6 +22,7 @@ mod _native {
         client::Client,
         local::Local,
         owner::{Job, Options, Owner},
+        pickles::{LargePickle, loads, mentions_main},
         worker::Worker,
     };
 

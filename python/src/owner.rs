@@ -7,7 +7,6 @@ use billet::{
     client::Submitter,
     model::{Gang, Hint},
 };
-use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedBytes};
 use tokio::sync::mpsc;
@@ -15,19 +14,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     conversions::{exception, parse, seconds},
-    events::{self, Events, Value},
+    events::{self, Events},
+    pickles::{Pickle, shared},
     shortcut::Shortcut,
     waiting::{runtime, wait},
 };
 
 /// Batches that Python has yet to take. Behind them, the owner's credit slows the tasks down.
 const UNREAD_BATCHES: usize = 64;
-/// Below this, a copy is cheaper than a reference that only Python can release.
-const COPIED_BYTES: usize = 64 << 10;
-
-pub fn shared(bytes: PyBackedBytes) -> Bytes {
-    if bytes.len() < COPIED_BYTES { Bytes::copy_from_slice(&bytes) } else { Bytes::from_owner(bytes) }
-}
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -155,8 +149,8 @@ impl Job {
     }
 
     /// See [`Shortcut::wait`].
-    fn wait_briefly(&self, py: Python, index: u64) -> Option<Value> {
-        py.detach(|| self.shortcut.wait(index)).map(Value)
+    fn wait_briefly(&self, py: Python, index: u64) -> Option<Pickle> {
+        py.detach(|| self.shortcut.wait(index)).map(Pickle)
     }
 
     fn cancel(&self, index: u64) {

@@ -8,7 +8,10 @@ use billet::{
 };
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 
-use crate::{owner::shared, variables::Variables};
+use crate::{
+    pickles::{Pickle, shared},
+    variables::Variables,
+};
 
 #[pyclass(module = "billet._native")]
 pub struct Worker {
@@ -30,7 +33,7 @@ impl Worker {
     }
 
     /// Waits for a task, sets its variables, and returns its job and payload. Jobs come and go in `jobs` meanwhile.
-    fn next<'py>(&mut self, jobs: &Bound<'py, PyAny>) -> PyResult<Option<(u64, Bound<'py, PyBytes>)>> {
+    fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(u64, Pickle)>> {
         let py = jobs.py();
         while let Some(step) = py.detach(|| self.worker.next())? {
             match step {
@@ -48,7 +51,7 @@ impl Worker {
                     if std::mem::replace(&mut self.attempt, task.attempt) != task.attempt {
                         self.variables.change(py, ATTEMPT, &task.attempt.to_string())?;
                     }
-                    return Ok(Some((self.job, PyBytes::new(py, &task.payload))));
+                    return Ok(Some((self.job, Pickle(task.payload))));
                 }
             }
         }

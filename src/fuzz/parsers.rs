@@ -104,8 +104,9 @@ fn worker_frames_are_the_same_however_they_are_cut_and_damaged_ones_are_refused(
     let result = |size| from_worker::Result { value: vec![7; size].into(), error: Some("no".into()) };
     let messages =
         [0, 300, 5].map(|size| api::FromWorker { message: Some(from_worker::Message::Result(result(size))) });
-    let mut whole = Vec::new();
-    messages.iter().for_each(|message| worker_frames::encode(message, &mut whole));
+    let mut pieces = Default::default();
+    messages.iter().for_each(|message| worker_frames::encode(message, &mut pieces));
+    let whole = pieces.first().unwrap().to_vec();
     for_each_seed(2000, |seed| {
         let (mut random, (mut theirs, ours)) = (Rng::with_seed(seed), UnixStream::pair().unwrap());
         let bytes = if seed % 2 == 0 { whole.clone() } else { mutate(&mut random, &whole, &NUMBERS) };

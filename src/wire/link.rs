@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use futures_util::Stream;
 use prost::Message;
 use tokio::{sync::Notify, time};
 use tonic::Streaming;
 
-use super::api;
+use super::{api, pieces::Pieces};
 use crate::model::{Error, ErrorKind, Result, limits};
 
 /// Fixed and large, so that neither a long round trip nor many small unread frames stall a connection.
@@ -60,18 +60,19 @@ struct Outbox<F: Frame> {
     /// Copies of cancels that would otherwise wait behind large payloads.
     early: VecDeque<(F::Message, usize)>,
     /// The rest of the message that is being cut up.
-    rest: Bytes,
+    rest: Pieces,
     total: u64,
 }
 
 impl<F: Frame> Outbox<F> {
     fn new() -> Self {
-        Self { queue: VecDeque::new(), queued_bytes: 0, early: VecDeque::new(), rest: Bytes::new(), total: 0 }
+        Self { queue: VecDeque::new(), queued_bytes: 0, early: VecDeque::new(), rest: Pieces::default(), total: 0 }
     }
 
     fn push(&mut self, message: F::Message) {
         let size = message.encoded_len() + 8;
-        if self.queued_bytes + self.rest.len() > CONTENT_BYTES && size < CONTENT_BYTES / 2 && F::overtakes(&message) {
+        let would_wait = self.queued_bytes > CONTENT_BYTES || !self.rest.is_empty();
+        if would_wait && size < CONTENT_BYTES / 2 && F::overtakes(&message) {
             self.early.push_back((message.clone(), size));
         }
         self.queued_bytes += size;
@@ -89,17 +90,15 @@ impl<F: Frame> Outbox<F> {
         {
             self.queued_bytes -= size;
             if size > room {
-                self.rest = message.encode_to_vec().into();
-                self.total = self.rest.len() as u64;
+                self.rest.append(&message);
+                self.total = message.encoded_len() as u64;
             } else {
                 room -= size;
                 messages.push(message);
             }
         }
-        let fragment = (!self.rest.is_empty()).then(|| {
-            let data = self.rest.split_to(room.min(self.rest.len()));
-            api::Fragment { data, last: self.rest.is_empty(), total: self.total }
-        });
+        let data = self.rest.first().map(|piece| piece.split_to(room.min(piece.len())));
+        let fragment = data.map(|data| api::Fragment { data, last: self.rest.is_empty(), total: self.total });
         (fragment.is_some() || !messages.is_empty()).then(|| F::new(messages, fragment))
     }
 }

@@ -12,6 +12,7 @@ pub mod link;
 pub mod listener;
 mod node_messages;
 mod owner_messages;
+pub mod pieces;
 mod status;
 mod tasks;
 pub mod tls;

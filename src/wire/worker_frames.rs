@@ -2,13 +2,14 @@
 
 use std::{io, os::fd::AsFd};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use prost::Message;
 use rustix::{
     io::Errno,
     net::{RecvFlags, recv},
 };
 
+use super::pieces::Pieces;
 use crate::model::limits;
 
 const LENGTH_BYTES: usize = 4;
@@ -16,11 +17,11 @@ const READ_BYTES: usize = 256 << 10;
 /// Leaves room beside the largest payload for an error's text.
 const LARGEST_MESSAGE_BYTES: usize = limits::PAYLOAD_BYTES + limits::FRAME_BYTES;
 
-pub fn encode(message: &impl Message, frames: &mut Vec<u8>) {
+pub fn encode(message: &impl Message, frames: &mut Pieces) {
     let length = message.encoded_len();
     frames.reserve(LENGTH_BYTES + length);
-    frames.extend_from_slice(&(length as u32).to_be_bytes());
-    message.encode(frames).expect("a vector has room for anything");
+    frames.put_u32(length as u32);
+    frames.append(message);
 }
 
 /// What has been read from a socket and not yet decoded.

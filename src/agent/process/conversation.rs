@@ -10,6 +10,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use bytes::Buf;
 use rustix::{
     event::PollFlags,
     io::Errno,
@@ -25,6 +26,7 @@ use crate::{
     },
     wire::{
         api::{self, from_worker, to_worker},
+        pieces::Pieces,
         worker_frames::{self, Reader},
     },
 };
@@ -41,9 +43,7 @@ pub enum Heard {
 pub struct Conversation {
     socket: UnixStream,
     reader: Reader,
-    unsent: Vec<u8>,
-    /// How much of `unsent` has gone.
-    sent: usize,
+    unsent: Pieces,
     hello: Option<from_worker::Hello>,
     is_recalling: bool,
     is_closed: bool,
@@ -56,7 +56,7 @@ pub struct Conversation {
 impl Conversation {
     pub fn new(socket: UnixStream) -> Self {
         let (reader, unsent, known) = Default::default();
-        Self { socket, reader, unsent, sent: 0, hello: None, is_recalling: false, is_closed: false, known, place: None }
+        Self { socket, reader, unsent, hello: None, is_recalling: false, is_closed: false, known, place: None }
     }
 
     pub fn has_greeted(&self) -> bool {
@@ -118,16 +118,15 @@ impl Conversation {
 
     /// Writes as much as the socket takes.
     pub fn flush(&mut self) -> io::Result<()> {
-        while self.sent < self.unsent.len() {
-            match send(&self.socket, &self.unsent[self.sent..], SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-                Ok(count) => self.sent += count,
+        while let Some(piece) = self.unsent.first() {
+            match send(&self.socket, piece, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) => piece.advance(count),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
                 // It has died, and what it sent before is still to be read.
-                Err(Errno::PIPE | Errno::CONNRESET) => break,
+                Err(Errno::PIPE | Errno::CONNRESET) => piece.clear(),
                 Err(error) => return Err(error.into()),
             }
         }
-        (self.unsent, self.sent) = (Vec::new(), 0);
         Ok(())
     }
 

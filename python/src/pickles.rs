@@ -1,0 +1,54 @@
+//! Pickles on their way between Rust and Python. Large ones are not copied.
+
+use bytes::Bytes;
+use pyo3::{IntoPyObjectExt, ffi, prelude::*, pybacked::PyBackedBytes, sync::PyOnceLock, types::PyBytes};
+
+/// Below this, a copy is cheaper than a reference that only the other side can release.
+const COPIED_BYTES: usize = 64 << 10;
+/// From `pybuffer.h`, which the stable ABI of 3.10 leaves out.
+const PYBUF_READ: i32 = 0x100;
+
+pub fn shared(bytes: PyBackedBytes) -> Bytes {
+    if bytes.len() < COPIED_BYTES { Bytes::copy_from_slice(&bytes) } else { Bytes::from_owner(bytes) }
+}
+
+/// Becomes `bytes`, or a `LargePickle`.
+pub struct Pickle(pub Bytes);
+
+/// Only `loads` can read it.
+#[pyclass(frozen, module = "billet._native")]
+pub struct LargePickle(Bytes);
+
+impl<'py> IntoPyObject<'py> for Pickle {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        match self.0.len() {
+            ..COPIED_BYTES => Ok(PyBytes::new(py, &self.0).into_any()),
+            _ => LargePickle(self.0).into_bound_py_any(py),
+        }
+    }
+}
+
+/// `pickle.loads`, for either kind.
+#[pyfunction]
+pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (py, loads) = (pickled.py(), LOADS.import(pickled.py(), "pickle", "loads")?);
+    let Ok(large) = pickled.cast::<LargePickle>() else { return loads.call1((pickled,)) };
+    let LargePickle(data) = large.get();
+    // SAFETY: the view is read-only and ends with this call, since `pickle.loads` copies all that it keeps.
+    let view = unsafe {
+        let view = ffi::PyMemoryView_FromMemory(data.as_ptr().cast_mut().cast(), data.len() as isize, PYBUF_READ);
+        Bound::from_owned_ptr_or_err(py, view)?
+    };
+    loads.call1((view,))
+}
+
+/// As `b"__main__" in pickled`, which is many times slower on a large one.
+#[pyfunction]
+pub fn mentions_main(pickled: &[u8]) -> bool {
+    memchr::memmem::find(pickled, b"__main__").is_some()
+}
