@@ -2,7 +2,7 @@
 //! starts. It takes a pipeline of tasks, and answers recalls on a thread of its own.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     io::{self, Write},
     os::unix::net::UnixStream,
     sync::Arc,
@@ -53,6 +53,7 @@ struct State {
     reader: Reader,
     steps: VecDeque<Step>,
     is_running: bool,
+    jobs_with_timeout: BTreeSet<JobId>,
     unsent: Pieces,
 }
 
@@ -82,6 +83,16 @@ impl Worker {
                 return Ok(None);
             }
         }
+    }
+
+    /// Says that work begins or ends which only this process's first task of the job has, such as loading its code.
+    /// That does not count toward the task's time-out.
+    pub fn set_preparing(&self, job: JobId, is_preparing: bool) -> io::Result<()> {
+        let mut state = self.0.state.lock();
+        if !state.jobs_with_timeout.contains(&job) {
+            return Ok(());
+        }
+        state.send(&self.0.socket, from_worker::Message::Preparing(is_preparing))
     }
 
     /// Reports the running task's value, and its error if it failed.
@@ -117,10 +128,14 @@ impl State {
         let is_open = self.reader.receive(socket)?.is_some();
         while let Some(api::ToWorker { message }) = self.reader.next()? {
             match message {
-                Some(to_worker::Message::Define(to_worker::Define { job, context })) => {
+                Some(to_worker::Message::Define(to_worker::Define { job, context, has_timeout })) => {
+                    self.jobs_with_timeout.extend(has_timeout.then_some(JobId(job)));
                     self.steps.push_back(Step::Define(JobId(job), context));
                 }
-                Some(to_worker::Message::Forget(job)) => self.steps.push_back(Step::Forget(JobId(job))),
+                Some(to_worker::Message::Forget(job)) => {
+                    self.jobs_with_timeout.remove(&JobId(job));
+                    self.steps.push_back(Step::Forget(JobId(job)));
+                }
                 Some(to_worker::Message::Run(to_worker::Run { job, tasks, env })) => {
                     self.steps.extend((!env.is_empty()).then(|| Step::Enter(JobId(job), env)));
                     self.steps.extend(tasks.into_iter().map(Step::Run));

@@ -4,8 +4,9 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import _lru_cache_wrapper, lru_cache, partial, reduce
 from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
 
 import cloudpickle
 
@@ -36,8 +37,21 @@ def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
     return make, tuple(code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts)
 
 
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
+
+
+def _reduce_cached(cached: "_lru_cache_wrapper[object]") -> object:
+    """It would go by name, which a function of `__main__` or a local one does not have on a worker."""
+    return (
+        cached.__reduce__() if _travels_by_name(cached) else (_cached, (cached.__wrapped__, cached.cache_parameters()))
+    )
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({CodeType: _reduce_code})
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
+        {CodeType: _reduce_code, _lru_cache_wrapper: _reduce_cached}
+    )
 
 
 def dumps_function(function: object) -> bytes:

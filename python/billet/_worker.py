@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _importer, _native
@@ -12,21 +11,33 @@ from ._errors import from_failure
 from ._native import PAYLOAD_BYTES, LargePickle, loads
 from ._pickling import dumps
 
-
-def _function(jobs: dict[int, Any], job: int) -> Callable[..., object]:
-    """Unpickled with the job's first task, so that a failure has a task to go with."""
-    digest, archive, pickled = pickle.loads(jobs[job])
-    _importer.install(_importer.Code(digest, archive))
-    function: Callable[..., object] = pickle.loads(pickled)
-    jobs[job] = (function,)
-    return function
+_Call = tuple[tuple[object, ...], dict[str, object] | None]
 
 
-def _run(jobs: dict[int, Any], job: int, payload: bytes | LargePickle) -> tuple[bytes, str | None]:
+def _arguments(payload: bytes | LargePickle) -> _Call:
+    """A gang's ranks have no payload."""
+    call: _Call = loads(payload) if payload else ((), None)
+    return call
+
+
+def _prepare(worker: _native.Worker, jobs: dict[int, Any], job: int, payload: bytes | LargePickle) -> _Call:
+    """Unpickles the function with the job's first task, so that a failure has a task to go with."""
+    worker.set_preparing(True)
     try:
-        known = jobs[job]
-        function = known[0] if type(known) is tuple else _function(jobs, job)
-        args, kwargs = loads(payload) if payload else ((), None)
+        digest, archive, pickled = loads(jobs[job])
+        _importer.install(_importer.Code(digest, archive))
+        jobs[job] = (loads(pickled),)
+        return _arguments(payload)
+    finally:
+        worker.set_preparing(False)
+
+
+def _run(
+    worker: _native.Worker, jobs: dict[int, Any], job: int, payload: bytes | LargePickle
+) -> tuple[bytes, str | None]:
+    try:
+        args, kwargs = _arguments(payload) if type(jobs[job]) is tuple else _prepare(worker, jobs, job, payload)
+        (function,) = jobs[job]
         result = function(*args, **kwargs) if kwargs else function(*args)
     except BaseException as error:
         return _raised(error)
@@ -75,7 +86,7 @@ def main() -> None:
     forks: list[None] = []
     os.register_at_fork(after_in_child=lambda: forks.append(None))
     while task := worker.next(jobs):
-        value, error = _run(jobs, *task)
+        value, error = _run(worker, jobs, *task)
         for stream in streams:
             if not stream.closed:
                 stream.flush()

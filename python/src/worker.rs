@@ -4,9 +4,10 @@ use std::os::{fd::FromRawFd, unix::net::UnixStream};
 
 use billet::{
     client::variables::{ATTEMPT, PARENT, TASK},
+    model::JobId,
     worker::Step,
 };
-use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
+use pyo3::{prelude::*, pybacked::PyBackedBytes};
 
 use crate::{
     pickles::{Pickle, shared},
@@ -37,7 +38,7 @@ impl Worker {
         let py = jobs.py();
         while let Some(step) = py.detach(|| self.worker.next())? {
             match step {
-                Step::Define(job, context) => jobs.set_item(job.0, PyBytes::new(py, &context))?,
+                Step::Define(job, context) => jobs.set_item(job.0, Pickle(context))?,
                 Step::Forget(job) => jobs.del_item(job.0)?,
                 Step::Enter(job, mut env) => {
                     env.extend([TASK, ATTEMPT].map(|name| (name.into(), "0".into())));
@@ -56,6 +57,10 @@ impl Worker {
             }
         }
         Ok(None)
+    }
+
+    fn set_preparing(&self, is_preparing: bool) -> PyResult<()> {
+        Ok(self.worker.set_preparing(JobId(self.job), is_preparing)?)
     }
 
     fn finish(&self, py: Python, value: PyBackedBytes, error: Option<String>) -> PyResult<()> {

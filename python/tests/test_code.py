@@ -77,6 +77,32 @@ def test_changed_globals_and_reloaded_modules_take_effect(cluster):
     assert cluster.run(sys.executable, cluster.write("main.py", script)) == "[1, 1, 1, 1]\n[22, 2, 22, 22]\n"
 
 
+def test_cached_functions_of_the_script_travel_even_if_they_call_themselves(cluster):
+    cluster.add_agent("a")
+    script = """
+        import functools, billet
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        with billet.connect() as cluster:
+            print(cluster.submit(fib, 80).result(), *cluster.map(lambda n: fib(n), [90]))
+    """
+    assert cluster.run(sys.executable, cluster.write("main.py", script)) == "23416728348467685 2880067194370816120\n"
+
+
+def test_a_time_out_leaves_out_imports_and_counts_the_rest_of_the_first_task(cluster):
+    cluster.add_agent("a")
+    cluster.write(
+        "heavy.py", "import os, time\nif 'BILLET_TASK' in os.environ: time.sleep(3)\ndef nap(n): time.sleep(n)"
+    )
+    script = """
+        import billet, heavy
+        with billet.connect() as cluster:
+            timed = cluster.options(timeout=2)
+            print(timed.submit(heavy.nap, 0).result(), timed.submit(lambda: heavy.nap(600)).exception().kind)
+    """
+    assert cluster.run(sys.executable, cluster.write("main.py", script)) == "None TimedOut\n"
+
+
 class CountsArrivals:
     arrivals = 0
 

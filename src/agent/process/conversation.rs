@@ -38,6 +38,7 @@ pub enum Heard {
     Hello,
     Result(TaskResult),
     Recalled,
+    Preparing(bool),
 }
 
 pub struct Conversation {
@@ -89,7 +90,8 @@ impl Conversation {
                 self.say(to_worker::Message::Forget(id.0));
             }
             self.known.push_back((job.job, Arc::downgrade(job)));
-            self.say(to_worker::Message::Define(to_worker::Define { job: job.job.0, context: call.context().clone() }));
+            let (context, has_timeout) = (call.context().clone(), job.spec.timeout.is_some());
+            self.say(to_worker::Message::Define(to_worker::Define { job: job.job.0, context, has_timeout }));
         }
         self.send_tasks(call, vec![call.assignment.task.clone()]);
     }
@@ -155,6 +157,9 @@ impl Conversation {
                 }
                 Some(from_worker::Message::Recalled(_)) if std::mem::take(&mut self.is_recalling) => {
                     return Ok(Some(Heard::Recalled));
+                }
+                Some(from_worker::Message::Preparing(is_preparing)) if self.has_greeted() => {
+                    return Ok(Some(Heard::Preparing(is_preparing)));
                 }
                 Some(_) => {
                     return Err(io::Error::other("it must send Hello once and first, and Recalled only when asked"));

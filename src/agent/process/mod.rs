@@ -34,7 +34,8 @@ use crate::{
 const MARK: &str = "BILLET_WORKER";
 /// Moves the socket from standard input to descriptor 3. Doing that without a shell would take a fork.
 const LAUNCHER: &str = r#"exec "$@" 3<&0 </dev/null"#;
-const HELLO_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a process may take to start, and how much of its preparation for a job is not the task's time.
+const LONGEST_SET_UP: Duration = Duration::from_secs(120);
 /// With this many tasks ahead of a process, its results are left to gather for a moment. Being woken by each one would
 /// cost more than an empty task does.
 const BUSY_TASKS: usize = 64;
@@ -55,7 +56,8 @@ pub struct Process {
     kind: Kind,
     child: Child,
     conversation: Conversation,
-    started: Instant,
+    /// While it starts or prepares, when the time for that is up.
+    set_up_due: Option<Instant>,
     has_exited: bool,
 }
 
@@ -166,10 +168,15 @@ impl Process {
         command.args(["-c", LAUNCHER, "billet"]).args(args).stdin(OwnedFd::from(theirs));
         call.configure(&mut command);
         let child = Child::spawn(command.env(MARK, &mark.value), mark, &call.worker.node.guardian)?;
-        // Its start is not the task's time.
-        call.excuse(true);
         let conversation = Conversation::new(ours);
-        Ok(Box::new(Self { kind, child, conversation, started: Instant::now(), has_exited: false }))
+        let mut process = Box::new(Self { kind, child, conversation, set_up_due: None, has_exited: false });
+        process.note_set_up(call, true);
+        Ok(process)
+    }
+
+    fn note_set_up(&mut self, call: &Call, is_under_way: bool) {
+        self.set_up_due = is_under_way.then(|| Instant::now() + LONGEST_SET_UP);
+        call.excuse(is_under_way);
     }
 
     pub fn end(&mut self) {
@@ -183,7 +190,8 @@ impl Process {
         loop {
             match self.conversation.next()? {
                 Some(Heard::Result(result)) => return Ok(result),
-                Some(Heard::Hello) => call.excuse(false),
+                Some(Heard::Hello) => self.note_set_up(call, false),
+                Some(Heard::Preparing(is_preparing)) => self.note_set_up(call, is_preparing),
                 Some(Heard::Recalled) => call.worker.node.update(|ledger| ledger.confirm_recall(call.lease())),
                 // What it sent before it died still counts.
                 None if self.has_exited && self.conversation.receive()? > 0 => {}
@@ -219,9 +227,11 @@ impl Process {
 
     /// Writes what it can, and waits for something to read.
     fn exchange(&mut self, call: &Call, sink: &mut Sink, handed: usize, stopped: Option<Instant>) -> io::Result<()> {
-        let hello_due = (!self.conversation.has_greeted()).then(|| self.started + HELLO_TIMEOUT);
-        if hello_due.is_some_and(|due| due <= Instant::now()) {
-            return Err(io::Error::other(format!("no Hello came within {HELLO_TIMEOUT:?}")));
+        if self.set_up_due.is_some_and(|due| due <= Instant::now()) {
+            if !self.conversation.has_greeted() {
+                return Err(io::Error::other(format!("no Hello came within {LONGEST_SET_UP:?}")));
+            }
+            self.note_set_up(call, false);
         }
         self.conversation.flush()?;
         if handed >= BUSY_TASKS && self.conversation.is_flushed() {
@@ -229,7 +239,7 @@ impl Process {
         }
         // Results that the owner is not ready for stay in the socket, which pauses the process.
         sink.wait_for_owner();
-        let deadline = stopped.map(|stopped| stopped + limits::STOP_GRACE).or(hello_due);
+        let deadline = stopped.map(|stopped| stopped + limits::STOP_GRACE).or(self.set_up_due);
         let until = Until {
             exit: true,
             interrupt: Some(call.worker.interrupt.descriptor.as_fd()),
