@@ -1,9 +1,10 @@
 //! A job's events, gathered into batches that cost Python one call each.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use billet::{
     Event, TaskResult,
+    client::Lines,
     model::{Channel, WaitingKind},
 };
 use futures_util::FutureExt;
@@ -13,8 +14,6 @@ use tokio::sync::mpsc;
 use crate::{pickles::Pickle, shortcut::Shortcut};
 
 const BATCH_BYTES: usize = 1 << 20;
-/// Output without a line break is printed anyway once it is this long.
-const LONGEST_LINE: usize = 64 << 10;
 
 #[derive(Default, IntoPyObject)]
 pub struct Events {
@@ -34,22 +33,8 @@ type Reason = (bool, String);
 /// The index, the kind, the message and the value.
 type Failure = (u64, String, String, Pickle);
 
-/// The unfinished lines of running tasks, so that the prints of several do not mix.
-#[derive(Default)]
-struct Lines(HashMap<(u64, bool), Vec<u8>>);
-
-impl Lines {
-    fn add(&mut self, index: u64, is_stderr: bool, data: &[u8], is_last: bool) -> Option<Print> {
-        let mut text = self.0.remove(&(index, is_stderr)).unwrap_or_default();
-        text.extend_from_slice(data);
-        let end = text.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        // A progress bar never ends its line.
-        let is_redrawn = text[end..].contains(&b'\r');
-        if !is_last && !is_redrawn && (1..=LONGEST_LINE).contains(&(text.len() - end)) {
-            self.0.insert((index, is_stderr), text.split_off(end));
-        }
-        (!text.is_empty()).then(|| (is_stderr, String::from_utf8_lossy(&text).into_owned()))
-    }
+fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {
+    (!text.is_empty()).then(|| (channel == Channel::Stderr, String::from_utf8_lossy(&text).into_owned()))
 }
 
 impl Events {
@@ -60,8 +45,9 @@ impl Events {
             Event::Finished(result) => {
                 let (weight, TaskResult { index, value, detail }) = (result.weight(), result);
                 let failure = detail.map(Arc::unwrap_or_clone).and_then(|detail| {
-                    prints.extend(lines.add(index, false, &detail.stdout, true));
-                    prints.extend(lines.add(index, true, &detail.stderr, true));
+                    for (channel, end) in [(Channel::Stdout, &detail.stdout), (Channel::Stderr, &detail.stderr)] {
+                        prints.extend(print(channel, lines.finish(index, channel, end)));
+                    }
                     detail.failure
                 });
                 match failure {
@@ -76,7 +62,7 @@ impl Events {
                 return weight;
             }
             Event::Output(chunk) => {
-                prints.extend(lines.add(chunk.index, chunk.channel == Channel::Stderr, &chunk.data, false));
+                prints.extend(print(chunk.channel, lines.add(chunk.index, chunk.channel, &chunk.data)));
                 return chunk.data.len();
             }
             Event::Waiting(reason) => {

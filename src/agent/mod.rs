@@ -13,6 +13,7 @@ mod output;
 mod probes;
 mod process;
 mod python;
+mod stream;
 mod tree;
 mod worker;
 

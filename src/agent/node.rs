@@ -1,4 +1,4 @@
-//! A running agent: the ledger behind its lock, the stream that feeds it and the timer that ticks it.
+//! A running agent: the ledger behind its lock, what a change to it calls for, and the timer that ticks it.
 
 use std::{
     collections::BTreeMap,
@@ -21,15 +21,12 @@ use super::{
     worker::Workers,
 };
 use crate::{
-    client::{
-        Link, Settings,
-        session::{self, Backoff, Session},
-    },
+    client::Settings,
     model::{
-        ErrorKind, JobId, LeaseId, NodeId, NodeSpec, Parent, Resource, Result, Time,
+        JobId, LeaseId, NodeId, NodeSpec, Parent, Resource, Time,
         messages::{FromNode, ToNode},
     },
-    wire::{self, Token, api, values::random_id},
+    wire::{Token, values::random_id},
 };
 
 /// How often the few waits that have no event of their own look again.
@@ -42,7 +39,7 @@ pub struct State {
     /// When the timer will next tick the ledger.
     alarm: Time,
     /// Whether the stream has been woken since it last pulled.
-    is_awake: bool,
+    pub is_awake: bool,
 }
 
 pub struct Node {
@@ -57,12 +54,12 @@ pub struct Node {
     /// Held while idle worker processes are being ended.
     ending_processes: Mutex<()>,
     /// The token that the last server knew.
-    token: Mutex<Option<Token>>,
-    drain_timeout: Duration,
+    pub token: Mutex<Option<Token>>,
+    pub drain_timeout: Duration,
     started: Instant,
-    wake: Arc<Notify>,
+    pub wake: Arc<Notify>,
     timer: Notify,
-    joined: OnceLock<CancellationToken>,
+    pub joined: OnceLock<CancellationToken>,
     runtime: tokio::runtime::Handle,
     pub this: Weak<Self>,
 }
@@ -203,7 +200,7 @@ impl Node {
         Ok(outcome?)
     }
 
-    async fn until(&self, condition: impl Fn(&Ledger) -> bool) {
+    pub async fn until(&self, condition: impl Fn(&Ledger) -> bool) {
         while !condition(&self.state.lock().ledger) {
             tokio::time::sleep(POLL).await;
         }
@@ -246,107 +243,5 @@ impl Node {
                 _ => {}
             });
         }
-    }
-
-    async fn stay_connected(self: &Arc<Self>) -> Result<()> {
-        let (mut backoff, mut complaint) = (Backoff::default(), None);
-        loop {
-            let outcome = session::run(self, &self.settings).await;
-            let (dismissal, was_leaving) =
-                self.update(|ledger| (ledger.dismissal().map(str::to_owned), ledger.was_asked_to_leave));
-            match (dismissal, outcome) {
-                (Some(_), _) if was_leaving => return Ok(()),
-                (Some(reason), _) => {
-                    tracing::warn!(reason, "this node was dismissed; stopping its tasks and joining as a new one");
-                    self.start_afresh().await;
-                }
-                (None, Err(error)) if error.kind != ErrorKind::Unavailable && !self.has_joined() => return Err(error),
-                (None, outcome) => {
-                    let error = outcome.err().map(|error| error.message);
-                    if complaint != error {
-                        tracing::warn!(error, "no server; trying again");
-                        (backoff, complaint) = (Backoff::default(), error);
-                    }
-                }
-            }
-            backoff.wait().await;
-        }
-    }
-
-    fn has_joined(&self) -> bool {
-        self.joined.get().is_some_and(CancellationToken::is_cancelled)
-    }
-
-    async fn start_afresh(&self) {
-        self.until(|ledger| !ledger.is_running_tasks()).await;
-        self.update(|ledger| *ledger = Ledger::new(NodeId(random_id()), self.spec.clone(), self.drain_timeout));
-    }
-}
-
-impl Session for Node {
-    type Said = FromNode;
-    type Heard = ToNode;
-    type Request = api::JoinRequest;
-    type Response = api::JoinResponse;
-    const PATH: &str = "/billet.v1.AgentService/Join";
-
-    fn wake(&self) -> &Arc<Notify> {
-        &self.wake
-    }
-
-    fn begin(&self, link: &Link) -> Result<()> {
-        let mut token = self.token.lock();
-        if token.as_ref().is_none_or(|token| token.text() != link.token.text()) {
-            let path = self.directory.token_file();
-            wire::write_private(&path, link.token.text(), true)
-                .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))?;
-            *token = Some(link.token.clone());
-        }
-        self.update(|ledger| {
-            if self.spec.advertise.is_empty() {
-                ledger.advertise(link.connection.local_ip.to_string());
-            }
-            ledger.connect();
-        });
-        Ok(())
-    }
-
-    fn pull(&self) -> Vec<FromNode> {
-        let mut state = self.state.lock();
-        let messages = state.ledger.pull();
-        state.is_awake = false;
-        self.follow_up(&mut state);
-        self.room.notify_all();
-        messages
-    }
-
-    fn hear(&self, messages: Vec<ToNode>) -> bool {
-        let now = self.now();
-        self.update(|ledger| {
-            for message in messages {
-                if matches!(message, ToNode::Drain) {
-                    tracing::info!("the server has this node drain");
-                }
-                if let ToNode::Welcome(welcome) = &message {
-                    tracing::info!(node = %ledger.node(), cluster = %welcome.membership.cluster, "joined");
-                    if ledger.membership().is_none() {
-                        ledger.kept_jobs = self.directory.enter(welcome.membership.cluster);
-                    }
-                    if let Some(joined) = self.joined.get() {
-                        joined.cancel();
-                    }
-                }
-                ledger.hear(message, now);
-            }
-            ledger.dismissal().is_none()
-        })
-    }
-
-    fn heartbeat(&self) -> Option<Duration> {
-        self.state.lock().ledger.heartbeat
-    }
-
-    fn end(&self) {
-        self.update(Ledger::disconnect);
     }
 }

@@ -8,7 +8,7 @@ use super::{
     hints::page_link,
     output::{Output, amount, cell, hint, printable},
 };
-use crate::{client::Client, wire::api};
+use crate::{client::Client, model::Amount, wire::api};
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
@@ -47,7 +47,7 @@ fn node_table(nodes: &[api::Node]) -> String {
             "away"
         };
         let usage = node.total_resources.iter().map(|(resource, total)| {
-            let booked = ((total - node.free_resources.get(resource).unwrap_or(&0.0)) * 1e4).round() / 1e4;
+            let booked = Amount::rounded(total - node.free_resources.get(resource).unwrap_or(&0.0));
             format!("{resource} {}/{}", amount(resource, booked), amount(resource, *total))
         });
         let labels = node.labels.iter().map(|(key, value)| format!("{key}={value}")).join(",");

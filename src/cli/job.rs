@@ -205,9 +205,14 @@ async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, out
     Ok(stdout.flush()?)
 }
 
+fn own_failures(job: &api::Job) -> u64 {
+    job.failed.saturating_sub(job.cancelled)
+}
+
 fn describe(job: &Option<api::Job>) -> String {
     let Some(job) = job else { return String::new() };
     let queued = job.tasks.saturating_sub(job.succeeded + job.failed + job.in_flight);
+    let cancelled = if job.cancelled > 0 { format!(" {} cancelled,", job.cancelled) } else { String::new() };
     let fields = [
         ("id", job.id.clone()),
         ("program", printable(&job.program)),
@@ -216,8 +221,11 @@ fn describe(job: &Option<api::Job>) -> String {
         (
             "tasks",
             format!(
-                "{}: {} succeeded, {} failed, {} in flight, {queued} queued",
-                job.tasks, job.succeeded, job.failed, job.in_flight
+                "{}: {} succeeded, {} failed,{cancelled} {} in flight, {queued} queued",
+                job.tasks,
+                job.succeeded,
+                own_failures(job),
+                job.in_flight
             ),
         ),
         ("group", job.placement_group_id.clone()),
@@ -236,7 +244,7 @@ fn table(jobs: &[api::Job]) -> String {
             job.id,
             job.succeeded,
             job.tasks,
-            job.failed,
+            own_failures(job),
             printable(&job.program)
         )
     });

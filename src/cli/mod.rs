@@ -6,6 +6,7 @@ mod credentials;
 mod group;
 mod health;
 mod hints;
+mod interrupts;
 mod job;
 mod logs;
 mod output;
@@ -17,7 +18,7 @@ use std::{ffi::OsString, io, path::PathBuf};
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use self::output::Output;
+use self::{interrupts::Interrupts, output::Output};
 use crate::{
     agent::Python,
     client::{Client, Overrides, Settings, TokenSource, variables},
@@ -186,20 +187,4 @@ fn exit_with(is_success: bool) -> ExitCode {
 
 fn key_value(text: &str) -> Result<(String, String), String> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "write it as KEY=VALUE".into())
-}
-
-/// SIGINT and SIGTERM. They are caught from when this is made.
-struct Interrupts([(tokio::signal::unix::Signal, u8); 2]);
-
-impl Interrupts {
-    fn catch() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([(signal(SignalKind::interrupt())?, 130), (signal(SignalKind::terminate())?, 143)]))
-    }
-
-    /// The exit status that a shell would report for the next one.
-    async fn next(&mut self) -> u8 {
-        let [(interrupt, interrupted), (terminate, terminated)] = &mut self.0;
-        tokio::select! { _ = interrupt.recv() => *interrupted, _ = terminate.recv() => *terminated }
-    }
 }

@@ -1,52 +1,22 @@
 //! An owner's bookkeeping, free of I/O: what to send and when, what to send again, and what has been heard before.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::unfinished::Unfinished;
+use super::open_job::{Event, OpenJob};
 use crate::model::{
-    Channel, Failure, FailureKind, JobId, JobSpec, NodeId, OutputChunk, OwnerId, Parent, Task, TaskResult,
-    WaitingReason, limits,
-    messages::{FromOwner, Membership, OwnerHello, Report, ReportBody, ToOwner, batches, take_batch, take_task},
+    Failure, JobId, JobSpec, NodeId, OwnerId, Parent, Task, TaskResult, limits,
+    messages::{FromOwner, Membership, OwnerHello, Report, ToOwner, take_batch, take_task},
 };
 
 /// Reports are acknowledged only while less than this waits to be read, which is what slows the tasks down.
 const UNREAD_BYTES: usize = 32 << 20;
-
-/// What happens to a job.
-#[derive(Debug)]
-pub enum Event {
-    /// A task's final state. Each task has exactly one.
-    Finished(TaskResult),
-    /// Output of a task that has not finished. Only the run that its result names counts.
-    Output(OutputChunk),
-    /// None of the job's tasks can start just now.
-    Waiting(WaitingReason),
-    /// The node of this name gets no more of the job, since it fails its tasks where others do not.
-    NodeAvoided(String),
-}
-
-struct OpenJob {
-    spec: Arc<JobSpec>,
-    next_index: u64,
-    /// Waiting for credit.
-    unsent: VecDeque<Task>,
-    unfinished: Unfinished,
-    /// Cancels that may have to be sent again.
-    cancelled: BTreeSet<u64>,
-    is_cancelled: bool,
-    failures: u64,
-    /// The starts of large values, by task and run.
-    values: BTreeMap<(u64, u64), BytesMut>,
-    events: VecDeque<Event>,
-    unread_bytes: usize,
-}
 
 pub struct Book {
     id: OwnerId,
@@ -124,27 +94,12 @@ impl Book {
     pub fn open(&mut self, id: JobId, spec: Arc<JobSpec>) {
         let ranks: Vec<_> =
             (0..spec.gang.map_or(0, |gang| gang.size.into())).map(|rank| Task::new(rank, Bytes::new())).collect();
-        let (unsent, mut unfinished, cancelled, values, events): (_, Unfinished, _, _, _) = Default::default();
-        unfinished.insert(&ranks);
         self.weight += ranks.iter().map(Task::weight).sum::<usize>();
-        self.say(FromOwner::Open { job: id, spec: Ok(spec.clone()), failures: 0 });
-        let next_index = ranks.len() as u64;
+        self.jobs.insert(id, OpenJob::new(spec.clone(), &ranks));
+        self.say(FromOwner::Open { job: id, spec: Ok(spec), failures: 0 });
         if !ranks.is_empty() {
             self.say(FromOwner::Submit { job: id, tasks: ranks });
         }
-        let job = OpenJob {
-            spec,
-            next_index,
-            unsent,
-            unfinished,
-            cancelled,
-            is_cancelled: false,
-            failures: 0,
-            values,
-            events,
-            unread_bytes: 0,
-        };
-        self.jobs.insert(id, job);
     }
 
     /// Returns the indexes of the new tasks.
@@ -282,16 +237,7 @@ impl Book {
         if self.is_leaving {
             return self.say(FromOwner::Goodbye);
         }
-        for (&id, job) in &self.jobs {
-            self.outgoing.push(FromOwner::Open { job: id, spec: Ok(job.spec.clone()), failures: job.failures });
-            self.outgoing.extend(
-                batches(job.unfinished.tasks(), Task::weight).map(|tasks| FromOwner::Submit { job: id, tasks }),
-            );
-            if job.is_cancelled || !job.cancelled.is_empty() {
-                let indexes = job.cancelled.iter().copied().filter(|_| !job.is_cancelled).collect();
-                self.outgoing.push(FromOwner::Cancel { job: id, indexes });
-            }
-        }
+        self.jobs.iter().for_each(|(id, job)| job.resume(*id, &mut self.outgoing));
         self.outgoing.push(FromOwner::Resumed);
     }
 
@@ -304,45 +250,8 @@ impl Book {
         });
         let Some(job) = self.jobs.get_mut(&id).filter(|_| !is_repeat) else { return };
         let before = job.unread_bytes;
-        match body {
-            ReportBody::Results(results) => {
-                for result in Arc::unwrap_or_clone(results) {
-                    self.weight -= job.finish(result).unwrap_or(0);
-                }
-            }
-            ReportBody::Output(chunk) if !job.unfinished.contains(chunk.index) => {}
-            ReportBody::Output(chunk) if chunk.channel == Channel::Value => {
-                job.values.entry((chunk.index, chunk.run)).or_default().extend_from_slice(&chunk.data);
-            }
-            ReportBody::Output(chunk) => {
-                job.unread_bytes += chunk.data.len() + limits::TASK_OVERHEAD_BYTES;
-                job.events.push_back(Event::Output(chunk));
-            }
-        }
+        self.weight -= job.take(body);
         self.unread_bytes += job.unread_bytes - before;
         self.stirred.push(id);
-    }
-}
-
-impl OpenJob {
-    /// Returns the task's weight, unless it has had a result already.
-    fn finish(&mut self, mut result: TaskResult) -> Option<usize> {
-        let task = self.unfinished.remove(result.index)?;
-        self.cancelled.remove(&result.index);
-        if let Some(detail) = &result.detail {
-            self.failures += u64::from(detail.failure.is_some());
-            for ((_, run), mut value) in self.values.extract_if((task.index, 0)..=(task.index, u64::MAX), |_, _| true) {
-                // Only a task that ran to its end, well or not, has sent all of its value.
-                if run == detail.run
-                    && detail.failure.as_ref().is_none_or(|failure| failure.kind == FailureKind::Failed)
-                {
-                    value.extend_from_slice(&result.value);
-                    result.value = value.freeze();
-                }
-            }
-        }
-        self.unread_bytes += result.weight();
-        self.events.push_back(Event::Finished(result));
-        Some(task.weight())
     }
 }

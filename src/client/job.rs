@@ -11,8 +11,7 @@ use std::{
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::book::Event;
-use super::keeper::Lifetime;
+use super::{Event, keeper::Lifetime};
 use crate::model::{Channel, Detail, JobId, OutputChunk, Result, TaskResult, limits};
 
 /// An owned job. Dropping it ends its tasks.

@@ -6,6 +6,8 @@ mod groups;
 mod health;
 mod job;
 mod keeper;
+mod lines;
+mod open_job;
 mod owner;
 pub(crate) mod session;
 mod settings;
@@ -13,9 +15,10 @@ mod unfinished;
 
 use std::{sync::Arc, time::Duration};
 
-pub use book::Event;
 pub use health::check_alive;
 pub use job::{Job, Submitter};
+pub use lines::Lines;
+pub use open_job::Event;
 pub use owner::Owner;
 pub use settings::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use tokio::{sync::Mutex, time::Instant};

@@ -3,6 +3,7 @@
 mod address;
 mod error;
 mod group;
+mod group_record;
 mod ids;
 mod job;
 pub mod limits;

@@ -4,28 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{
-    ClusterId, Failure, GroupId, GroupSpec, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Reservation, TaskResult,
-    Time,
-};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct GroupRecord {
-    pub id: GroupId,
-    /// With any bundles that were added later.
-    pub spec: GroupSpec,
-    /// How many bundles it was created with.
-    pub original_bundles: usize,
-    /// For each bundle that has been placed before, where it is. `None` if its node was lost.
-    pub reservations: Vec<Option<Reservation>>,
-    pub owner: Option<OwnerId>,
-    /// The gang that it was made for, and ends with.
-    pub gang: Option<JobId>,
-    pub request_id: Option<String>,
-    /// The request ids of the latest additions.
-    pub additions: Vec<String>,
-    pub removed: bool,
-}
+pub use super::group_record::GroupRecord;
+use super::{ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, TaskResult, Time};
 
 /// A detached job. Its payloads are stored first, and count only once this is.
 #[derive(Clone, Debug, PartialEq)]

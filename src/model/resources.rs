@@ -89,6 +89,16 @@ impl Amount {
         }
     }
 
+    /// A sum of steps, which can be past what one amount holds, as a number.
+    pub(crate) fn sum_to_f64(steps: i128) -> f64 {
+        steps as f64 / Self::ONE.0 as f64
+    }
+
+    /// The nearest step, for a sum or difference of numbers that were amounts.
+    pub(crate) fn rounded(value: f64) -> f64 {
+        Self::sum_to_f64((value * Self::ONE.0 as f64).round() as i128)
+    }
+
     /// The least whole number that is no smaller.
     pub fn ceiling(self) -> usize {
         self.0.unsigned_abs().div_ceil(Self::ONE.0.unsigned_abs()) as usize

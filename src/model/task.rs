@@ -82,7 +82,7 @@ impl Failure {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Channel {
     Stdout,
     Stderr,
@@ -133,6 +133,10 @@ impl TaskResult {
     /// `None` if the task succeeded.
     pub fn failure(&self) -> Option<&Failure> {
         self.detail.as_ref()?.failure.as_ref()
+    }
+
+    pub(crate) fn failure_kind(&self) -> Option<FailureKind> {
+        self.failure().map(|failure| failure.kind)
     }
 
     /// Results for tasks that end together, without having run to their end.

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Scheduler, groups::removed_error, leases::SchedulingKey, pool::Subject};
+use super::{Scheduler, groups::removed_error, leases::SchedulingKey, placement::Capacity, pool::Subject};
 use crate::model::{
-    Amount, Bundle, ErrorKind, GroupRequest, GroupSpec, JobId, JobSpec, OwnerId, Resource, Resources, Result,
-    records::GroupRecord,
+    Bundle, ErrorKind, GroupRequest, GroupSpec, JobId, JobSpec, OwnerId, Resource, Result, records::GroupRecord,
 };
 
 impl Scheduler {
@@ -63,7 +62,7 @@ impl Scheduler {
             let mut left = bundles[index].resources.clone();
             let here = ancestors.iter().filter(|(_, lease)| lease.slot as usize == index);
             here.for_each(|(_, lease)| left.add(&lease.share.resources, -1));
-            copies_in(&left, need).min(ranks)
+            Capacity::of_amounts(left).copies(need).min(ranks as i64) as usize
         });
         let room: usize = room.sum();
         let problem = match spec.bundle_index {
@@ -86,16 +85,4 @@ impl Scheduler {
         let advice = if lacks_cpu { "; a task that only coordinates can ask for CPU=0" } else { "" };
         Err(ErrorKind::Infeasible.because(format!("{problem}{advice}")))
     }
-}
-
-/// How many tasks of this need fit side by side.
-fn copies_in(room: &Resources, need: &Resources) -> usize {
-    let copies = need.iter().map(|(resource, need)| {
-        let (room, one) = (room.get(resource).0.max(0), Amount::ONE.0);
-        match resource {
-            Resource::Gpu if need < Amount::ONE => room / one * (one / need.0) + room % one / need.0,
-            _ => room / need.0,
-        }
-    });
-    copies.min().map_or(usize::MAX, |copies| copies as usize)
 }

@@ -12,10 +12,6 @@ use super::{
 use crate::model::{GroupId, NodeId, Reservation, Strategy, records::GroupRecord};
 
 impl GroupRecord {
-    pub(super) fn reservation(&self, index: usize) -> Option<&Reservation> {
-        self.reservations.get(index)?.as_ref()
-    }
-
     /// Each reserved bundle's index, node and share.
     pub(super) fn shares(&self) -> impl Iterator<Item = (u32, NodeId, Share)> {
         (0..).zip(&self.reservations).zip(&self.spec.bundles).filter_map(|((index, reservation), bundle)| {

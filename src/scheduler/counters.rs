@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use crate::model::{
-    TaskResult, Time,
+    Time,
     views::{Counts, Loss},
 };
 
@@ -20,16 +20,6 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn count_results(&mut self, results: &[TaskResult]) {
-        let (mut failed, mut interrupted) = (0, 0);
-        for failure in results.iter().filter_map(TaskResult::failure) {
-            *if failure.kind.is_interruption() { &mut interrupted } else { &mut failed } += 1;
-        }
-        self.counts.succeeded += results.len() as u64 - failed - interrupted;
-        self.counts.failed += failed;
-        self.counts.interrupted += interrupted;
-    }
-
     pub fn count_loss(&mut self, loss: Loss) {
         self.counts.nodes_lost += 1;
         self.losses.push_front(loss);
@@ -39,7 +29,7 @@ impl Counters {
     pub fn sample(&mut self, now: Time) {
         if self.history.back().is_none_or(|(last, ..)| now >= *last + SAMPLE_INTERVAL) {
             self.history.drain(..(self.history.len() + 1).saturating_sub(SAMPLES));
-            self.history.push_back((now, self.counts.succeeded, self.counts.failed));
+            self.history.push_back((now, self.counts.ended.succeeded, self.counts.ended.failed));
         }
     }
 }

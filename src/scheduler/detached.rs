@@ -33,12 +33,11 @@ impl Scheduler {
 
     fn start_detached(&mut self, id: JobId, stored_in: Commit, is_unsettled: bool) {
         let stored = &self.archive.jobs[&id];
-        let (record, tasks, ended, failures) =
-            (stored.record.clone(), stored.unfinished(), stored.ended, stored.failures);
+        let (record, tasks, ended) = (stored.record.clone(), stored.unfinished(), stored.ended);
         let job = self.insert_job(id, None, record.spec, is_unsettled);
         (job.stored_in, job.submitted, job.stopped) =
             (stored_in, record.submitted, record.stopped.or(job.stopped.take()));
-        (job.tasks, job.succeeded, job.failed) = (ended, ended - failures, failures);
+        (job.tasks, job.ended) = (ended.total(), ended);
         self.submit_tasks(id, tasks);
     }
 
@@ -58,7 +57,7 @@ impl Scheduler {
         let is_finished = self.archive.add_results(report.job, report.body.results(), self.now, &mut self.effects);
         // Only the archive knows which results it has had before.
         if let (Some(job), Some(stored)) = (self.jobs.get_mut(&report.job), self.archive.jobs.get(&report.job)) {
-            (job.succeeded, job.failed) = (stored.ended - stored.failures, stored.failures);
+            job.ended = stored.ended;
         }
         self.dispatches.forget_finished(&report, &mut self.effects);
         if let Some(node) = report.node {

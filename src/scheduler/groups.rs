@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use itertools::{EitherOrBoth, Itertools};
+use itertools::Itertools;
 
 use super::{
     Commit, Scheduler,
@@ -11,51 +11,13 @@ use super::{
     pool::{Subject, Waiter},
 };
 use crate::model::{
-    Bundle, Error, ErrorKind, Failure, GroupId, GroupRef, GroupRequest, GroupSpec, GroupState, JobId, Outcome, Result,
-    limits,
+    Bundle, Error, ErrorKind, Failure, GroupId, GroupRef, GroupRequest, GroupSpec, JobId, Outcome, Result, limits,
     records::{GroupRecord, Key, Record},
     views::GroupView,
 };
 
 /// How many request ids of `AddBundles` a group remembers.
 const REMEMBERED_ADDITIONS: usize = 64;
-
-impl GroupRecord {
-    pub(super) fn state(&self) -> GroupState {
-        match self.reservations.len() {
-            _ if self.removed => GroupState::Removed,
-            _ if self.reservations.contains(&None) => GroupState::Repairing,
-            placed if placed < self.spec.bundles.len() => GroupState::Pending,
-            _ => GroupState::Ready,
-        }
-    }
-
-    pub(super) fn name(&self) -> Option<(String, String)> {
-        (!self.spec.name.is_empty()).then(|| (self.spec.namespace.clone(), self.spec.name.clone()))
-    }
-
-    /// How a request differs from both the shape that the group was created with and the one that it has now.
-    fn difference(&self, asked: &GroupSpec) -> Option<String> {
-        let spec = &self.spec;
-        if spec.strategy != asked.strategy {
-            return Some(format!("its strategy is {}, and the request's is {}", spec.strategy, asked.strategy));
-        }
-        if spec.same_label != asked.same_label {
-            let label = |spec: &GroupSpec| spec.same_label.clone().unwrap_or_default();
-            return Some(format!("its same_label is {:?}, and the request's is {:?}", label(spec), label(asked)));
-        }
-        if asked.bundles == spec.bundles[..self.original_bundles] {
-            return None;
-        }
-        spec.bundles.iter().zip_longest(&asked.bundles).enumerate().find_map(|(index, pair)| match pair {
-            EitherOrBoth::Both(has, wants) if has == wants => None,
-            EitherOrBoth::Both(has, wants) => {
-                Some(format!("its bundle {index} is {has}, and the request's is {wants}"))
-            }
-            _ => Some(format!("it has {} bundles, and the request has {}", spec.bundles.len(), asked.bundles.len())),
-        })
-    }
-}
 
 pub fn removed_error(id: GroupId) -> Error {
     ErrorKind::GroupRemoved.because(format!("group removed: {id} is gone"))

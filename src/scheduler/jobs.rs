@@ -16,6 +16,7 @@ use super::{
 use crate::model::{
     ErrorKind, Failure, FailureKind, JobId, JobSpec, LeaseId, NodeId, OwnerId, Result, Time,
     messages::{ToNode, Urgency},
+    views::Endings,
 };
 
 pub struct Job {
@@ -29,8 +30,7 @@ pub struct Job {
     pub stored_in: Commit,
     pub next_index: u64,
     pub tasks: u64,
-    pub succeeded: u64,
-    pub failed: u64,
+    pub ended: Endings,
     /// How many of its tasks each lease has in flight.
     pub in_flight: BTreeMap<LeaseId, usize>,
     /// Tasks that were cancelled while they were, or might have been, on a node.
@@ -47,13 +47,13 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn count_results(&mut self, results: usize, failures: usize) {
-        self.succeeded += (results - failures) as u64;
-        self.failed += failures as u64;
+    /// Takes the owner's count of tasks that did not succeed, which has those under earlier servers too.
+    fn count_earlier_failures(&mut self, failures: u64) {
+        self.ended.failed += failures.saturating_sub(self.ended.unsuccessful());
     }
 
     pub fn is_finished_gang(&self) -> bool {
-        self.spec.gang.is_some_and(|gang| self.succeeded + self.failed >= gang.size.into()) && self.in_flight.is_empty()
+        self.spec.gang.is_some_and(|gang| self.ended.total() >= gang.size.into()) && self.in_flight.is_empty()
     }
 }
 
@@ -61,7 +61,7 @@ impl Scheduler {
     pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, failures: u64) {
         let failures = failures.min(u32::MAX.into());
         match self.jobs.get_mut(&id) {
-            Some(job) if job.owner == Some(owner) => return job.failed = job.failed.max(failures),
+            Some(job) if job.owner == Some(owner) => return job.count_earlier_failures(failures),
             None if !self.archive.contains(id) => {}
             _ => return self.end_owner(owner, "it opened a job with the id of another"),
         }
@@ -75,7 +75,7 @@ impl Scheduler {
         // If it ran under an earlier server, its spec still says what its leases hold.
         let spec = admitted.clone().or(spec).unwrap_or_else(|_| Arc::new(JobSpec::handler("")));
         let job = self.insert_job(id, Some(owner), spec, is_recovering);
-        job.failed = failures;
+        job.count_earlier_failures(failures);
         job.stopped = admitted.err().or(job.stopped.take());
         self.stop_if_failing(id);
     }
@@ -102,8 +102,7 @@ impl Scheduler {
             stored_in: 0,
             next_index: 0,
             tasks: 0,
-            succeeded: 0,
-            failed: 0,
+            ended: Endings::default(),
             in_flight: BTreeMap::new(),
             cancelled: FxHashSet::default(),
             stopped: (group == Some(None)).then(Failure::group_removed),
@@ -129,7 +128,7 @@ impl Scheduler {
     }
 
     pub(super) fn stop_if_failing(&mut self, id: JobId) {
-        let limit = self.jobs.get(&id).and_then(|job| job.spec.max_failures.filter(|limit| job.failed >= *limit));
+        let limit = self.jobs.get(&id).and_then(|job| job.spec.max_failures.filter(|limit| job.ended.failed >= *limit));
         if let Some(limit) = limit {
             let tasks = if limit == 1 { "a task".into() } else { format!("{limit} tasks") };
             self.stop_job(id, FailureKind::Cancelled.because(format!("cancelled after {tasks} had failed")));

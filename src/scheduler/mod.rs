@@ -9,12 +9,14 @@ mod archive;
 mod bundles;
 mod counters;
 mod detached;
+mod dispatches;
 mod effects;
 mod group_table;
 mod groups;
 mod invariants;
 mod jobs;
 mod leases;
+mod loading;
 mod nodes;
 mod overview;
 mod owners;
@@ -25,6 +27,7 @@ mod reads;
 mod reasons;
 mod recovery;
 mod reports;
+mod stored_job;
 mod suspects;
 mod tasks;
 
@@ -36,8 +39,8 @@ use std::{
 pub use effects::{Commit, Effects};
 
 use self::{
-    archive::Archive, counters::Counters, group_table::Groups, jobs::Job, leases::LeaseManager, nodes::Node,
-    owners::Owner, pool::Waiter, pools::Pools, recovery::Dispatches,
+    archive::Archive, counters::Counters, dispatches::Dispatches, group_table::Groups, jobs::Job, leases::LeaseManager,
+    nodes::Node, owners::Owner, pool::Waiter, pools::Pools,
 };
 use crate::model::{
     DirectoryId, ErrorKind, JobId, NodeId, OwnerId, Result, Time, limits,

@@ -40,7 +40,7 @@ impl Sums {
     }
 
     fn amounts(self) -> BTreeMap<Resource, f64> {
-        self.0.into_iter().map(|(resource, steps)| (resource, steps as f64 / Amount::ONE.0 as f64)).collect()
+        self.0.into_iter().map(|(resource, steps)| (resource, Amount::sum_to_f64(steps))).collect()
     }
 }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Scheduler, nodes::Node};
+use super::{Scheduler, nodes::Node, stored_job::StoredJob};
 use crate::model::{
-    ErrorKind, Failure, GroupId, GroupRef, JobId, NodeId, Result, limits,
+    ErrorKind, GroupId, GroupRef, JobId, NodeId, Result, limits,
     records::GroupRecord,
     shorten,
     views::{GroupView, JobState, JobView, NodeView, Page},
@@ -94,31 +94,20 @@ impl Scheduler {
 
     pub fn job(&self, id: JobId) -> Result<JobView> {
         let (live, stored) = (self.jobs.get(&id).filter(|job| !job.is_closed), self.archive.jobs.get(&id));
-        let (spec, submitted, is_stopped, tasks, succeeded, failed) = match (stored, live) {
-            (Some(job), _) => {
-                let record = &job.record;
-                (
-                    &record.spec,
-                    record.submitted,
-                    record.stopped.is_some(),
-                    record.tasks,
-                    job.ended - job.failures,
-                    job.failures,
-                )
+        let (spec, submitted, stopped, tasks, ended) = match (stored, live) {
+            (Some(StoredJob { record, ended, .. }), _) => {
+                (&record.spec, record.submitted, &record.stopped, record.tasks, *ended)
             }
-            (None, Some(job)) => {
-                (&job.spec, job.submitted, job.stopped.is_some(), job.tasks, job.succeeded, job.failed)
-            }
+            (None, Some(job)) => (&job.spec, job.submitted, &job.stopped, job.tasks, job.ended),
             (None, None) => return Err(ErrorKind::NotFound.because(format!("there is no {id}"))),
         };
         let in_flight = live.map_or(0, |job| job.in_flight.values().sum());
-        let gave_up = spec.max_failures.is_some_and(|limit| failed >= limit)
-            && stored.is_some_and(|job| job.record.stopped != Some(Failure::cancelled()));
+        let gave_up = spec.max_failures.is_some_and(|limit| ended.failed >= limit);
         let state = match () {
             _ if in_flight > 0 => JobState::Running,
-            _ if succeeded + failed < tasks => JobState::Waiting,
-            _ if failed == 0 => JobState::Succeeded,
-            _ if is_stopped && !gave_up => JobState::Cancelled,
+            _ if ended.total() < tasks => JobState::Waiting,
+            _ if ended.unsuccessful() == 0 => JobState::Succeeded,
+            _ if stopped.is_some() && !gave_up => JobState::Cancelled,
             _ => JobState::Failed,
         };
         let avoided = live.into_iter().flat_map(|job| &job.suspects.confirmed).filter_map(|node| self.nodes.get(node));
@@ -129,8 +118,7 @@ impl Scheduler {
             owner: live.and_then(|job| job.owner),
             group: spec.group,
             tasks,
-            succeeded,
-            failed,
+            ended,
             in_flight,
             waiting: live.and_then(|job| self.job_reason(id, job)),
             avoided_nodes: avoided.map(|node| node.spec.name.clone()).take(100).collect(),

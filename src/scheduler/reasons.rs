@@ -13,8 +13,8 @@ use super::{
     pools::PoolId,
 };
 use crate::model::{
-    GroupId, GroupState, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason,
-    messages::ToOwner, records::GroupRecord,
+    Amount, GroupId, GroupState, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason,
+    messages::ToOwner,
 };
 
 /// How many hosts are searched for holders, and how many holders are named.
@@ -118,8 +118,8 @@ impl Scheduler {
         for (slot, host) in useful.take(HOSTS_SEARCHED) {
             for holder in self.holders_on(id, slot, host.node, resource, caller).filter(|holder| holder.amount > 0.0) {
                 let sum = holders.entry(holder.id.clone()).or_insert(Holder { amount: 0.0, ..holder.clone() });
-                (sum.amount, sum.callers_own) =
-                    (((sum.amount + holder.amount) * 1e4).round() / 1e4, sum.callers_own || holder.callers_own);
+                sum.amount = Amount::rounded(sum.amount + holder.amount);
+                sum.callers_own |= holder.callers_own;
             }
         }
         let order = |a: &Holder, b: &Holder| b.callers_own.cmp(&a.callers_own).then(b.amount.total_cmp(&a.amount));
@@ -167,11 +167,5 @@ impl Scheduler {
                 self.effects.owners.send(owner, ToOwner::Waiting(id, reason));
             }
         }
-    }
-}
-
-impl GroupRecord {
-    fn title(&self) -> String {
-        if self.spec.name.is_empty() { self.id.to_string() } else { format!("group {:?}", self.spec.name) }
     }
 }

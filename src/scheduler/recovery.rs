@@ -1,145 +1,30 @@
-//! Starting from stored records, and piecing together from nodes and owners what was in flight.
+//! Piecing together from nodes and owners what was in flight, after a broken stream or under an earlier server.
 //!
 //! A job from before this server is *unsettled* until every stored node has reported or been lost and its owner has
 //! sent its unfinished tasks again. Only then is it known which of those tasks no node holds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Config, Effects, Scheduler, owners::Owner, pool::Use};
+use super::Scheduler;
 use crate::model::{
-    ClusterId, Failure, FailureKind, JobId, LeaseId, NodeId, OwnerId, Task, Time,
-    messages::{Cause, HeldPipeline, JobDefinition, Membership, Report, ToNode},
-    records::{Key, Record},
+    Failure, FailureKind, JobId, LeaseId, NodeId, Task,
+    messages::{Cause, HeldPipeline, JobDefinition, ToNode},
 };
 
 #[derive(Default)]
 pub struct Unsettled {
     /// The unfinished tasks according to the owner or the store, in the order of their indexes.
     pub tasks: Vec<Task>,
-    /// Those that have got a final state since, and whether each failed.
-    pub finished: FxHashMap<u64, bool>,
+    /// Those that have got a final state since, and how each failed if it did.
+    pub finished: FxHashMap<u64, Option<FailureKind>>,
     /// The attempts of those that nodes have given back since.
     pub attempts: FxHashMap<u64, u32>,
 }
 
-/// Where each task that runs at most once was sent, until its result is safe.
-#[derive(Default)]
-pub struct Dispatches(BTreeMap<(JobId, u64), (NodeId, Option<OwnerId>)>);
-
-impl Dispatches {
-    /// Holds the node's messages until the record is durable.
-    pub fn record(&mut self, job: JobId, index: u64, node: NodeId, owner: Option<OwnerId>, effects: &mut Effects) {
-        self.0.insert((job, index), (node, owner));
-        let commit = effects.put(Record::Dispatch { job, index, node, owner });
-        effects.nodes.hold(node, commit);
-    }
-
-    pub fn forget(&mut self, job: JobId, index: u64, effects: &mut Effects) {
-        if self.0.remove(&(job, index)).is_some() {
-            effects.delete(Key::Dispatch(job, index));
-        }
-    }
-
-    pub fn forget_finished(&mut self, report: &Report, effects: &mut Effects) {
-        if self.0.range((report.job, 0)..=(report.job, u64::MAX)).next().is_some() {
-            report.body.results().iter().for_each(|result| self.forget(report.job, result.index, effects));
-        }
-    }
-
-    pub fn forget_job(&mut self, job: JobId, effects: &mut Effects) {
-        for ((job, index), _) in self.0.extract_if((job, 0)..=(job, u64::MAX), |_, _| true) {
-            effects.delete(Key::Dispatch(job, index));
-        }
-    }
-
-    pub fn forget_owner(&mut self, id: OwnerId, effects: &mut Effects) {
-        for ((job, index), _) in self.0.extract_if(.., |_, (_, owner)| *owner == Some(id)) {
-            effects.delete(Key::Dispatch(job, index));
-        }
-    }
-}
-
 impl Scheduler {
-    /// Starts from the store's records, given in the order of their keys. `new_cluster` is used if there are none.
-    pub fn load(config: Config, records: Vec<Record>, new_cluster: ClusterId, now: Time) -> Self {
-        let (cluster, last_epoch) = match records.first() {
-            Some(Record::Cluster { id, epoch }) => (*id, *epoch),
-            _ => (new_cluster, 0),
-        };
-        // The time keeps epochs, and so ids, rising even when the store is restored from a backup.
-        let epoch = now.as_secs().max(last_epoch + 1);
-        let mut scheduler = Self {
-            config,
-            membership: Membership { cluster, epoch },
-            now,
-            next_tick: now + config.tick(),
-            last_id: epoch << 32,
-            nodes: BTreeMap::new(),
-            directories: BTreeMap::new(),
-            owners: BTreeMap::new(),
-            groups: Default::default(),
-            jobs: BTreeMap::new(),
-            archive: Default::default(),
-            pools: Default::default(),
-            leases: Default::default(),
-            dispatches: Dispatches::default(),
-            awaited: BTreeSet::new(),
-            unsettled: BTreeSet::new(),
-            explained: JobId(0),
-            counters: Default::default(),
-            effects: Effects::default(),
-        };
-        scheduler.effects.put(Record::Cluster { id: cluster, epoch });
-        for record in records {
-            scheduler.restore(record);
-        }
-        scheduler.resume_detached_jobs();
-        // A crash can come between a detached job's last result and the deletion of its dispatches.
-        let detached =
-            scheduler.dispatches.0.iter().filter(|(_, (_, owner))| owner.is_none()).map(|((job, _), _)| *job);
-        for job in detached.dedup().filter(|job| !scheduler.jobs.contains_key(job)).collect_vec() {
-            scheduler.dispatches.forget_job(job, &mut scheduler.effects);
-        }
-        for owner in scheduler.owners.keys().copied().collect_vec() {
-            scheduler.attach_to_parent(owner);
-        }
-        let detached = scheduler.groups.live.values().filter(|group| group.record.owner.is_none());
-        scheduler.remove_groups_of_ended_gangs(detached.map(|group| group.record.id).collect_vec());
-        scheduler
-    }
-
-    fn restore(&mut self, record: Record) {
-        match record {
-            Record::Cluster { .. } => {}
-            Record::Node(id, spec) => {
-                self.add_node(id, spec);
-                self.awaited.insert(id);
-            }
-            Record::Owner(id, parent) => _ = self.owners.insert(id, Owner::stored(parent)),
-            Record::Group(record) => {
-                self.groups.insert(record.clone(), None, self.now);
-                if !record.removed {
-                    record
-                        .owner
-                        .and_then(|owner| self.owners.get_mut(&owner))
-                        .map(|owner| owner.groups.insert(record.id));
-                    for (index, node, share) in record.shares() {
-                        self.pools.change_cluster().book(self.nodes[&node].slot, &share, Use::Bundle);
-                        self.add_bundle_to_node(record.id, index, node, &share, 0);
-                    }
-                    self.request_bundles(record.id);
-                }
-            }
-            Record::Dispatch { job, index, node, owner } => _ = self.dispatches.0.insert((job, index), (node, owner)),
-            Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
-                self.archive.restore(record, &mut self.effects)
-            }
-        }
-    }
-
     /// Takes note of a job that a node knows, which its owner may have yet to open again or may have closed.
     pub(super) fn adopt_job(&mut self, node: NodeId, JobDefinition { job: id, owner, spec }: JobDefinition) {
         if !self.jobs.contains_key(&id) {
@@ -231,12 +116,12 @@ impl Scheduler {
         let Unsettled { mut tasks, finished, attempts } = *unsettled;
         self.unsettled.remove(&id);
         if owner.is_some() {
-            let news = tasks.iter().filter_map(|task| finished.get(&task.index)).collect_vec();
-            job.count_results(news.len(), news.iter().filter(|has_failed| ***has_failed).count());
+            job.ended.count(tasks.iter().filter_map(|task| finished.get(&task.index).copied()));
         }
         if let Some(gang) = job.spec.gang {
             let unfinished = tasks.iter().filter(|task| !finished.contains_key(&task.index)).count() as u64;
-            job.succeeded = job.succeeded.max(u64::from(gang.size).saturating_sub(unfinished + job.failed));
+            let succeeded = u64::from(gang.size).saturating_sub(unfinished + job.ended.unsuccessful());
+            job.ended.succeeded = job.ended.succeeded.max(succeeded);
         }
 
         // Held tasks get their payloads back, in case they must run again.
@@ -263,9 +148,9 @@ impl Scheduler {
         tasks.iter_mut().for_each(|task| task.attempt = attempts.get(&task.index).copied().unwrap_or(task.attempt));
 
         // A node that is alive and has no trace of a task never started it. Of a lost node that cannot be known.
-        let sent_to = |task: &Task| self.dispatches.0.get(&(id, task.index)).map(|(node, _)| node);
+        let sent_to = |task: &Task| self.dispatches.node_of(id, task.index);
         let lost =
-            tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains_key(node))).collect();
+            tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains_key(&node))).collect();
         self.fail_tasks(id, lost, FailureKind::NodeLost.because("its node was lost while the server was away"));
         self.enqueue(id, tasks);
         self.stop_if_failing(id);

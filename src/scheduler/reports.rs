@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::Scheduler;
 use crate::model::{
-    Failure, JobId, LeaseId, NodeId, OwnerId, Task,
+    Failure, JobId, LeaseId, NodeId, OwnerId, Task, TaskResult,
     messages::{Cause, Report},
 };
 
@@ -44,8 +44,9 @@ impl Scheduler {
     /// Passes a report on to the job's owner, or to the store.
     pub(super) fn deliver(&mut self, owner: Option<OwnerId>, report: Report) {
         let (id, results) = (report.job, report.body.results());
-        let failures = results.iter().filter(|result| result.failure().is_some()).count();
-        self.counters.count_results(results);
+        let failures = || results.iter().map(TaskResult::failure_kind);
+        let has_failures = failures().any(|failure| failure.is_some());
+        self.counters.counts.ended.count(failures());
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.owner == owner) {
             if !job.cancelled.is_empty() {
                 results.iter().for_each(|result| _ = job.cancelled.remove(&result.index));
@@ -53,9 +54,9 @@ impl Scheduler {
             match &mut job.unsettled {
                 // The owner may have had these from an earlier server, so they are counted when the job settles.
                 Some(unsettled) => {
-                    unsettled.finished.extend(results.iter().map(|result| (result.index, result.failure().is_some())))
+                    unsettled.finished.extend(results.iter().map(|result| (result.index, result.failure_kind())))
                 }
-                None if owner.is_some() => job.count_results(results.len(), failures),
+                None if owner.is_some() => job.ended.count(failures()),
                 None => {}
             }
         }
@@ -63,7 +64,7 @@ impl Scheduler {
             Some(owner) => self.deliver_to_owner(owner, report),
             None => self.store_results(report),
         }
-        if failures > 0 {
+        if has_failures {
             self.stop_if_failing(id);
         }
     }

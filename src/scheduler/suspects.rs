@@ -8,8 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::Scheduler;
-use super::leases::KeyId;
+use super::{Scheduler, leases::KeyId};
 use crate::model::{Failure, FailureKind, JobId, NodeId, messages::ToOwner};
 
 /// Failures in a row that put a node under suspicion, if it has never succeeded and if it has.

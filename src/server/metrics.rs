@@ -109,7 +109,11 @@ fn register_state(registry: &mut Registry, totals: &Totals) {
 
 fn register_counts(registry: &mut Registry, Totals { counts, .. }: &Totals) {
     let finished = Labelled::<Counter>::default();
-    let outcomes = [("succeeded", counts.succeeded), ("failed", counts.failed), ("interrupted", counts.interrupted)];
+    let outcomes = [
+        ("succeeded", counts.ended.succeeded),
+        ("failed", counts.ended.failed),
+        ("interrupted", counts.ended.interrupted),
+    ];
     outcomes
         .into_iter()
         .for_each(|(name, count)| _ = finished.get_or_create(&[("outcome", name.into())]).inc_by(count));

@@ -233,7 +233,7 @@ impl Trial {
             && self
                 .detached_jobs
                 .iter()
-                .all(|job| self.world.scheduler().job(*job).is_ok_and(|job| job.succeeded + job.failed == job.tasks))
+                .all(|job| self.world.scheduler().job(*job).is_ok_and(|job| job.ended.total() == job.tasks))
     }
 
     fn heal(&mut self) {

@@ -102,25 +102,20 @@ impl World {
 
     pub(super) fn deliver_from_node(&mut self, at: usize, server: u64) {
         let (id, now) = (self.nodes[at].ledger.node(), self.now);
-        while let Some(stream) = self.nodes[at].stream.as_mut().filter(|stream| stream.server == server) {
-            let (message, is_greeted) = (arrived(&mut stream.said, now), stream.is_greeted);
-            stream.is_greeted |= message.is_some();
-            if let Some(message) = &message {
-                self.trace(format_args!("{id} to server {server}: {message:?}"));
-            }
+        let Some(said) = self.nodes[at].stream.as_mut().and_then(|stream| stream.deliver_to(server, now)) else {
+            return;
+        };
+        for message in said {
+            self.trace(format_args!("{id} to server {server}: {message:?}"));
             let scheduler = self.server(server).unwrap();
             match message {
-                Some(FromNode::Hello(hello)) => {
-                    _ = scheduler.node_hello(hello).map_err(|_| self.nodes[at].stream = None)
+                FromNode::Hello(hello) if scheduler.node_hello(hello.clone()).is_err() => {
+                    return self.nodes[at].stream = None;
                 }
-                Some(message) => scheduler.node_said(id, message),
-                None => {
-                    return if is_greeted {
-                        scheduler.heard_from_node(id)
-                    };
-                }
+                message => scheduler.node_said(id, message),
             }
         }
+        self.server(server).unwrap().heard_from_node(id);
     }
 
     pub(super) fn step_node(&mut self, at: usize) {

@@ -13,7 +13,7 @@ use super::{
     servers::{Stream, arrived},
 };
 use crate::{
-    client::book::{Book, Event},
+    client::{Event, book::Book},
     model::{
         JobId, JobSpec, OwnerId, Parent, TaskResult, Time,
         messages::{FromOwner, ToOwner},
@@ -188,25 +188,20 @@ impl World {
 
     pub(super) fn deliver_from_owner(&mut self, at: usize, server: u64) {
         let (id, now) = (self.owners[at].id, self.now);
-        while let Some(stream) = self.owners[at].stream.as_mut().filter(|stream| stream.server == server) {
-            let (message, is_greeted) = (arrived(&mut stream.said, now), stream.is_greeted);
-            stream.is_greeted |= message.is_some();
-            if let Some(message) = &message {
-                self.trace(format_args!("{id} to server {server}: {message:?}"));
-            }
+        let Some(said) = self.owners[at].stream.as_mut().and_then(|stream| stream.deliver_to(server, now)) else {
+            return;
+        };
+        for message in said {
+            self.trace(format_args!("{id} to server {server}: {message:?}"));
             let scheduler = self.server(server).unwrap();
             match message {
-                Some(FromOwner::Hello(hello)) => {
-                    _ = scheduler.owner_hello(hello).map_err(|_| self.owners[at].stream = None)
+                FromOwner::Hello(hello) if scheduler.owner_hello(hello.clone()).is_err() => {
+                    return self.owners[at].stream = None;
                 }
-                Some(message) => scheduler.owner_said(id, message),
-                None => {
-                    return if is_greeted {
-                        scheduler.heard_from_owner(id)
-                    };
-                }
+                message => scheduler.owner_said(id, message),
             }
         }
+        self.server(server).unwrap().heard_from_owner(id);
     }
 
     pub(super) fn step_owner(&mut self, at: usize) {

@@ -32,6 +32,14 @@ impl<Said, Told> Stream<Said, Told> {
     pub fn to(server: u64) -> Self {
         Self { server, said: VecDeque::new(), told: VecDeque::new(), is_greeted: false }
     }
+
+    /// What has reached the server by now. `None` unless the peer has got through to that server.
+    pub fn deliver_to(&mut self, server: u64, now: Time) -> Option<Vec<Said>> {
+        let said: Vec<_> =
+            std::iter::from_fn(|| (self.server == server).then(|| arrived(&mut self.said, now))?).collect();
+        self.is_greeted |= !said.is_empty();
+        (self.server == server && self.is_greeted).then_some(said)
+    }
 }
 
 pub fn arrived<M>(queue: &mut VecDeque<(Time, M)>, now: Time) -> Option<M> {

@@ -30,7 +30,8 @@ fn a_cancel_outlasts_a_crash_and_leaves_a_listing_of_what_did_not_finish() {
     cluster.until_exists("started");
     cluster.billet(&format!("job cancel {id}")).ok();
     cluster.start_server();
-    assert!(cluster.billet(&format!("job wait {id}")).fails(1, "").text().contains("CANCELLED"));
+    let job = cluster.billet(&format!("job wait {id}")).fails(1, "").text();
+    assert!(job.contains("CANCELLED") && job.contains("0 failed, 100000 cancelled"), "{job}");
     let expected: String = (1..=100_000).map(|item| format!("{item}\n")).collect();
     assert!(cluster.billet(&format!("job items {id} --unfinished")).ok() == expected);
     cluster.until_idle();

@@ -2,6 +2,7 @@
 //! it tells a server on each new stream.
 
 mod handover;
+mod leaving;
 mod log;
 mod pipeline;
 mod running;
@@ -15,9 +16,9 @@ use std::{
 use itertools::Itertools;
 pub use pipeline::{Assignment, Outcome};
 
-use self::{log::Logs, pipeline::Pipeline};
+use self::{leaving::Phase, log::Logs, pipeline::Pipeline};
 use crate::model::{
-    Failure, FailureKind, JobId, LeaseId, NodeId, NodeSpec, Task, Time, limits,
+    JobId, LeaseId, NodeId, NodeSpec, Task, Time,
     messages::{Cause, FromNode, HeldPipeline, JobDefinition, Membership, NodeHello, OutputRange, ToNode},
 };
 
@@ -36,15 +37,6 @@ pub enum Order {
     DeleteOutput(JobId),
     /// Delete the output of an attempt that does not count.
     DeleteRun(JobId, u64),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Phase {
-    Serving,
-    /// Running tasks may go on until then.
-    Draining(Time),
-    /// The server has forgotten this node, for this reason.
-    Dismissed(String),
 }
 
 pub struct Ledger {
@@ -113,14 +105,6 @@ impl Ledger {
         self.membership
     }
 
-    pub fn dismissal(&self) -> Option<&str> {
-        if let Phase::Dismissed(reason) = &self.phase { Some(reason) } else { None }
-    }
-
-    pub fn is_draining(&self) -> bool {
-        matches!(self.phase, Phase::Draining(_))
-    }
-
     pub fn is_running_tasks(&self) -> bool {
         self.pipelines.values().any(Pipeline::is_running)
     }
@@ -174,10 +158,6 @@ impl Ledger {
     pub fn has_urgent(&self) -> bool {
         !self.outgoing.is_empty()
             || (self.heartbeat.is_some() && (self.has_due_results || self.logs.can_send() || self.is_drained()))
-    }
-
-    fn is_drained(&self) -> bool {
-        self.is_draining() && !self.has_said_goodbye && !self.holds_results()
     }
 
     pub fn pull(&mut self) -> Vec<FromNode> {
@@ -252,62 +232,11 @@ impl Ledger {
         self.outgoing.extend(self.pipelines.values().filter_map(Pipeline::rank_ended));
     }
 
-    /// Starts nothing more, and says goodbye once the running tasks have ended.
-    pub fn drain(&mut self, now: Time) {
-        self.was_asked_to_leave = true;
-        if self.phase == Phase::Serving {
-            self.phase = Phase::Draining(now + self.drain_timeout);
-            self.say(FromNode::Draining);
-            self.give_back_all_waiting();
-            self.next_tick = now;
-        }
-    }
-
-    fn give_back_all_waiting(&mut self) {
-        for lease in self.pipelines.keys().copied().collect_vec() {
-            self.give_back_waiting(lease, Cause::Blameless);
-        }
-    }
-
-    /// Cuts a drain short.
-    pub fn hurry(&mut self, now: Time) {
-        self.drain(now);
-        if let Phase::Draining(deadline) = &mut self.phase
-            && *deadline > now
-        {
-            (*deadline, self.next_tick) = (now, now);
-        }
-    }
-
-    /// Whether a drain has gone on for so long that no server can be waited for.
-    pub fn is_overdue(&self, now: Time) -> bool {
-        matches!(self.phase, Phase::Draining(deadline) if now >= deadline + limits::STOP_GRACE)
-    }
-
-    fn abandon(&mut self, reason: String) {
-        self.disconnect();
-        self.give_back_all_waiting();
-        self.interrupt_all(&FailureKind::NodeLost.because(&reason));
-        self.phase = Phase::Dismissed(reason);
-    }
-
-    fn interrupt_all(&mut self, failure: &Failure) {
-        let stopped =
-            self.pipelines.iter_mut().filter_map(|(lease, pipeline)| pipeline.interrupt(failure).then_some(*lease));
-        self.orders.extend(stopped.map(Order::Interrupt));
-    }
-
     /// Acts on time-outs, recalls, stalls and the end of a drain.
     pub fn tick(&mut self, now: Time) {
         self.next_tick = now + TICK;
         self.has_due_results = !self.with_results.is_empty();
-        if let Phase::Draining(deadline) = self.phase {
-            if now >= deadline {
-                self.interrupt_all(&FailureKind::NodeLost.because(format!("node {} was drained", self.spec.name)));
-            } else {
-                self.next_tick = self.next_tick.min(deadline);
-            }
-        }
+        self.watch_drain(now);
         let mut overdue = Vec::new();
         for (lease, pipeline) in &mut self.pipelines {
             let is_due = |deadline: Option<Time>| deadline.is_some_and(|deadline| deadline <= now);

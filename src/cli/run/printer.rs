@@ -11,15 +11,12 @@ use indicatif::{ProgressBar, ProgressDrawTarget};
 use tokio::sync::mpsc::Receiver;
 
 use super::spool::{Piece, Spool};
-use crate::wire::api;
 use crate::{
     cli::output::{note, write_json},
+    client::Lines,
     model::{Channel, OutputChunk, TaskResult},
-    wire::stored_result,
+    wire::{api, stored_result},
 };
-
-/// A rank's output without a line break is printed anyway once it is this long.
-const LONGEST_LINE: usize = 64 << 10;
 
 pub enum Print {
     Output(OutputChunk),
@@ -67,23 +64,13 @@ pub struct Printer {
     next: u64,
     /// The run whose output each task has last printed live.
     live_runs: BTreeMap<u64, u64>,
-    partial_lines: BTreeMap<(u64, bool), Vec<u8>>,
+    lines: Lines,
 }
 
 impl Printer {
     pub fn new(mode: Mode, json: bool) -> Self {
-        let (spool, held, finished, live_runs, partial_lines) = Default::default();
-        Self {
-            mode,
-            json,
-            stdout: BufWriter::new(io::stdout()),
-            spool,
-            held,
-            finished,
-            next: 0,
-            live_runs,
-            partial_lines,
-        }
+        let (spool, held, finished, live_runs, lines) = Default::default();
+        Self { mode, json, stdout: BufWriter::new(io::stdout()), spool, held, finished, next: 0, live_runs, lines }
     }
 
     pub fn run(mut self, mut prints: Receiver<Print>, bar: &ProgressBar) -> io::Result<()> {
@@ -148,12 +135,8 @@ impl Printer {
             _ if data.is_empty() => Ok(()),
             Mode::Live => write_to(&mut self.stdout, channel, |writer| writer.write_all(&data)),
             Mode::Lines => {
-                let partial = self.partial_lines.entry((index, channel == Channel::Stderr)).or_default();
-                partial.extend_from_slice(&data);
-                let line_end = partial.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |at| at + 1);
-                let ready =
-                    partial.drain(..if partial.len() - line_end > LONGEST_LINE { partial.len() } else { line_end });
-                write_to(&mut self.stdout, channel, |writer| writer.write_all(ready.as_slice()))
+                let ready = self.lines.add(index, channel, &data);
+                write_to(&mut self.stdout, channel, |writer| writer.write_all(&ready))
             }
             Mode::Whole | Mode::Ordered => {
                 self.held.entry(index).or_default().push((run, channel, self.spool.hold(data)?));
@@ -164,8 +147,10 @@ impl Printer {
 
     fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
         for channel in [Channel::Stdout, Channel::Stderr] {
-            let rest = self.partial_lines.remove(&(result.index, channel == Channel::Stderr));
-            rest.map_or(Ok(()), |rest| write_to(&mut self.stdout, channel, |writer| writer.write_all(&rest)))?;
+            let rest = self.lines.finish(result.index, channel, &[]);
+            if !rest.is_empty() {
+                write_to(&mut self.stdout, channel, |writer| writer.write_all(&rest))?;
+            }
         }
         let (last_run, mut gathered) = (result.detail.as_ref().map(|detail| detail.run), [Vec::new(), Vec::new()]);
         for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {

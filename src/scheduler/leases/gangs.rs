@@ -84,7 +84,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get(&id).filter(|job| job.unsettled.is_none()) else { return };
         let entry = self.leases.entry_mut(key);
         // Once any rank's result is final, the gang cannot run again.
-        let (is_spent, is_short) = (job.succeeded + job.failed > 0, !entry.queue.is_empty());
+        let (is_spent, is_short) = (job.ended.total() > 0, !entry.queue.is_empty());
         let mut ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty()).collect_vec();
         if ranks.is_empty() {
             let left = if is_spent { entry.queue.remove(id, None) } else { Vec::new() };
@@ -105,7 +105,7 @@ impl Scheduler {
         if ranks.iter().any(|(_, lease)| lease.rank == RankState::Running) {
             let why = match culprits.first() {
                 Some((_, task)) => format!("stopped because rank {} failed", task.index),
-                None if is_short || job.failed > 0 => "stopped because its gang lost a rank".into(),
+                None if is_short || job.ended.unsuccessful() > 0 => "stopped because its gang lost a rank".into(),
                 None => return,
             };
             let unstopped = ranks

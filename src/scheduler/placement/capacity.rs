@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::model::{Amount, Devices, NodeSpec, Resource, Resources};
+use crate::model::{Amount, Devices, NodeSpec, Resource, Resources, limits};
 
 /// What is left of each GPU, in steps.
 pub type DeviceAmounts = SmallVec<[i32; 8]>;
@@ -34,6 +34,18 @@ impl Capacity {
         capacity
     }
 
+    /// The capacity of a bundle that is on no particular node.
+    pub fn of_amounts(amounts: Resources) -> Self {
+        let gpu = amounts.get(&Resource::Gpu).0.min(i64::from(WHOLE) * limits::GPUS_PER_NODE as i64) as i32;
+        let devices = (0..gpu).step_by(WHOLE as usize).map(|taken| WHOLE.min(gpu - taken)).collect();
+        Self { amounts, devices }
+    }
+
+    pub fn copies(&self, need: &Resources) -> i64 {
+        let amounts = need.iter().map(|(resource, need)| (self.amounts.get(resource).0, need.0));
+        copies(amounts, &self.devices, need.get(&Resource::Gpu))
+    }
+
     /// Adds the share `times` times. Negative times subtract.
     pub fn add(&mut self, share: &Share, times: i64) {
         self.amounts.add(&share.resources, times);
@@ -60,6 +72,13 @@ pub fn add_to_devices(left: &mut [i32], devices: &[u16], gpu: Amount, times: i64
     for device in devices {
         left[usize::from(*device)] += per_device(gpu) * times as i32;
     }
+}
+
+/// How many bundles fit side by side, from what is left and needed of each resource, and from the GPUs one by one.
+pub fn copies(amounts: impl Iterator<Item = (i64, i64)>, devices: &[i32], gpu: Amount) -> i64 {
+    let by_amount = amounts.filter_map(|(left, need)| left.max(0).checked_div(need));
+    let on_devices = || devices.iter().map(|left| i64::from(left.max(&0) / per_device(gpu))).sum::<i64>();
+    by_amount.chain((gpu > Amount::ZERO).then(|| on_devices() / gpu.ceiling() as i64)).min().unwrap_or(i64::MAX)
 }
 
 /// Whole GPUs in order. A fraction goes to the fullest device that holds it, which keeps others whole.

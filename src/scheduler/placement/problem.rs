@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Capacity, Demand, Placement, Slot,
-    capacity::{DeviceAmounts, add_to_devices, per_device, pick_devices},
+    capacity::{DeviceAmounts, add_to_devices, copies, pick_devices},
 };
 use crate::model::{Amount, Devices, Labels, Resource, Strategy};
 
@@ -140,11 +140,8 @@ impl Problem {
     }
 
     fn copies(&self, kind: &Kind, host: usize) -> i64 {
-        let by_amount = self.room.of(host).iter().zip(&kind.need).filter_map(|(left, need)| left.checked_div(*need));
-        let on_devices =
-            || self.room.devices[host].iter().map(|left| i64::from(left.max(&0) / per_device(kind.gpu))).sum::<i64>();
-        let by_devices = (kind.gpu > Amount::ZERO).then(|| on_devices() / kind.gpu.ceiling() as i64);
-        if self.is_eligible(kind, host) { by_amount.chain(by_devices).min().unwrap_or(i64::MAX) } else { 0 }
+        let amounts = self.room.of(host).iter().copied().zip(kind.need.iter().copied());
+        if self.is_eligible(kind, host) { copies(amounts, &self.room.devices[host], kind.gpu) } else { 0 }
     }
 
     pub(super) fn is_eligible(&self, kind: &Kind, host: usize) -> bool {

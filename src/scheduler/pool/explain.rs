@@ -179,8 +179,11 @@ impl<'a> Examiner<'a> {
         let amounts = self.offers.iter().map(|(_, capacity)| i128::from(capacity.amounts.get(resource).0.max(0)));
         let available =
             if self.demand.strategy == Strategy::StrictPack { amounts.max().unwrap_or(0) } else { amounts.sum() };
-        let number = |steps: i128| steps as f64 / Amount::ONE.0 as f64;
-        Shortage { resource: resource.clone(), needed: number(needed), available: number(available) }
+        Shortage {
+            resource: resource.clone(),
+            needed: Amount::sum_to_f64(needed),
+            available: Amount::sum_to_f64(available),
+        }
     }
 }
 

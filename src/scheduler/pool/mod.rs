@@ -49,6 +49,7 @@ pub enum Waiter {
 /// What a request brings to its place in the line. Less goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Standing {
+    /// False for a group that has lost bundles, so that repairs go first.
     pub is_new: bool,
     pub priority: Reverse<i32>,
     /// Keys of one priority share evenly because the one with the fewest leases goes first.

@@ -1,0 +1,20 @@
+//! SIGINT and SIGTERM.
+
+use std::io;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// They are caught from when this is made.
+pub struct Interrupts([(Signal, u8); 2]);
+
+impl Interrupts {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self([(signal(SignalKind::interrupt())?, 130), (signal(SignalKind::terminate())?, 143)]))
+    }
+
+    /// The exit status that a shell would report for the next one.
+    pub async fn next(&mut self) -> u8 {
+        let [(interrupt, interrupted), (terminate, terminated)] = &mut self.0;
+        tokio::select! { _ = interrupt.recv() => *interrupted, _ = terminate.recv() => *terminated }
+    }
+}

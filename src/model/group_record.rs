@@ -1,0 +1,68 @@
+//! A placement group as the server keeps and stores it.
+
+use itertools::{EitherOrBoth, Itertools};
+
+use super::{GroupId, GroupSpec, GroupState, JobId, OwnerId, Reservation};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GroupRecord {
+    pub id: GroupId,
+    /// With any bundles that were added later.
+    pub spec: GroupSpec,
+    /// How many bundles it was created with.
+    pub original_bundles: usize,
+    /// For each bundle that has been placed before, where it is. `None` if its node was lost.
+    pub reservations: Vec<Option<Reservation>>,
+    pub owner: Option<OwnerId>,
+    /// The gang that it was made for, and ends with.
+    pub gang: Option<JobId>,
+    pub request_id: Option<String>,
+    /// The request ids of the latest additions.
+    pub additions: Vec<String>,
+    pub removed: bool,
+}
+
+impl GroupRecord {
+    pub fn state(&self) -> GroupState {
+        match self.reservations.len() {
+            _ if self.removed => GroupState::Removed,
+            _ if self.reservations.contains(&None) => GroupState::Repairing,
+            placed if placed < self.spec.bundles.len() => GroupState::Pending,
+            _ => GroupState::Ready,
+        }
+    }
+
+    pub fn name(&self) -> Option<(String, String)> {
+        (!self.spec.name.is_empty()).then(|| (self.spec.namespace.clone(), self.spec.name.clone()))
+    }
+
+    pub fn title(&self) -> String {
+        if self.spec.name.is_empty() { self.id.to_string() } else { format!("group {:?}", self.spec.name) }
+    }
+
+    pub fn reservation(&self, index: usize) -> Option<&Reservation> {
+        self.reservations.get(index)?.as_ref()
+    }
+
+    /// How a request differs from both the shape that the group was created with and the one that it has now.
+    pub fn difference(&self, asked: &GroupSpec) -> Option<String> {
+        let spec = &self.spec;
+        if spec.strategy != asked.strategy {
+            return Some(format!("its strategy is {}, and the request's is {}", spec.strategy, asked.strategy));
+        }
+        if spec.same_label != asked.same_label {
+            let label = |spec: &GroupSpec| spec.same_label.clone().unwrap_or_default();
+            return Some(format!("its same_label is {:?}, and the request's is {:?}", label(spec), label(asked)));
+        }
+        if asked.bundles == spec.bundles[..self.original_bundles] {
+            return None;
+        }
+        spec.bundles.iter().zip_longest(&asked.bundles).enumerate().find_map(|(index, pair)| match pair {
+            EitherOrBoth::Both(has, wants) if has == wants => None,
+            EitherOrBoth::Both(has, wants) => {
+                Some(format!("its bundle {index} is {has}, and the request's is {wants}"))
+            }
+            _ => Some(format!("it has {} bundles, and the request has {}", spec.bundles.len(), asked.bundles.len())),
+        })
+    }
+}
