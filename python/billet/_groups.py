@@ -103,6 +103,10 @@ class PlacementGroup:
         """Grows the group by all of them or none. `wait` waits until they are placed."""
         self._client.add_bundles(self.id, native_bundles(bundles))
 
+    def withdraw_bundles(self) -> None:
+        """Takes back the added bundles that have not been placed."""
+        self._client.withdraw_bundles(self.id)
+
     def remove(self) -> None:
         """Ends its tasks and frees its resources."""
         self._client.remove_group(self.id)

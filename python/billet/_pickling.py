@@ -43,9 +43,10 @@ def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> obje
 
 def _reduce_cached(cached: "_lru_cache_wrapper[object]") -> object:
     """It would go by name, which a function of `__main__` or a local one does not have on a worker."""
-    return (
-        cached.__reduce__() if _travels_by_name(cached) else (_cached, (cached.__wrapped__, cached.cache_parameters()))
-    )
+    if _travels_by_name(cached):
+        return cached.__reduce__()
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _cached, (cached.__wrapped__, cached.cache_parameters()), attributes
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -103,11 +104,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _travels_by_value(module: str) -> bool:
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return module == "__main__" or any(f"{module}.".startswith(f"{package}.") for package in registered)
+
+
 def _travels_by_name(value: object) -> bool:
     if isinstance(value, ModuleType):
-        return value.__name__ != "__main__" and sys.modules.get(value.__name__) is value
+        return not _travels_by_value(value.__name__) and sys.modules.get(value.__name__) is value
     home, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if not isinstance(home, str) or not isinstance(name, str) or home == "__main__":
+    if not isinstance(home, str) or not isinstance(name, str) or _travels_by_value(home):
         return False
     found: object = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(home))
     return found is value

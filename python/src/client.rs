@@ -136,6 +136,10 @@ impl Client {
         call(py, self.0.add_bundles(&GroupRef::Id(parse(id)?), &bundles(added)?, false, Default::default())).map(drop)
     }
 
+    fn withdraw_bundles(&self, py: Python, id: &str) -> PyResult<()> {
+        call(py, self.0.withdraw_bundles(&GroupRef::Id(parse(id)?))).map(drop)
+    }
+
     fn remove_group(&self, py: Python, id: &str) -> PyResult<()> {
         call(py, self.0.remove_group(&GroupRef::Id(parse(id)?))).map(drop)
     }

@@ -36,10 +36,10 @@ impl<'py> IntoPyObject<'py> for Pickle {
 #[pyfunction]
 pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (py, loads) = (pickled.py(), LOADS.import(pickled.py(), "pickle", "loads")?);
+    let (py, loads) = (pickled.py(), LOADS.import(pickled.py(), "_pickle", "loads")?);
     let Ok(large) = pickled.cast::<LargePickle>() else { return loads.call1((pickled,)) };
     let LargePickle(data) = large.get();
-    // SAFETY: the view is read-only and ends with this call, since `pickle.loads` copies all that it keeps.
+    // SAFETY: the view is read-only and ends with this call, since the C unpickler copies all that it keeps.
     let view = unsafe {
         let view = ffi::PyMemoryView_FromMemory(data.as_ptr().cast_mut().cast(), data.len() as isize, PYBUF_READ);
         Bound::from_owned_ptr_or_err(py, view)?

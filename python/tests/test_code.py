@@ -83,8 +83,9 @@ def test_cached_functions_of_the_script_travel_even_if_they_call_themselves(clus
         import functools, billet
         @functools.cache
         def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        fib.offset = 10
         with billet.connect() as cluster:
-            print(cluster.submit(fib, 80).result(), *cluster.map(lambda n: fib(n), [90]))
+            print(cluster.submit(fib, 80).result(), *cluster.map(lambda n: fib(n + fib.offset), [80]))
     """
     assert cluster.run(sys.executable, cluster.write("main.py", script)) == "23416728348467685 2880067194370816120\n"
 

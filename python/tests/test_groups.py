@@ -31,6 +31,8 @@ def test_a_group_that_waits_says_why_and_can_grow(executor):
     large = executor.placement_group([{"CPU": 2}])
     assert not large.wait(0) and "the largest has 1" in large.waiting_reason
     with executor.placement_group([billet.Bundle({"CPU": 0.5}, selector="!spot")]) as group:
+        group.add_bundles([{"CPU": 100}])
+        group.withdraw_bundles()
         group.add_bundles([{"CPU": 1}])
         assert group.wait() and [bundle.resources for bundle in group.bundles] == [{"CPU": 0.5}, {"CPU": 1}]
 

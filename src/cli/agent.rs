@@ -71,8 +71,10 @@ fn python_of_virtual_environment() -> Option<Python> {
 impl Node {
     /// `own_python` is the interpreter that this command runs in, if it came with the Python package.
     pub fn agent(self, settings: Settings, own_python: Option<Python>) -> Result<Agent, Usage> {
-        // The allocator has turned huge pages off to keep this process small, and every task would inherit that.
-        _ = rustix::thread::disable_transparent_huge_pages(false);
+        if own_python.is_none() {
+            // The binary's allocator has turned huge pages off for the process, and every task would inherit that.
+            _ = rustix::thread::disable_transparent_huge_pages(false);
+        }
         let mut agent = Agent::new(settings);
         let default = self.python.is_empty().then(|| own_python.or_else(python_of_virtual_environment)).flatten();
         for python in self.python.iter().map(|program| Python::examine(program)).chain(default.map(Ok)) {

@@ -68,6 +68,8 @@ pub enum GroupCommand {
         #[command(flatten)]
         bundles: Bundles,
     },
+    /// Take back the added bundles that have not been placed
+    WithdrawBundles(Target),
     /// Remove a group, and end its tasks
     Remove(Target),
     /// List the groups
@@ -161,6 +163,10 @@ impl GroupCommand {
                 let is_success = wait_for(client, &mut group, bundles.wait).await?;
                 output.print(&api::AddBundlesResponse { group: Some(group) }, |reply| describe(&reply.group))?;
                 is_success
+            }
+            Self::WithdrawBundles(target) => {
+                let group = Some(client.withdraw_bundles(&target.reference()).await?);
+                output.print(&api::WithdrawBundlesResponse { group }, |reply| describe(&reply.group)).map(|()| true)?
             }
             Self::Remove(target) => {
                 let group = client.remove_group(&target.reference()).await?;

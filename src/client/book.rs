@@ -96,7 +96,7 @@ impl Book {
             (0..spec.gang.map_or(0, |gang| gang.size.into())).map(|rank| Task::new(rank, Bytes::new())).collect();
         self.weight += ranks.iter().map(Task::weight).sum::<usize>();
         self.jobs.insert(id, OpenJob::new(spec.clone(), &ranks));
-        self.say(FromOwner::Open { job: id, spec: Ok(spec), failures: 0 });
+        self.say(FromOwner::Open { job: id, spec: Ok(spec), ended: Default::default() });
         if !ranks.is_empty() {
             self.say(FromOwner::Submit { job: id, tasks: ranks });
         }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Client, REPLY_BYTES, Service, new_request_id};
 use crate::{
-    model::{Bundle, GroupId, GroupRef, GroupRequest, Result, limits},
+    model::{Bundle, ErrorKind, GroupId, GroupRef, GroupRequest, Result, limits},
     wire::{
         api::{self, placement_group_service_client::PlacementGroupServiceClient},
         bundles_to, reference_to,
@@ -99,7 +99,24 @@ impl Client {
         Ok(response.await?.group.unwrap_or_default())
     }
 
+    /// Takes back the added bundles that have not been placed, and ends the jobs that only they had room for.
+    pub async fn withdraw_bundles(&self, group: &GroupRef) -> Result<api::PlacementGroup> {
+        let response = self.call(|service| {
+            let (id, name, namespace) = reference_to(group);
+            async { stub(service).withdraw_bundles(api::WithdrawBundlesRequest { id, name, namespace }).await }
+        });
+        Ok(response.await?.group.unwrap_or_default())
+    }
+
     pub async fn remove_group(&self, group: &GroupRef) -> Result<api::PlacementGroup> {
+        // By its id, since a repeat after a lost reply could find the name on a new group.
+        let group = &match group {
+            GroupRef::Id(_) => group.clone(),
+            GroupRef::Name { .. } => match self.group(group, Duration::ZERO).await {
+                Err(error) if error.kind == ErrorKind::NotFound => group.clone(),
+                live => live?.group_id()?.into(),
+            },
+        };
         let response = self.call(|service| {
             let (id, name, namespace) = reference_to(group);
             async { stub(service).remove(api::RemoveRequest { id, name, namespace }).await }

@@ -15,11 +15,14 @@ impl Lines {
     /// Takes more of a task's output, and returns what can be printed now.
     pub fn add(&mut self, index: u64, channel: Channel, data: &[u8]) -> Vec<u8> {
         let mut text = self.finish(index, channel, data);
-        let end = text.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        let line_end = text.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        let rest = &text[line_end..];
         // A progress bar never ends its line.
-        let is_redrawn = text[end..].contains(&b'\r');
-        if !is_redrawn && (1..=LONGEST_LINE).contains(&(text.len() - end)) {
-            self.0.insert((index, channel), text.split_off(end));
+        let is_due = rest.len() > LONGEST_LINE || rest.contains(&b'\r');
+        // The last character may not have come whole.
+        let held = if is_due { rest.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()) } else { rest.len() };
+        if held > 0 {
+            self.0.insert((index, channel), text.split_off(text.len() - held));
         }
         text
     }
@@ -29,5 +32,21 @@ impl Lines {
         let mut text = self.0.remove(&(index, channel)).unwrap_or_default();
         text.extend_from_slice(data);
         text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_is_given_out_early_is_not_cut_inside_a_character() {
+        let (mut lines, text) = (Lines::default(), "€".repeat(LONGEST_LINE));
+        let pieces = text.as_bytes().chunks(1000).map(|data| lines.add(0, Channel::Stdout, data));
+        let early: String = pieces.map(|piece| String::from_utf8(piece).unwrap()).collect();
+        assert!(
+            !early.is_empty()
+                && [early.into_bytes(), lines.finish(0, Channel::Stdout, &[])].concat() == text.as_bytes()
+        );
     }
 }

@@ -9,7 +9,7 @@ use bytes::BytesMut;
 
 use super::unfinished::Unfinished;
 use crate::model::{
-    Channel, FailureKind, JobId, JobSpec, OutputChunk, Task, TaskResult, WaitingReason, limits,
+    Channel, Endings, FailureKind, JobId, JobSpec, OutputChunk, Task, TaskResult, WaitingReason, limits,
     messages::{FromOwner, ReportBody, batches},
 };
 
@@ -35,7 +35,7 @@ pub struct OpenJob {
     /// Cancels that may have to be sent again.
     pub cancelled: BTreeSet<u64>,
     pub is_cancelled: bool,
-    failures: u64,
+    ended: Endings,
     /// The starts of large values, by task and run.
     values: BTreeMap<(u64, u64), BytesMut>,
     pub events: VecDeque<Event>,
@@ -54,7 +54,7 @@ impl OpenJob {
             unfinished,
             cancelled: BTreeSet::new(),
             is_cancelled: false,
-            failures: 0,
+            ended: Endings::default(),
             values: BTreeMap::new(),
             events: VecDeque::new(),
             unread_bytes: 0,
@@ -63,7 +63,7 @@ impl OpenJob {
 
     /// What a new stream must be told of the job.
     pub fn resume(&self, job: JobId, outgoing: &mut Vec<FromOwner>) {
-        outgoing.push(FromOwner::Open { job, spec: Ok(self.spec.clone()), failures: self.failures });
+        outgoing.push(FromOwner::Open { job, spec: Ok(self.spec.clone()), ended: self.ended });
         outgoing.extend(batches(self.unfinished.tasks(), Task::weight).map(|tasks| FromOwner::Submit { job, tasks }));
         if self.is_cancelled || !self.cancelled.is_empty() {
             let indexes = self.cancelled.iter().copied().filter(|_| !self.is_cancelled).collect();
@@ -93,8 +93,8 @@ impl OpenJob {
     fn finish(&mut self, mut result: TaskResult) -> Option<usize> {
         let task = self.unfinished.remove(result.index)?;
         self.cancelled.remove(&result.index);
+        self.ended.count([result.failure_kind()]);
         if let Some(detail) = &result.detail {
-            self.failures += u64::from(detail.failure.is_some());
             for ((_, run), mut value) in self.values.extract_if((task.index, 0)..=(task.index, u64::MAX), |_, _| true) {
                 // Only a task that ran to its end, well or not, has sent all of its value.
                 if run == detail.run

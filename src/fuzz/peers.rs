@@ -9,8 +9,8 @@ use prost::Message;
 use super::{NUMBERS, for_each_seed, mutate};
 use crate::{
     model::{
-        Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, Gang, GroupId, GroupRequest, GroupSpec, JobId,
-        JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Parent, Resources, Strategy, Task, TaskResult, Time,
+        Bundle, ClusterId, Detail, DirectoryId, Endings, Failure, FailureKind, Gang, GroupId, GroupRequest, GroupSpec,
+        JobId, JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Parent, Resources, Strategy, Task, TaskResult, Time,
         messages::*,
         records::{Key, Record, Write},
     },
@@ -154,7 +154,9 @@ impl Rogues {
                 FromOwner::Hello(OwnerHello { owner, membership: None, parent: self.random.bool().then_some(parent) })
             }
             4..=10 => {
-                FromOwner::Open { job, spec: Ok(self.spec()), failures: self.random.choice([0, 0, u64::MAX]).unwrap() }
+                let [succeeded, failed, interrupted] =
+                    [(); 3].map(|()| self.random.choice([0, 0, 0, 1, 1 << 60]).unwrap());
+                FromOwner::Open { job, spec: Ok(self.spec()), ended: Endings { succeeded, failed, interrupted } }
             }
             11..=20 => {
                 FromOwner::Submit { job, tasks: indexes.iter().map(|index| Task::new(*index, Bytes::new())).collect() }

@@ -5,8 +5,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Channel, ClusterId, Devices, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutputChunk, OwnerId,
-    Parent, Task, TaskResult, WaitingReason, limits,
+    Channel, ClusterId, Devices, Endings, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutputChunk,
+    OwnerId, Parent, Task, TaskResult, WaitingReason, limits,
 };
 
 /// What a peer remembers of the last server that welcomed it.
@@ -182,7 +182,7 @@ pub enum FromOwner {
     Open {
         job: JobId,
         spec: Result<Arc<JobSpec>, Error>,
-        failures: u64,
+        ended: Endings,
     },
     Submit {
         job: JobId,

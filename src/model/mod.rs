@@ -25,6 +25,7 @@ pub use node::NodeSpec;
 pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
 pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
+pub(crate) use task::Endings;
 pub use task::{Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
 
 /// This release.

@@ -154,3 +154,32 @@ impl TaskResult {
         self.value.len() + detail + limits::TASK_OVERHEAD_BYTES
     }
 }
+
+/// How many tasks have ended in each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Endings {
+    pub succeeded: u64,
+    pub failed: u64,
+    /// Called off, so not failed by their own doing.
+    pub interrupted: u64,
+}
+
+impl Endings {
+    pub fn count(&mut self, failures: impl IntoIterator<Item = Option<FailureKind>>) {
+        for failure in failures {
+            *match failure {
+                None => &mut self.succeeded,
+                Some(kind) if kind.is_interruption() => &mut self.interrupted,
+                Some(_) => &mut self.failed,
+            } += 1;
+        }
+    }
+
+    pub fn unsuccessful(&self) -> u64 {
+        self.failed + self.interrupted
+    }
+
+    pub fn total(&self) -> u64 {
+        self.succeeded + self.unsuccessful()
+    }
+}

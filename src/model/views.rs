@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Bundle, FailureKind, GroupId, GroupState, JobId, NodeId, NodeSpec, OwnerId, Resource, Resources, TaskResult, Time,
+    Bundle, Endings, GroupId, GroupState, JobId, NodeId, NodeSpec, OwnerId, Resource, Resources, TaskResult, Time,
     WaitingReason, records::GroupRecord,
 };
 
@@ -96,35 +96,6 @@ pub struct Totals {
     pub queued_tasks: usize,
     pub tasks_in_flight: usize,
     pub counts: Counts,
-}
-
-/// How many tasks have ended in each way.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Endings {
-    pub succeeded: u64,
-    pub failed: u64,
-    /// Called off, so not failed by their own doing.
-    pub interrupted: u64,
-}
-
-impl Endings {
-    pub fn count(&mut self, failures: impl IntoIterator<Item = Option<FailureKind>>) {
-        for failure in failures {
-            *match failure {
-                None => &mut self.succeeded,
-                Some(kind) if kind.is_interruption() => &mut self.interrupted,
-                Some(_) => &mut self.failed,
-            } += 1;
-        }
-    }
-
-    pub fn unsuccessful(&self) -> u64 {
-        self.failed + self.interrupted
-    }
-
-    pub fn total(&self) -> u64 {
-        self.succeeded + self.unsuccessful()
-    }
 }
 
 /// Since the server began to lead. All but the last two count tasks.

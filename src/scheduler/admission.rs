@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Scheduler, groups::removed_error, leases::SchedulingKey, placement::Capacity, pool::Subject};
 use crate::model::{
-    Bundle, ErrorKind, GroupRequest, GroupSpec, JobId, JobSpec, OwnerId, Resource, Result, records::GroupRecord,
+    Bundle, ErrorKind, FailureKind, GroupId, GroupRequest, GroupSpec, JobId, JobSpec, OwnerId, Resource, Result,
+    records::GroupRecord,
 };
 
 impl Scheduler {
@@ -44,6 +45,16 @@ impl Scheduler {
             None => Ok(()),
         }?;
         Ok(spec)
+    }
+
+    /// For a group that has become smaller.
+    pub(super) fn refuse_jobs_without_room(&mut self, group: GroupId) {
+        for id in self.groups.live[&group].jobs.clone() {
+            let (Some(job), Some(record)) = (self.jobs.get(&id), self.groups.record(group)) else { continue };
+            if let Err(error) = self.check_fits_group(&job.spec, job.owner, record) {
+                self.stop_job(id, FailureKind::Refused.because(error.message));
+            }
+        }
     }
 
     fn check_fits_group(&self, spec: &JobSpec, owner: Option<OwnerId>, record: &GroupRecord) -> Result<()> {

@@ -128,6 +128,21 @@ impl Scheduler {
         self.group(&id.into())
     }
 
+    pub fn withdraw_bundles(&mut self, reference: &GroupRef) -> Result<GroupView> {
+        let id = self.groups.get(reference)?.id;
+        let group = self.groups.live.get_mut(&id).ok_or_else(|| removed_error(id))?;
+        let kept = group.record.original_bundles.max(group.record.reservations.len());
+        if kept < group.record.spec.bundles.len() {
+            Arc::make_mut(&mut group.record).spec.bundles.truncate(kept);
+            self.store_group(id);
+            self.pools.change_cluster().withdraw(Waiter::Group(id));
+            self.request_bundles(id);
+            self.refuse_jobs_without_room(id);
+            self.allot();
+        }
+        self.group(&id.into())
+    }
+
     fn refuse_if_infeasible(&self, record: &GroupRecord) -> Result<()> {
         let unplaced =
             (0..record.spec.bundles.len()).filter(|index| record.reservation(*index).is_none()).collect_vec();

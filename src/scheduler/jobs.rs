@@ -1,11 +1,8 @@
 //! The life of jobs: opening, stopping and forgetting.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Commit, Scheduler,
@@ -14,9 +11,8 @@ use super::{
     suspects::Suspects,
 };
 use crate::model::{
-    ErrorKind, Failure, FailureKind, JobId, JobSpec, LeaseId, NodeId, OwnerId, Result, Time,
+    Endings, ErrorKind, Failure, FailureKind, JobId, JobSpec, LeaseId, NodeId, OwnerId, Result, Time,
     messages::{ToNode, Urgency},
-    views::Endings,
 };
 
 pub struct Job {
@@ -32,7 +28,7 @@ pub struct Job {
     pub tasks: u64,
     pub ended: Endings,
     /// How many of its tasks each lease has in flight.
-    pub in_flight: BTreeMap<LeaseId, usize>,
+    pub in_flight: FxHashMap<LeaseId, usize>,
     /// Tasks that were cancelled while they were, or might have been, on a node.
     pub cancelled: FxHashSet<u64>,
     /// The final state of every task that has not got one.
@@ -40,16 +36,18 @@ pub struct Job {
     /// Nobody wants its results. It is forgotten once no task of it is in flight.
     pub is_closed: bool,
     pub unsettled: Option<Box<Unsettled>>,
-    pub defined_on: BTreeSet<NodeId>,
+    pub defined_on: FxHashSet<NodeId>,
     pub suspects: Suspects,
     /// The waiting reason that its owner was last told.
     pub told: Option<String>,
 }
 
 impl Job {
-    /// Takes the owner's count of tasks that did not succeed, which has those under earlier servers too.
-    fn count_earlier_failures(&mut self, failures: u64) {
-        self.ended.failed += failures.saturating_sub(self.ended.unsuccessful());
+    /// Takes the owner's count of the tasks that ended under earlier servers. A later count has this server's in it too.
+    fn count_earlier(&mut self, ended: Endings) {
+        if self.unsettled.as_mut().is_some_and(|unsettled| !std::mem::replace(&mut unsettled.is_counted, true)) {
+            (self.ended, self.tasks) = (ended, self.tasks + ended.total());
+        }
     }
 
     pub fn is_finished_gang(&self) -> bool {
@@ -58,10 +56,9 @@ impl Job {
 }
 
 impl Scheduler {
-    pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, failures: u64) {
-        let failures = failures.min(u32::MAX.into());
+    pub(super) fn open_job(&mut self, owner: OwnerId, id: JobId, spec: Result<Arc<JobSpec>>, ended: Endings) {
         match self.jobs.get_mut(&id) {
-            Some(job) if job.owner == Some(owner) => return job.count_earlier_failures(failures),
+            Some(job) if job.owner == Some(owner) => return job.count_earlier(ended),
             None if !self.archive.contains(id) => {}
             _ => return self.end_owner(owner, "it opened a job with the id of another"),
         }
@@ -75,7 +72,7 @@ impl Scheduler {
         // If it ran under an earlier server, its spec still says what its leases hold.
         let spec = admitted.clone().or(spec).unwrap_or_else(|_| Arc::new(JobSpec::handler("")));
         let job = self.insert_job(id, Some(owner), spec, is_recovering);
-        job.count_earlier_failures(failures);
+        job.count_earlier(ended);
         job.stopped = admitted.err().or(job.stopped.take());
         self.stop_if_failing(id);
     }
@@ -103,12 +100,12 @@ impl Scheduler {
             next_index: 0,
             tasks: 0,
             ended: Endings::default(),
-            in_flight: BTreeMap::new(),
+            in_flight: FxHashMap::default(),
             cancelled: FxHashSet::default(),
             stopped: (group == Some(None)).then(Failure::group_removed),
             is_closed: false,
             unsettled: is_unsettled.then(Box::default),
-            defined_on: BTreeSet::new(),
+            defined_on: FxHashSet::default(),
             suspects: Suspects::default(),
             told: None,
         })

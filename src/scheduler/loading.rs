@@ -22,7 +22,7 @@ impl Scheduler {
             now,
             next_tick: now + config.tick(),
             last_id: epoch << 32,
-            nodes: BTreeMap::new(),
+            nodes: Default::default(),
             directories: BTreeMap::new(),
             owners: BTreeMap::new(),
             groups: Default::default(),

@@ -17,6 +17,7 @@ mod invariants;
 mod jobs;
 mod leases;
 mod loading;
+mod node_table;
 mod nodes;
 mod overview;
 mod owners;
@@ -40,7 +41,7 @@ pub use effects::{Commit, Effects};
 
 use self::{
     archive::Archive, counters::Counters, dispatches::Dispatches, group_table::Groups, jobs::Job, leases::LeaseManager,
-    nodes::Node, owners::Owner, pool::Waiter, pools::Pools,
+    node_table::Nodes, owners::Owner, pool::Waiter, pools::Pools,
 };
 use crate::model::{
     DirectoryId, ErrorKind, JobId, NodeId, OwnerId, Result, Time, limits,
@@ -89,7 +90,7 @@ pub struct Scheduler {
     now: Time,
     next_tick: Time,
     last_id: u64,
-    nodes: BTreeMap<NodeId, Node>,
+    nodes: Nodes,
     directories: BTreeMap<DirectoryId, NodeId>,
     owners: BTreeMap<OwnerId, Owner>,
     groups: Groups,

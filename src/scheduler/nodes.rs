@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use itertools::Itertools;
+
 use super::{
     Commit, Scheduler,
     placement::{Capacity, Slot},
@@ -55,12 +57,12 @@ impl Node {
 impl Scheduler {
     /// Starts a node's stream, in place of any other. An error fails the stream, and the agent tries again.
     pub fn node_hello(&mut self, NodeHello { node: id, membership, spec }: NodeHello) -> Result<()> {
-        let objection = self.objection(membership, self.nodes.contains_key(&id))?;
+        let objection = self.objection(membership, self.nodes.contains(id))?;
         self.effects.nodes.discard(id);
         let greeting = match objection {
             Some(reason) => ToNode::Dismissed(reason),
             None => {
-                if !self.nodes.contains_key(&id) {
+                if !self.nodes.contains(id) {
                     if let Some(&predecessor) = self.directories.get(&spec.directory) {
                         self.lose_nodes(&[predecessor], "another agent started on its data directory");
                     }
@@ -85,7 +87,7 @@ impl Scheduler {
 
     /// Takes a message from the node's present stream.
     pub fn node_said(&mut self, node: NodeId, message: FromNode) {
-        if !self.nodes.contains_key(&node) {
+        if !self.nodes.contains(node) {
             return;
         }
         match message {
@@ -110,13 +112,13 @@ impl Scheduler {
 
     pub fn drain_node(&mut self, name_or_id: &str) -> Result<NodeView> {
         let wanted = name_or_id.parse().ok();
-        let mut found = self.nodes.iter().filter(|(id, node)| wanted == Some(**id) || node.spec.name == name_or_id);
-        let id = match (found.next(), found.next()) {
-            (Some((id, _)), None) => *id,
-            (Some(_), Some(_)) => {
+        let found = self.nodes.iter().filter(|(id, node)| wanted == Some(*id) || node.spec.name == name_or_id);
+        let id = match found.map(|(id, _)| id).collect_vec()[..] {
+            [id] => id,
+            [_, _, ..] => {
                 Err(ErrorKind::Invalid.because(format!("several nodes are named {name_or_id:?}; give an id")))?
             }
-            (None, _) => Err(ErrorKind::NotFound.because(format!("there is no node {name_or_id:?}")))?,
+            [] => Err(ErrorKind::NotFound.because(format!("there is no node {name_or_id:?}")))?,
         };
         self.change_node(id, |node| node.is_draining = true);
         self.effects.nodes.send(id, ToNode::Drain);
@@ -174,8 +176,8 @@ impl Scheduler {
 
     pub(super) fn lose_silent_nodes(&mut self) {
         let (tick, timeout) = (self.config.tick(), self.config.node_timeout);
-        self.nodes.values_mut().for_each(|node| node.silence += tick);
-        let silent: Vec<_> = self.nodes.iter().filter(|(_, node)| node.silence > timeout).map(|(id, _)| *id).collect();
+        let aged = self.nodes.iter_mut().update(|(_, node)| node.silence += tick);
+        let silent = aged.filter(|(_, node)| node.silence > timeout).map(|(id, _)| id).sorted().collect_vec();
         self.lose_nodes(&silent, &format!("it was silent for {}", humantime::format_duration(timeout)));
     }
 
@@ -205,7 +207,7 @@ impl Scheduler {
             self.lose_lease(lease, &failure, is_charged);
         }
         self.forget_definitions_on(id);
-        let node = self.nodes.remove(&id).expect("it was there throughout");
+        let node = self.nodes.remove(id).expect("it was there throughout");
         self.pools.change_cluster().remove_host(node.slot);
         self.directories.remove(&node.spec.directory);
         node.unconfirmed_children.iter().for_each(|child| self.end_owner(*child, "its parent task was lost"));

@@ -106,7 +106,7 @@ impl Scheduler {
         Overview {
             status: self.status(),
             history: self.counters.history.iter().copied().collect(),
-            nodes: self.nodes.iter().map(|(id, node)| self.node_view(*id, node)).collect(),
+            nodes: self.nodes.iter().map(|(id, node)| self.node_view(id, node)).collect(),
             groups: groups.take(GROUPS_SHOWN).map(|group| self.placement_view(&group.record)).collect(),
             keys: keys.map(|entry| self.key_view(entry)).collect(),
         }

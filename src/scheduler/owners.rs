@@ -88,7 +88,7 @@ impl Scheduler {
         match message {
             FromOwner::Submit { .. } if !has_credit => self.end_owner(id, "it submitted far more than its credit"),
             FromOwner::Open { .. } if !has_room_for_jobs => self.end_owner(id, "it has too many open jobs"),
-            FromOwner::Open { job, spec, failures } => self.open_job(id, job, spec, failures),
+            FromOwner::Open { job, spec, ended } => self.open_job(id, job, spec, ended),
             FromOwner::Submit { job, tasks } if owner.jobs.contains(&job) => self.submit_tasks(job, tasks),
             FromOwner::Cancel { job, indexes } if owner.jobs.contains(&job) => self.cancel_tasks(job, indexes),
             FromOwner::Close(job) if owner.jobs.contains(&job) => self.close_job(job),

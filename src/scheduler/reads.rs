@@ -28,7 +28,7 @@ fn page<S, T>(sources: impl Iterator<Item = (u64, S)>, size: usize, view: impl F
 
 impl Scheduler {
     pub fn is_alive(&self, node: NodeId) -> bool {
-        self.nodes.contains_key(&node)
+        self.nodes.contains(node)
     }
 
     pub(super) fn node_view(&self, id: NodeId, node: &Node) -> NodeView {
@@ -45,7 +45,7 @@ impl Scheduler {
     }
 
     pub fn nodes(&self, first: u64, size: usize) -> Page<NodeView> {
-        page(self.nodes.range(NodeId(first)..).map(|(id, node)| (id.0, (*id, node))), size, |(id, node)| {
+        page(self.nodes.starting_at(NodeId(first)).map(|(id, node)| (id.0, (id, node))), size, |(id, node)| {
             let spec = &node.spec;
             let entries = spec.labels.len() + spec.handlers.len() + spec.resources.named().count();
             (Some(self.node_view(id, node)), 2 * limits::NAME_BYTES * (1 + entries))

@@ -22,6 +22,8 @@ pub struct Unsettled {
     pub finished: FxHashMap<u64, Option<FailureKind>>,
     /// The attempts of those that nodes have given back since.
     pub attempts: FxHashMap<u64, u32>,
+    /// Whether the owner has said how its other tasks ended.
+    pub is_counted: bool,
 }
 
 impl Scheduler {
@@ -113,7 +115,7 @@ impl Scheduler {
         let owner = job.owner;
         let is_complete = owner.and_then(|owner| self.owners.get(&owner)).is_none_or(|owner| !owner.is_recovering);
         let Some(unsettled) = job.unsettled.take_if(|_| is_complete) else { return };
-        let Unsettled { mut tasks, finished, attempts } = *unsettled;
+        let Unsettled { mut tasks, finished, attempts, .. } = *unsettled;
         self.unsettled.remove(&id);
         if owner.is_some() {
             job.ended.count(tasks.iter().filter_map(|task| finished.get(&task.index).copied()));
@@ -149,8 +151,7 @@ impl Scheduler {
 
         // A node that is alive and has no trace of a task never started it. Of a lost node that cannot be known.
         let sent_to = |task: &Task| self.dispatches.node_of(id, task.index);
-        let lost =
-            tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains_key(&node))).collect();
+        let lost = tasks.extract_if(.., |task| sent_to(task).is_some_and(|node| !self.nodes.contains(node))).collect();
         self.fail_tasks(id, lost, FailureKind::NodeLost.because("its node was lost while the server was away"));
         self.enqueue(id, tasks);
         self.stop_if_failing(id);

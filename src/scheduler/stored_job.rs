@@ -10,9 +10,9 @@ use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    DirectoryId, JobId, Task, TaskResult, Time, limits,
+    DirectoryId, Endings, JobId, Task, TaskResult, Time, limits,
     records::{JobRecord, Key},
-    views::{Endings, ItemFilter, Page, ResultsPage},
+    views::{ItemFilter, Page, ResultsPage},
 };
 
 /// What a task counts for beside its payload: its place in memory, and its result without output.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::{
     runtime::Handle,
@@ -45,15 +45,20 @@ impl Committer {
         if !self.is_busy
             && let Some(commit) = effects.take_writes()
         {
-            self.is_busy = self.requests.send(commit).is_ok();
+            // If this fails, so does the wait for the outcome.
+            _ = self.requests.send(commit);
+            self.is_busy = true;
         }
     }
 
     /// Waits for the commit that is under way, if one is. Safe to cancel.
     pub async fn outcome(&mut self) -> Option<anyhow::Result<Commit>> {
-        let outcome = if self.is_busy { self.outcomes.recv().await } else { None };
+        if !self.is_busy {
+            return None;
+        }
+        let outcome = self.outcomes.recv().await;
         self.is_busy = false;
-        outcome
+        Some(outcome.unwrap_or_else(|| Err(anyhow!("the store's thread has died"))))
     }
 
     pub fn check_tenure(&self, now: Instant) -> anyhow::Result<()> {

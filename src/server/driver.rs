@@ -149,13 +149,13 @@ impl Driver {
         loop {
             let (mut event, mut committed) = (None, None);
             tokio::select! {
-                            biased;
-                            () = &mut stop => return self.finish(committer).await,
-                            Some(outcome) = committer.outcome() => committed = Some(outcome?),
-                            next = inbox.recv() => event = next,
-                            () = std::future::ready(()), if is_due => {}
-            () = &mut alarm, if !is_due => {}
-                        }
+                biased;
+                () = &mut stop => return self.finish(committer).await,
+                Some(outcome) = committer.outcome() => committed = Some(outcome?),
+                next = inbox.recv() => event = next,
+                () = std::future::ready(()), if is_due => {}
+                () = &mut alarm, if !is_due => {}
+            }
             let started = Instant::now();
             committer.check_tenure(started)?;
             shared.health.pulse();

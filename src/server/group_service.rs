@@ -125,6 +125,16 @@ impl PlacementGroupService for Groups {
         Ok(Response::new(api::AddBundlesResponse { group: self.after_waiting(group, wait).await? }))
     }
 
+    async fn withdraw_bundles(
+        &self,
+        request: Request<api::WithdrawBundlesRequest>,
+    ) -> Result<Response<api::WithdrawBundlesResponse>, Status> {
+        let api::WithdrawBundlesRequest { id, name, namespace } = request.into_inner();
+        let reference = reference_from(&id, name, namespace)?;
+        let group = self.0.call(move |driver| driver.scheduler.withdraw_bundles(&reference)).await?;
+        Ok(Response::new(api::WithdrawBundlesResponse { group: Some(group.into()) }))
+    }
+
     async fn remove(&self, request: Request<api::RemoveRequest>) -> Result<Response<api::RemoveResponse>, Status> {
         let api::RemoveRequest { id, name, namespace } = request.into_inner();
         let reference = reference_from(&id, name, namespace)?;

@@ -43,8 +43,12 @@ impl Health {
         self.turns.load(Relaxed)
     }
 
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck.load(Relaxed)
+    }
+
     pub fn is_ready(&self, role: &Role) -> bool {
-        role.takes_calls() && !self.is_stuck.load(Relaxed)
+        role.takes_calls() && !self.is_stuck()
     }
 
     /// Has every name registered, since tonic-health starts out as serving.

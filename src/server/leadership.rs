@@ -46,16 +46,18 @@ async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationTok
 }
 
 /// Forwards to whoever leads, until this server has won and loaded the store.
-async fn stand_by(shared: &Shared, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
+async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
     let mut complaint = String::new();
     loop {
-        let problem = match etcd.campaign(&shared.advertise.to_string()).await {
+        // A leader whose loop is stuck lets its lease run out, so that a standby takes over.
+        let watched = shared.clone();
+        let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.health.is_stuck()).await {
             Ok(Campaign::Won(term)) => {
                 forget_leader(shared);
                 let mut store = Store::Etcd(term);
                 match store.load().await {
                     Ok(records) => return Ok((store, records)),
-                    Err(error) if Store::is_passing(&error) => Some(store.close().await.err().unwrap_or(error)),
+                    Err(error) if Store::is_passing(&error) => store.close().await.map(|()| Some(error))?,
                     Err(error) => return store.close().await.and(Err(error)),
                 }
             }

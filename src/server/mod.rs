@@ -109,6 +109,9 @@ impl Server {
             None => None,
         };
         let bound = listener.address;
+        if !bound.ip().is_loopback() && options.token.is_short() {
+            tracing::warn!("the token is short enough to be guessed; `billet credentials` makes a strong one");
+        }
         let is_reachable = !bound.ip().is_unspecified() || matches!(options.storage, Storage::Embedded(_));
         let advertise = options
             .advertise

@@ -218,6 +218,26 @@ fn bundles_are_added_all_or_none_while_the_others_stay_usable() {
 }
 
 #[test]
+fn waiting_additions_can_be_withdrawn_with_their_claim_and_the_jobs_that_need_them() {
+    let mut world = World::with_nodes(&["CPU=4"]);
+    let (group, _) = (world.pack(&["CPU=1"]), world.pack(&["CPU=1"]));
+    world.scheduler().add_bundles(&group.into(), vec![resources("CPU=3").into()], None, false).unwrap();
+    let [small, large] =
+        ["CPU=1", "CPU=3"].map(|need| world.run(JobSpec { group: Some(group), ..job(need) }, [Work::lasting(50)]));
+    let behind = world.pack(&["CPU=2"]);
+    world.run_for(ms(10));
+    assert!(!world.is_ready(behind));
+
+    let view = world.scheduler().withdraw_bundles(&group.into()).unwrap();
+    assert_eq!((view.state, view.nodes.len(), world.is_ready(behind)), (GroupState::Ready, 1, true));
+    world.finish(small, ms(100));
+    assert!(world.failures(small).is_empty() && world.failures(large)[0].1.contains("no bundle of the group has that"));
+    world.crash();
+    world.start_server();
+    assert!(world.is_ready(group));
+}
+
+#[test]
 fn a_second_loss_during_a_repair_never_shows_the_group_as_ready() {
     let mut world = World::with_nodes(&["CPU=1"; 2]);
     let group = world.create(group_of(Strategy::StrictSpread, &["CPU=1"; 2]));

@@ -9,7 +9,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
-    model::{FailureKind, Hint, JobSpec, Program},
+    model::{Endings, FailureKind, Hint, JobSpec, Program},
     scheduler::Config,
 };
 
@@ -318,6 +318,28 @@ fn a_request_that_is_pending_at_a_restart_leaves_nothing_booked() {
     world.finish(job, ms(200));
     assert_eq!((world.starts_of(job).count(), world.failures(job)), (3, vec![]));
     world.expect_idle();
+}
+
+#[test]
+fn a_jobs_counts_outlast_a_restart_and_cancels_do_not_count_as_failures() {
+    let mut world = World::with_nodes(&["CPU=1", "CPU=1"]);
+    let (fail, long) = (Work { millis: 1, behaviour: Behaviour::Fail }, Work::lasting(60_000));
+    let tasks = [fail, Work::lasting(1), long, long, long, Work { millis: 100, ..fail }];
+    let job = world.run(JobSpec { max_failures: Some(3), ..job("CPU=1") }, tasks);
+    world.run_for(ms(10));
+    [2, 3].into_iter().for_each(|index| world.owners[0].book.cancel(job, Some(index)));
+    world.run_until(ms(100), |world| world.results(job).len() == 4 && world.starts.contains_key(&(job, 5)));
+
+    // One node stays away, so the job is still unsettled when its owner has had the other's failure and reconnects.
+    let away = world.starts[&(job, 4)].last().unwrap().node;
+    world.nodes.iter_mut().find(|node| node.ledger.node() == away).unwrap().cut_off_until = world.now + ms(300);
+    world.crash();
+    world.start_server();
+    world.run_until(ms(200), |world| world.results(job).len() == 5);
+    world.cut_owner(0);
+    world.run_for(ms(400));
+    let view = world.scheduler().job(job).unwrap();
+    assert_eq!((view.tasks, view.ended, view.in_flight), (6, Endings { succeeded: 1, failed: 2, interrupted: 2 }, 1));
 }
 
 #[test]

@@ -72,8 +72,12 @@ fn created_at(key: Vec<u8>, revision: i64) -> Compare {
 }
 
 impl Etcd {
-    /// Becomes the leader if there is none.
-    pub async fn campaign(&self, address: &str) -> anyhow::Result<Campaign> {
+    /// Becomes the leader if there is none. Its lease is renewed only while it `is_working`.
+    pub async fn campaign(
+        &self,
+        address: &str,
+        is_working: impl Fn() -> bool + Send + 'static,
+    ) -> anyhow::Result<Campaign> {
         if let Some(leader) = self.get(LEADER).await.map_err(described)? {
             return Ok(Campaign::Led { address: String::from_utf8(leader.value)?, term: leader.create_revision });
         }
@@ -88,7 +92,7 @@ impl Etcd {
         let answer = self.transact(claim, TRANSACTION_TIMEOUT).await.map_err(described)?;
         let Some(header) = answer.header.filter(|_| answer.succeeded) else { return Ok(Campaign::Lost) };
         let (extend, tenure) = watch::channel(asked_at + Duration::from_secs(LEASE_SECONDS as u64));
-        let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_renewing(lease, extend)));
+        let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_renewing(lease, extend, is_working)));
         Ok(Campaign::Won(Term {
             etcd: self.clone(),
             lease,
@@ -100,8 +104,11 @@ impl Etcd {
     }
 
     /// The tenure counts from when a renewal was sent, so it ends here before it can end in etcd.
-    async fn keep_renewing(self, lease: i64, tenure: watch::Sender<Instant>) {
+    async fn keep_renewing(self, lease: i64, tenure: watch::Sender<Instant>, is_working: impl Fn() -> bool) {
         loop {
+            while !is_working() {
+                tokio::time::sleep(RENEWAL_INTERVAL).await;
+            }
             let sent_at = Instant::now();
             let renewal = self.call(QUICK, async |channel| {
                 let request = futures_util::stream::iter([LeaseKeepAliveRequest { id: lease }]);
@@ -121,11 +128,6 @@ impl Etcd {
 impl Term {
     pub(super) fn tenure(&self) -> watch::Receiver<Instant> {
         self.tenure.clone()
-    }
-
-    #[cfg(test)]
-    pub(super) fn stop_renewing(&self) {
-        self._renewal.abort();
     }
 
     pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
@@ -184,13 +186,12 @@ impl Term {
         Ok(is_in || self.etcd.get(SEQUENCE).await?.is_some_and(|stored| stored.value == sequence))
     }
 
-    pub(super) async fn resign(self) -> anyhow::Result<()> {
+    pub(super) async fn resign(self) {
         let revocation = self.etcd.call(QUICK, async |channel| {
             LeaseClient::new(channel).lease_revoke(LeaseRevokeRequest { id: self.lease }).await
         });
         if let Err(status) = revocation.await {
             tracing::debug!(error = status.message(), "cannot revoke the leader's lease, which will run out");
         }
-        Ok(())
     }
 }

@@ -60,8 +60,9 @@ impl Store {
     /// Lets the next server start at once.
     pub async fn close(self) -> anyhow::Result<()> {
         match self {
-            Self::Embedded(store) => store.close().await,
+            Self::Embedded(store) => store.close().await?,
             Self::Etcd(term) => term.resign().await,
         }
+        Ok(())
     }
 }

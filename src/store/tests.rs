@@ -8,6 +8,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use prost::Message;
 use tempfile::TempDir;
+use tokio_util::sync::CancellationToken;
 
 use super::{Campaign, Embedded, Etcd, EtcdOptions, Store, format};
 use crate::{
@@ -31,6 +32,11 @@ impl Place {
     }
 
     async fn open_at(&self, prefix: &str) -> Store {
+        self.open_until(prefix, CancellationToken::new()).await
+    }
+
+    /// For a server whose loop gets stuck when the token is cancelled.
+    async fn open_until(&self, prefix: &str, stuck: CancellationToken) -> Store {
         let Some(etcd) = &self.etcd else {
             return Store::Embedded(Embedded::open(self.directory.path().join(prefix)).await.unwrap());
         };
@@ -39,7 +45,8 @@ impl Place {
             Etcd::new(&EtcdOptions { members, prefix: prefix.into(), security: Default::default(), identity: None })
                 .unwrap();
         for _ in 0..600 {
-            if let Ok(Campaign::Won(term)) = etcd.campaign("127.0.0.1:1").await {
+            let stuck = stuck.clone();
+            if let Ok(Campaign::Won(term)) = etcd.campaign("127.0.0.1:1", move || !stuck.is_cancelled()).await {
                 return Store::Etcd(term);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -201,13 +208,13 @@ fn a_newer_format_is_refused() {
 
 #[tokio::test]
 #[ignore = "needs etcd"]
-async fn a_deposed_leader_stores_nothing_more() {
+async fn a_stuck_leader_is_succeeded_and_stores_nothing_more() {
     let place = Place::new(1);
-    let mut deposed = place.open().await;
+    let stuck = CancellationToken::new();
+    let mut deposed = place.open_until("p", stuck.clone()).await;
     deposed.commit(vec![Write::Put(CLUSTER)]).await.unwrap();
-    let Store::Etcd(term) = &deposed else { unreachable!() };
-    term.stop_renewing();
-    let mut successor = place.open().await;
+    stuck.cancel();
+    let mut successor = place.open_at("p").await;
     assert!(deposed.commit(owners(1..2).map(Write::Put).collect()).await.is_err());
     assert_eq!(successor.load().await.unwrap(), [CLUSTER]);
 }

@@ -10,7 +10,7 @@ use super::{
     values::*,
 };
 use crate::model::{
-    JobId, JobSpec, OwnerId, PROTOCOL_REVISION, Result,
+    Endings, JobId, JobSpec, OwnerId, PROTOCOL_REVISION, Result,
     messages::{FromOwner, OwnerHello, ToOwner},
 };
 
@@ -23,10 +23,12 @@ impl From<FromOwner> for api::FromOwner {
                 membership: membership.map(Into::into),
                 parent: parent.map(Into::into),
             }),
-            FromOwner::Open { job, spec, failures } => from::Message::Open(from::Open {
+            FromOwner::Open { job, spec, ended } => from::Message::Open(from::Open {
                 job: job.0,
                 spec: spec.ok().map(|spec| spec.as_ref().into()),
-                failures,
+                failures: ended.unsuccessful(),
+                cancellations: ended.interrupted,
+                successes: ended.succeeded,
             }),
             FromOwner::Submit { job, tasks } => from::Message::Submit(tasks_to(job, tasks)),
             FromOwner::Cancel { job, indexes } => from::Message::Cancel(from::Cancel { job: job.0, indexes }),
@@ -52,9 +54,13 @@ impl Decode<FromOwner> for api::FromOwner {
                     parent: parent.map(Into::into),
                 })
             }
-            from::Message::Open(from::Open { job, spec, failures }) => {
+            from::Message::Open(from::Open { job, spec, failures, cancellations, successes }) => {
+                // Far above any real count, and far below one that could overflow.
+                let [succeeded, failed, interrupted] =
+                    [successes, failures.saturating_sub(cancellations), cancellations].map(|count| count.min(1 << 60));
+                let ended = Endings { succeeded, failed, interrupted };
                 let spec = required(spec, "the job's spec").and_then(JobSpec::try_from).map(Arc::new);
-                FromOwner::Open { job: required(JobId::new(job), "the job's id")?, spec, failures }
+                FromOwner::Open { job: required(JobId::new(job), "the job's id")?, spec, ended }
             }
             from::Message::Submit(batch) => tasks_from(batch).map(|(job, tasks)| FromOwner::Submit { job, tasks })?,
             from::Message::Cancel(from::Cancel { job, indexes }) => FromOwner::Cancel { job: JobId(job), indexes },

@@ -51,6 +51,10 @@ impl Token {
         &self.text
     }
 
+    pub(crate) fn is_short(&self) -> bool {
+        self.text.len() < 16
+    }
+
     /// Whether an `authorization` header carries this token. Takes the same time however much of it is right.
     pub(crate) fn accepts(&self, header: &[u8]) -> bool {
         let presented = header.split_at_checked(7).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));

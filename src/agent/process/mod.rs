@@ -186,12 +186,12 @@ impl Process {
     }
 
     fn await_result(&mut self, call: &Call, sink: &mut Sink) -> Result<conversation::TaskResult, Breakdown> {
-        let mut stopped = None;
+        let (mut stopped, mut may_prepare) = (None, true);
         loop {
             match self.conversation.next()? {
                 Some(Heard::Result(result)) => return Ok(result),
                 Some(Heard::Hello) => self.note_set_up(call, false),
-                Some(Heard::Preparing(is_preparing)) => self.note_set_up(call, is_preparing),
+                Some(Heard::Preparing(begins)) => self.note_set_up(call, begins && std::mem::take(&mut may_prepare)),
                 Some(Heard::Recalled) => call.worker.node.update(|ledger| ledger.confirm_recall(call.lease())),
                 // What it sent before it died still counts.
                 None if self.has_exited && self.conversation.receive()? > 0 => {}

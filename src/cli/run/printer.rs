@@ -128,6 +128,7 @@ impl Printer {
     fn take_output(&mut self, OutputChunk { index, run, channel, data }: OutputChunk) -> io::Result<()> {
         let is_live = matches!(self.mode, Mode::Live | Mode::Lines) && !data.is_empty();
         if is_live && self.live_runs.insert(index, run).is_some_and(|earlier| earlier != run) {
+            self.print_open_lines(index, b"\n")?;
             self.stdout.flush()?;
             note(format_args!("task {index} is running again, and what it printed so far was from an earlier attempt"));
         }
@@ -145,13 +146,18 @@ impl Printer {
         }
     }
 
-    fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
+    fn print_open_lines(&mut self, index: u64, ending: &[u8]) -> io::Result<()> {
         for channel in [Channel::Stdout, Channel::Stderr] {
-            let rest = self.lines.finish(result.index, channel, &[]);
+            let rest = self.lines.finish(index, channel, &[]);
             if !rest.is_empty() {
-                write_to(&mut self.stdout, channel, |writer| writer.write_all(&rest))?;
+                write_to(&mut self.stdout, channel, |writer| writer.write_all(&[&rest, ending].concat()))?;
             }
         }
+        Ok(())
+    }
+
+    fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
+        self.print_open_lines(result.index, b"")?;
         let (last_run, mut gathered) = (result.detail.as_ref().map(|detail| detail.run), [Vec::new(), Vec::new()]);
         for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {
             match channel {

@@ -1,11 +1,8 @@
 //! Everything about one scheduling key.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
 
 use super::{
     Lease, SchedulingKey,
@@ -21,7 +18,7 @@ pub struct SchedulingKeyEntry {
     pub key: Arc<SchedulingKey>,
     pub demand: Arc<Demand>,
     pub queue: Queue,
-    pub leases: BTreeMap<LeaseId, Lease>,
+    pub leases: FxHashMap<LeaseId, Lease>,
     /// The pending lease request.
     pub leases_wanted: usize,
     pub tasks_in_flight: usize,
@@ -42,7 +39,7 @@ impl SchedulingKeyEntry {
             key,
             demand: Arc::new(demand),
             queue: Queue::default(),
-            leases: BTreeMap::new(),
+            leases: FxHashMap::default(),
             leases_wanted: 0,
             tasks_in_flight: 0,
             estimate: Estimate::default(),

@@ -85,7 +85,8 @@ impl Scheduler {
         let entry = self.leases.entry_mut(key);
         // Once any rank's result is final, the gang cannot run again.
         let (is_spent, is_short) = (job.ended.total() > 0, !entry.queue.is_empty());
-        let mut ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty()).collect_vec();
+        let ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty());
+        let mut ranks = ranks.sorted_by_key(|(id, _)| **id).collect_vec();
         if ranks.is_empty() {
             let left = if is_spent { entry.queue.remove(id, None) } else { Vec::new() };
             return self.fail_tasks(

@@ -64,8 +64,9 @@ impl Pool {
         }
         // Never 0, which marks a request that is still to be tried.
         self.changes.latest += 1;
+        let lacks = self.hosts.exhausted(&self.requests[&waiter].demand).cloned();
         let (version, cost, request) = (self.changes.latest, *steps - before, self.request_mut(waiter));
-        request.tried_at = version;
+        (request.tried_at, request.lacks) = (version, lacks);
         if cost > CHEAP_STEPS {
             request.rests_until = now + rest_after(cost);
         }

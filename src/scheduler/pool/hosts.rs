@@ -180,6 +180,11 @@ impl Hosts {
         }
     }
 
+    /// A resource that the demand needs and no host has free.
+    pub(super) fn exhausted<'a>(&self, demand: &'a Demand) -> Option<&'a Resource> {
+        demand.total.keys().find(|resource| self.with_free.get(resource).is_none_or(BTreeSet::is_empty))
+    }
+
     /// The hosts that might suit the demand in this view, in the order in which to try them, starting at slot `from`.
     pub(super) fn likely(&self, demand: &Demand, view: View, from: Slot) -> impl Iterator<Item = (Slot, &Host)> {
         static NONE: BTreeSet<Position> = BTreeSet::new();

@@ -81,6 +81,8 @@ struct Request {
     /// When it was last checked against idle hosts.
     judged_at: Version,
     rests_until: Time,
+    /// What no host had any of at its last try. Until some is freed, other resources cannot help it.
+    lacks: Option<Resource>,
     claim: Claim,
     search: Search,
 }
@@ -142,9 +144,10 @@ impl Request {
     /// Whether anything has happened since its last try that could make another succeed.
     fn is_stale(&self, changes: &Changes) -> bool {
         let freed = |resource| changes.freed.get(resource).is_some_and(|version| *version > self.tried_at);
+        let may_gain = || self.lacks.as_ref().is_none_or(freed) || changes.layout > self.tried_at;
         self.tried_at == 0
             || changes.hosts > self.tried_at
-            || (self.lane != Lane::Infeasible && self.demand.total.keys().any(freed))
+            || (self.lane != Lane::Infeasible && may_gain() && self.demand.total.keys().any(freed))
     }
 }
 
@@ -189,8 +192,9 @@ impl Pool {
         self.withdraw(waiter);
         self.arrivals += 1;
         let (rank, lane) = (Rank { standing, arrival: self.arrivals }, waiter.lane());
-        let (claim, search) = Default::default();
-        let request = Request { rank, demand, lane, tried_at: 0, judged_at: 0, rests_until: Time::ZERO, claim, search };
+        let (lacks, claim, search) = Default::default();
+        let request =
+            Request { rank, demand, lane, tried_at: 0, judged_at: 0, rests_until: Time::ZERO, lacks, claim, search };
         self.requests.insert(waiter, request);
         self.lanes[lane as usize].insert(rank, waiter);
         self.agenda.insert(rank, waiter);
