@@ -62,15 +62,26 @@ impl Pool {
         if request.lane != Lane::Infeasible && !matches!(request.search, Search::Running { .. }) {
             self.stake_claim(waiter, now, steps);
         }
+        self.await_resources(waiter);
         // Never 0, which marks a request that is still to be tried.
         self.changes.latest += 1;
-        let lacks = self.hosts.exhausted(&self.requests[&waiter].demand).cloned();
         let (version, cost, request) = (self.changes.latest, *steps - before, self.request_mut(waiter));
-        (request.tried_at, request.lacks) = (version, lacks);
+        request.tried_at = version;
         if cost > CHEAP_STEPS {
             request.rests_until = now + rest_after(cost);
         }
         None
+    }
+
+    /// While no host has any of one resource that it needs, the others cannot help a request.
+    fn await_resources(&mut self, waiter: Waiter) {
+        let request = &self.requests[&waiter];
+        let needed = request.demand.total.keys();
+        match needed.clone().find(|resource| self.hosts.is_out_of(resource)) {
+            _ if request.lane == Lane::Infeasible => {}
+            Some(lacking) => _ = self.changes.awaited.insert(lacking.clone()),
+            None => self.changes.awaited.extend(needed.cloned()),
+        }
     }
 
     /// Moves the request into or out of the lane of those that cannot fit.

@@ -137,6 +137,10 @@ impl Hosts {
         (0..).zip(&self.slots).filter_map(|(slot, host)| Some((slot, host.as_ref()?)))
     }
 
+    pub(super) fn is_out_of(&self, resource: &Resource) -> bool {
+        self.with_free.get(resource).is_none_or(BTreeSet::is_empty)
+    }
+
     pub fn vacant_slot(&self) -> Slot {
         let has_gap = self.all.len() < self.slots.len();
         has_gap.then(|| self.slots.iter().position(Option::is_none)).flatten().unwrap_or(self.slots.len()) as Slot
@@ -178,11 +182,6 @@ impl Hosts {
                 false => hosts.remove(&host.position(slot)),
             };
         }
-    }
-
-    /// A resource that the demand needs and no host has free.
-    pub(super) fn exhausted<'a>(&self, demand: &'a Demand) -> Option<&'a Resource> {
-        demand.total.keys().find(|resource| self.with_free.get(resource).is_none_or(BTreeSet::is_empty))
     }
 
     /// The hosts that might suit the demand in this view, in the order in which to try them, starting at slot `from`.

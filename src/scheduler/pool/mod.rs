@@ -21,7 +21,7 @@ pub use explain::Subject;
 pub use find::{Booking, Found};
 pub use hosts::{Asker, Host, Hosts, Presence, Use, View};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::{attempt::Search, claims::Claim};
 use super::{
@@ -81,8 +81,6 @@ struct Request {
     /// When it was last checked against idle hosts.
     judged_at: Version,
     rests_until: Time,
-    /// What no host had any of at its last try. Until some is freed, other resources cannot help it.
-    lacks: Option<Resource>,
     claim: Claim,
     search: Search,
 }
@@ -112,6 +110,8 @@ struct Changes {
     /// A bundle or a claim went away, which may leave room for another claim.
     layout: Version,
     freed: FxHashMap<Resource, Version>,
+    /// What requests have failed for want of since it was last freed. The end of a lease matters only for these.
+    awaited: FxHashSet<Resource>,
 }
 
 #[derive(Default)]
@@ -144,10 +144,9 @@ impl Request {
     /// Whether anything has happened since its last try that could make another succeed.
     fn is_stale(&self, changes: &Changes) -> bool {
         let freed = |resource| changes.freed.get(resource).is_some_and(|version| *version > self.tried_at);
-        let may_gain = || self.lacks.as_ref().is_none_or(freed) || changes.layout > self.tried_at;
         self.tried_at == 0
             || changes.hosts > self.tried_at
-            || (self.lane != Lane::Infeasible && may_gain() && self.demand.total.keys().any(freed))
+            || (self.lane != Lane::Infeasible && self.demand.total.keys().any(freed))
     }
 }
 
@@ -181,7 +180,9 @@ impl Pool {
 
     pub fn release(&mut self, slot: Slot, share: &Share, usage: Use) {
         self.hosts.adjust(slot, share, usage, 1);
-        self.note_freed(&share.resources);
+        if usage == Use::Bundle || share.resources.iter().any(|(resource, _)| self.changes.awaited.contains(resource)) {
+            self.note_freed(&share.resources);
+        }
         if usage == Use::Bundle {
             self.changes.layout = self.changes.latest;
         }
@@ -192,9 +193,8 @@ impl Pool {
         self.withdraw(waiter);
         self.arrivals += 1;
         let (rank, lane) = (Rank { standing, arrival: self.arrivals }, waiter.lane());
-        let (lacks, claim, search) = Default::default();
-        let request =
-            Request { rank, demand, lane, tried_at: 0, judged_at: 0, rests_until: Time::ZERO, lacks, claim, search };
+        let (claim, search) = Default::default();
+        let request = Request { rank, demand, lane, tried_at: 0, judged_at: 0, rests_until: Time::ZERO, claim, search };
         self.requests.insert(waiter, request);
         self.lanes[lane as usize].insert(rank, waiter);
         self.agenda.insert(rank, waiter);
@@ -301,6 +301,7 @@ impl Pool {
         let version = self.note_change();
         for (resource, _) in resources.iter() {
             self.changes.freed.insert(resource.clone(), version);
+            self.changes.awaited.remove(resource);
         }
     }
 
