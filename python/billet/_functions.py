@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native, _sources
+from ._fingerprints import Fingerprint, fingerprint
 from ._jobs import Future, FutureJob
-from ._pickling import Fingerprint, dumps_function, fingerprint
+from ._pickling import dumps_function
 from ._session import Session
 
 _KEPT_JOBS = 64

@@ -1,25 +1,21 @@
-"""Pickling: arguments and results quickly, and functions only when they have changed."""
+"""Pickling: plain values quickly, and the rest by cloudpickle with what it lacks."""
 
+import dataclasses
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator
-from functools import _lru_cache_wrapper, lru_cache, partial, reduce
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Callable
+from functools import _lru_cache_wrapper, cached_property, lru_cache, reduce
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from . import _classes
 from ._native import mentions_main
 
-_UNCHANGING = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_MISSING = object()
 
-# Ways to look at something, each with what it gave when a function was pickled.
-Fingerprint = list[tuple[Callable[[], object], object]]
-
-
-def dumps(value: object) -> bytes:
+def dumps(value: object, is_result: bool = False) -> bytes:
     """As cloudpickle, whose set-up takes several times longer than pickling a small value that does not need it."""
     if not cloudpickle.list_registry_pickle_by_value():
         try:
@@ -28,7 +24,7 @@ def dumps(value: object) -> bytes:
                 return pickled
         except (pickle.PicklingError, AttributeError, TypeError):
             pass
-    return dumps_function(value)
+    return dumps_function(value, is_result)
 
 
 def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
@@ -43,65 +39,40 @@ def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> obje
 
 def _reduce_cached(cached: "_lru_cache_wrapper[object]") -> object:
     """It would go by name, which a function of `__main__` or a local one does not have on a worker."""
-    if _travels_by_name(cached):
+    if travels_by_name(cached):
         return cached.__reduce__()
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     return _cached, (cached.__wrapped__, cached.cache_parameters()), attributes
 
 
+def _reduce_cached_property(cached: "cached_property[object]") -> object:
+    """Without the lock that it has before Python 3.12."""
+    return cached_property, (cached.func,), {"attrname": cached.attrname}
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
-        {CodeType: _reduce_code, _lru_cache_wrapper: _reduce_cached}
+        {
+            CodeType: _reduce_code,
+            _lru_cache_wrapper: _reduce_cached,
+            cached_property: _reduce_cached_property,
+            type(dataclasses.MISSING): lambda _: (getattr, (dataclasses, "MISSING")),
+        }
     )
+    is_result: bool
+
+    def reducer_override(self, value: Any) -> Any:
+        reduction = super().reducer_override(value)
+        is_class_by_value = type(reduction) is tuple and len(reduction) == 6 and issubclass(type(value), type)
+        return _classes.reduce(value, reduction, is_result=self.is_result) if is_class_by_value else reduction
 
 
-def dumps_function(function: object) -> bytes:
+def dumps_function(function: object, is_result: bool = False) -> bytes:
     pickled = io.BytesIO()
-    _Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(function)
+    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL)
+    pickler.is_result = is_result
+    pickler.dump(function)
     return pickled.getvalue()
-
-
-def fingerprint(function: object) -> Fingerprint | None:
-    """What to look at to know that the function's pickle still holds. `None` if it has something mutable in it."""
-    looks: Fingerprint = []
-    unvisited, visited = [function], set()
-    while unvisited:
-        value = unvisited.pop()
-        if id(value) in visited or type(value) in _UNCHANGING or _travels_by_name(value):
-            continue
-        visited.add(id(value))
-        if type(value) is tuple or type(value) is frozenset:
-            unvisited.extend(value)
-        elif type(value) is FunctionType and not value.__dict__ and not value.__kwdefaults__:
-            found = [(look, look()) for look in _looks_at(value)]
-            looks += found
-            unvisited += [part for _, part in found if part is not _MISSING and part is not value.__code__]
-        else:
-            return None
-    return looks
-
-
-def _looks_at(function: FunctionType) -> Iterator[Callable[[], object]]:
-    yield partial(getattr, function, "__code__")
-    yield partial(getattr, function, "__defaults__")
-    for name in set(_names_in(function.__code__)):
-        yield partial(function.__globals__.get, name, _MISSING)
-    for cell in function.__closure__ or ():
-        yield partial(_contents, cell)
-
-
-def _contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _travels_by_value(module: str) -> bool:
@@ -109,7 +80,7 @@ def _travels_by_value(module: str) -> bool:
     return module == "__main__" or any(f"{module}.".startswith(f"{package}.") for package in registered)
 
 
-def _travels_by_name(value: object) -> bool:
+def travels_by_name(value: object) -> bool:
     if isinstance(value, ModuleType):
         return not _travels_by_value(value.__name__) and sys.modules.get(value.__name__) is value
     home, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)

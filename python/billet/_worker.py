@@ -7,9 +7,13 @@ import sys
 from typing import Any, NoReturn
 
 from . import _importer, _native
+from ._classes import load_with_definitions
 from ._errors import from_failure
 from ._native import PAYLOAD_BYTES, LargePickle, loads
 from ._pickling import dumps
+
+# How much is kept of each end of a traceback. The text of an exception can have all of a large argument in it.
+_TRACEBACK_END = 100_000
 
 _Call = tuple[tuple[object, ...], dict[str, object] | None]
 
@@ -26,7 +30,7 @@ def _prepare(worker: _native.Worker, jobs: dict[int, Any], job: int, payload: by
     try:
         digest, archive, pickled = loads(jobs[job])
         _importer.install(_importer.Code(digest, archive))
-        jobs[job] = (loads(pickled),)
+        jobs[job] = load_with_definitions(pickled)
         return _arguments(payload)
     finally:
         worker.set_preparing(False)
@@ -37,12 +41,14 @@ def _run(
 ) -> tuple[bytes, str | None]:
     try:
         args, kwargs = _arguments(payload) if type(jobs[job]) is tuple else _prepare(worker, jobs, job, payload)
-        (function,) = jobs[job]
+        function, definitions = jobs[job]
+        for definition in definitions:
+            definition.apply()
         result = function(*args, **kwargs) if kwargs else function(*args)
     except BaseException as error:
         return _raised(error)
     try:
-        value = dumps(result)
+        value = dumps(result, is_result=True)
         if len(value) > PAYLOAD_BYTES:
             return b"", f"the task's result has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}"
         return value, None
@@ -53,7 +59,7 @@ def _run(
 def _raised(error: BaseException) -> tuple[bytes, str]:
     text = _describe(error)
     try:
-        value = pickle.dumps((text, dumps(error)))
+        value = pickle.dumps((text, dumps(error, is_result=True)))
     except Exception as problem:
         return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
     return value if len(value) <= PAYLOAD_BYTES else b"", text
@@ -64,6 +70,10 @@ def _describe(error: BaseException) -> str:
 
     below_worker = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, below_worker))
+    if len(text) > 2 * _TRACEBACK_END:
+        text = (
+            f"{text[:_TRACEBACK_END]}\n[{len(text) - 2 * _TRACEBACK_END} characters left out]\n{text[-_TRACEBACK_END:]}"
+        )
     # Lone surrogates, as from a file name that is not UTF-8, cannot be sent as they are.
     return text.rstrip().encode(errors="backslashreplace").decode()
 

@@ -90,6 +90,88 @@ def test_cached_functions_of_the_script_travel_even_if_they_call_themselves(clus
     assert cluster.run(sys.executable, cluster.write("main.py", script)) == "23416728348467685 2880067194370816120\n"
 
 
+def test_each_task_sees_the_scripts_classes_as_they_were_when_it_was_submitted(cluster):
+    cluster.add_agent("a")
+    script = """
+        import billet
+        class Config:
+            def scaled(self): return SCALE
+        def read(_): return Config.rate, Config().scaled(), hasattr(Config, "extra")
+        with billet.connect() as cluster:
+            for rate in (1, 2, 1):
+                Config.rate = SCALE = rate
+                assert cluster.submit(read, 0).result() == (rate, rate, False)
+                Config.extra = True
+                assert cluster.submit(lambda config: config.extra, Config()).result()
+                del Config.extra
+            maps = []
+            for rate in range(4):
+                Config.rate = SCALE = rate
+                maps.append(cluster.map(read, range(2000)))
+            assert [set(results) for results in maps] == [{(rate, rate, False)} for rate in range(4)]
+    """
+    cluster.run(sys.executable, cluster.write("main.py", script))
+
+
+def test_results_and_exceptions_leave_the_callers_classes_as_they_are(cluster):
+    cluster.add_agent("a")
+    script = """
+        import billet
+        class Problem(Exception):
+            rate = 1
+            def scaled(self): return SCALE
+        def fail(): raise Problem
+        def new_class():
+            class Inner:
+                answer = 42
+            return Inner()
+        def nested():
+            with billet.connect() as inner:
+                future = inner.submit(Problem)
+                Problem.rate = 3
+                return future.result().rate
+        SCALE = 1
+        with billet.connect() as cluster:
+            futures = cluster.submit(Problem), cluster.submit(fail)
+            Problem.rate = SCALE = 2
+            for problem in futures[0].result(), futures[1].exception():
+                assert (type(problem), problem.rate, problem.scaled()) == (Problem, 2, 2)
+            assert (cluster.submit(new_class).result().answer, cluster.submit(nested).result()) == (42, 3)
+    """
+    cluster.run(sys.executable, cluster.write("main.py", script))
+
+
+def test_enums_dataclasses_and_cached_properties_of_the_script_arrive_whole(cluster):
+    cluster.add_agent("a")
+    script = """
+        import abc, dataclasses, enum, functools, typing, billet
+        class Planet(enum.Enum):
+            EARTH = TERRA = (5, 6)
+            def __init__(self, mass, radius): self.mass = mass
+        class Shape(abc.ABC, typing.Generic[typing.AnyStr]):
+            __slots__ = ("_name",)
+            @functools.cached_property
+            def area(self): return self.side**2
+        @dataclasses.dataclass
+        class Square(Shape):
+            side: int
+        def look(planet, square):
+            return planet.mass, square.area, dataclasses.fields(square)[0].default is dataclasses.MISSING, planet
+        with billet.connect() as cluster:
+            assert list(cluster.map(look, [Planet.TERRA] * 3, [Square(3)] * 3)) == [(5, 9, True, Planet.EARTH)] * 3
+    """
+    cluster.run(sys.executable, cluster.write("main.py", script))
+
+
+def test_an_exception_with_a_large_argument_comes_back_with_a_short_traceback(executor):
+    def fail(size):
+        raise ValueError("bad", bytes(size))
+
+    error = executor.submit(fail, 1 << 20).exception()
+    assert error.args[1] == bytes(1 << 20) and "ValueError: ('bad'" in str(error.__cause__)[:1000]
+    assert len(str(error.__cause__)) < 1 << 20
+
+
 def test_a_time_out_leaves_out_imports_and_counts_the_rest_of_the_first_task(cluster):
     cluster.add_agent("a")
     cluster.write(
