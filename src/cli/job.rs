@@ -218,6 +218,7 @@ fn describe(job: &Option<api::Job>) -> String {
         ("program", printable(&job.program)),
         ("state", word(job.state().as_str_name()).into()),
         ("reason", job.waiting_reason.as_ref().map_or(String::new(), |reason| printable(&reason.message))),
+        ("stopped", printable(&job.stop_reason)),
         (
             "tasks",
             format!(

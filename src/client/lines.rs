@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::model::Channel;
 
 /// Output without a line break is given out anyway once it is this long.
-const LONGEST_LINE: usize = 64 << 10;
+const LONGEST_LINE: usize = 1 << 20;
 
 /// The unfinished line of each task and channel.
 #[derive(Default)]
@@ -15,10 +15,10 @@ impl Lines {
     /// Takes more of a task's output, and returns what can be printed now.
     pub fn add(&mut self, index: u64, channel: Channel, data: &[u8]) -> Vec<u8> {
         let mut text = self.finish(index, channel, data);
-        let line_end = text.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        let rest = &text[line_end..];
+        let last_line = data.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
+        let rest = if last_line.len() < data.len() { last_line } else { &text };
         // A progress bar never ends its line.
-        let is_due = rest.len() > LONGEST_LINE || rest.contains(&b'\r');
+        let is_due = rest.len() > LONGEST_LINE || last_line.contains(&b'\r');
         // The last character may not have come whole.
         let held = if is_due { rest.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()) } else { rest.len() };
         if held > 0 {

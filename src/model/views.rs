@@ -48,6 +48,7 @@ pub struct JobView {
     pub ended: Endings,
     pub in_flight: usize,
     pub waiting: Option<WaitingReason>,
+    pub stopped: Option<String>,
     pub avoided_nodes: Vec<String>,
     pub submitted: Time,
 }

@@ -131,9 +131,9 @@ impl Scheduler {
     pub fn withdraw_bundles(&mut self, reference: &GroupRef) -> Result<GroupView> {
         let id = self.groups.get(reference)?.id;
         let group = self.groups.live.get_mut(&id).ok_or_else(|| removed_error(id))?;
-        let kept = group.record.original_bundles.max(group.record.reservations.len());
-        if kept < group.record.spec.bundles.len() {
-            Arc::make_mut(&mut group.record).spec.bundles.truncate(kept);
+        if group.record.has_waiting_additions() {
+            let record = Arc::make_mut(&mut group.record);
+            record.spec.bundles.truncate(record.settled_bundles());
             self.store_group(id);
             self.pools.change_cluster().withdraw(Waiter::Group(id));
             self.request_bundles(id);

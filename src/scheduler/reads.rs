@@ -99,7 +99,11 @@ impl Scheduler {
                 (&record.spec, record.submitted, &record.stopped, record.tasks, *ended)
             }
             (None, Some(job)) => (&job.spec, job.submitted, &job.stopped, job.tasks, job.ended),
-            (None, None) => return Err(ErrorKind::NotFound.because(format!("there is no {id}"))),
+            (None, None) => {
+                return Err(
+                    ErrorKind::NotFound.because(format!("there is no {id}; only detached jobs are kept once they end"))
+                );
+            }
         };
         let in_flight = live.map_or(0, |job| job.in_flight.values().sum());
         let gave_up = spec.max_failures.is_some_and(|limit| ended.failed >= limit);
@@ -121,6 +125,7 @@ impl Scheduler {
             ended,
             in_flight,
             waiting: live.and_then(|job| self.job_reason(id, job)),
+            stopped: stopped.as_ref().map(|failure| failure.message.clone()),
             avoided_nodes: avoided.map(|node| node.spec.name.clone()).take(100).collect(),
             submitted,
         })

@@ -38,6 +38,8 @@ impl Scheduler {
         if group.record.state() == GroupState::Repairing {
             reason.message +=
                 &format!("; it is under repair, since {} of its bundles lost their node", group.wanted.len());
+        } else if reason.kind == WaitingKind::Infeasible && group.record.has_waiting_additions() {
+            reason.message += "; `billet group withdraw-bundles` takes back the additions that wait";
         }
         Some(reason)
     }

@@ -184,6 +184,7 @@ impl From<JobView> for api::Job {
             cancelled: job.ended.interrupted,
             in_flight: job.in_flight as u64,
             waiting_reason: job.waiting.map(Into::into),
+            stop_reason: job.stopped.unwrap_or_default(),
             avoided_nodes: job.avoided_nodes,
             submit_time: Some(timestamp(job.submitted)),
             placement_group_id: id_text(job.group),

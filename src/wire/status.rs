@@ -42,6 +42,9 @@ impl From<Status> for Error {
             let cause = status.source().map_or(status.message().to_owned(), root_cause);
             return ErrorKind::Unavailable.because(format!("the connection failed: {cause}"));
         }
+        if status.code() == Code::Unimplemented {
+            return ErrorKind::Other.because("the server does not have this call; is it an older release?");
+        }
         let by_reason = KINDS.iter().find(|(.., name)| Some(*name) == reason.as_deref());
         let known = by_reason.or_else(|| KINDS.iter().find(|(_, code, _)| *code == status.code()));
         known.map_or(ErrorKind::Other, |(kind, ..)| *kind).because(status.message())

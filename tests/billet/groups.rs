@@ -74,8 +74,11 @@ fn a_task_that_can_never_fit_its_group_is_refused() {
         .fails(1, "bundle 0 has only fpga=1; a task that only coordinates can ask for CPU=0");
     cluster.billet("run --group g --bundle-index 2 --detach -- true").fails(1, "there is no bundle 2");
     assert_eq!(cluster.billet("run --group g -- printenv BILLET_BUNDLE_INDEX").ok(), "1\n");
-    assert!(cluster.billet("group add-bundles g --bundle CPU=100").ok().contains("PENDING"));
+    let typo = cluster.billet("group add-bundles g --bundle CPUS=1").ok();
+    assert!(typo.contains("none has a resource named \"CPUS\"; `billet group withdraw-bundles`"), "{typo}");
+    let stranded = cluster.billet("run --detach --group g --bundle-index 2 --resources CPUS=1 -- true").ok();
     assert!(cluster.billet("group withdraw-bundles g").ok().contains("READY"));
+    assert!(cluster.billet(&format!("job get {stranded}")).ok().contains("there is no bundle 2"));
     cluster.billet("group add-bundles g --bundle CPU=1 --wait 5s").ok();
     assert_eq!(cluster.billet("run --group g --bundle-index 2 -- printenv BILLET_BUNDLE_INDEX").ok(), "2\n");
     for shape in ["", "--bundle CPU=1"] {

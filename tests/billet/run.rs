@@ -150,7 +150,8 @@ fn the_summary_names_failed_items_and_max_failures_stops_early() {
 
     let run = cluster.billet("run --array 1-200 --max-failures 2 -- false").fails(1, "2 of 200 items failed");
     let run = run.fails(1, "198 of 200 items did not finish (cancelled after 2 tasks had failed)");
-    assert_eq!(read(run.stderr.trim().rsplit(' ').next().unwrap()).lines().count(), 198);
+    let (_, file) = run.stderr.lines().find_map(|line| line.split_once("all 198 are in ")).unwrap();
+    assert_eq!(read(file).lines().count(), 198);
 }
 
 #[test]

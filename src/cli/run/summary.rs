@@ -118,14 +118,15 @@ impl Summary {
         for node in &self.avoided_nodes {
             note(format_args!("node {node} got no more of this job, since it failed tasks where other nodes did not"));
         }
-        if self.failed.count > 0 {
-            note(format_args!("{} of {total} {noun}s failed:", self.failed.count));
-            self.failed.print()?;
-        }
         if self.unfinished.count > 0 {
             let why = self.interruption.map_or(String::new(), |failure| format!(" ({failure})"));
             note(format_args!("{} of {total} {noun}s did not finish{why}:", self.unfinished.count));
             self.unfinished.print()?;
+        }
+        // Last, so that they are what stays on the screen.
+        if self.failed.count > 0 {
+            note(format_args!("{} of {total} {noun}s failed:", self.failed.count));
+            self.failed.print()?;
         }
         Ok(())
     }

@@ -109,6 +109,12 @@ impl<'a> Examiner<'a> {
             (None, WaitingKind::Capacity) => {
                 format!("{who} needs {needed} on one {host}, and the most free is {available}")
             }
+            (None, _)
+                if let Resource::Custom(name) = &shortage.resource
+                    && shortage.available == 0.0 =>
+            {
+                format!("{who} needs {needed} on one {host}, and the largest has 0: none has a resource named {name:?}")
+            }
             (None, _) => format!("{who} needs {needed} on one {host}, and the largest has {available}"),
         };
         Some(WaitingReason { shortage: Some(shortage), ..self.kind.because(message) })
