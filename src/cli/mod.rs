@@ -85,7 +85,7 @@ struct Common {
 #[derive(Subcommand)]
 enum Command {
     /// Run a server and an agent in one process
-    Up(up::Up),
+    Up(Box<up::Up>),
     /// Run the server
     Serve(serve::Serve),
     /// Offer this machine to a server as a node

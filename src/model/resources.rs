@@ -1,10 +1,11 @@
 //! Resources and their amounts, in exact steps of 1/10,000.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr};
 
 use bytesize::ByteSize;
 use itertools::Itertools;
 use smallvec::SmallVec;
+use smol_str::SmolStr;
 
 use super::{Error, Result, limits};
 
@@ -18,7 +19,8 @@ pub enum Resource {
     Gpu,
     /// In bytes.
     Memory,
-    Custom(Arc<str>),
+    /// A short name is held inline, so that a look at thousands of nodes does not miss the cache for each name.
+    Custom(SmolStr),
 }
 
 impl Resource {
@@ -105,9 +107,12 @@ impl Amount {
     }
 }
 
+/// CPU, GPU and memory, or any other three, need no allocation.
+const USUAL_KINDS: usize = 3;
+
 /// Amounts by resource. Written `CPU=2,GPU=0.5,memory=4Gi`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Resources(SmallVec<[(Resource, Amount); 2]>);
+pub struct Resources(SmallVec<[(Resource, Amount); USUAL_KINDS]>);
 
 impl Resources {
     /// Validates names and amounts.

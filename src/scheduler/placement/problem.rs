@@ -154,6 +154,11 @@ impl Problem {
             && self.eligible.iter().all(|hosts| hosts.contains(host))
     }
 
+    /// The first such host.
+    pub fn host_for_all(&self) -> Option<usize> {
+        self.hosts().find(|host| self.could_hold_all(*host))
+    }
+
     /// The GPUs to use, if one bundle of this kind fits the host.
     pub(super) fn fit(&self, room: &Room, kind: &Kind, host: usize) -> Option<Devices> {
         let fits = room.of(host).iter().zip(&kind.need).all(|(left, need)| left >= need);

@@ -53,11 +53,13 @@ impl Hosts {
         });
         let few = demand.bundles + 16;
         let mut candidates = remaining.by_ref().take(few).collect_vec();
-        let shortcut = candidates.len() == few && demand.same_label.is_none() && !demand.in_order;
+        let may_have_more = candidates.len() == few;
+        let shortcut = may_have_more && demand.same_label.is_none() && !demand.in_order;
         let placement = shortcut.then(|| ideal_placement(demand, &candidates, steps)).flatten();
         let found = match placement {
             Some(placement) => Found::Fit(booking(demand, placement)),
             None => {
+                candidates.reserve(if may_have_more { self.len() - few } else { 0 });
                 candidates.extend(remaining);
                 if demand.in_order {
                     candidates.sort_by_key(|candidate| candidate.slot);
@@ -98,6 +100,9 @@ impl Hosts {
 /// A placement on these few hosts, if no other host could improve on it.
 fn ideal_placement(demand: &Demand, candidates: &[Candidate], steps: &mut u64) -> Option<Placement> {
     let problem = Problem::new(demand, &candidates.iter().collect_vec());
+    if demand.strategy == Strategy::Pack && problem.host_for_all().is_none() {
+        return None;
+    }
     let Fit::Found(placement) = problem.solve_quickly(steps) else { return None };
     let slots = || placement.iter().map(|(slot, _)| slot);
     let is_ideal = match demand.strategy {
