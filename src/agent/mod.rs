@@ -1,5 +1,6 @@
 //! The agent: offers a node to the server, and runs its tasks.
 
+mod bell;
 mod child;
 mod command;
 mod detect;
@@ -134,6 +135,7 @@ impl Agent {
             }
             None => None,
         };
-        node.run(signals).await
+        // As a task it runs beside its connection's, while the caller's future may be a wake-up away.
+        AbortOnDropHandle::new(tokio::spawn(node.run(signals))).await?
     }
 }

@@ -38,7 +38,7 @@ pub struct State {
     pub processes: IdleProcesses,
     /// When the timer will next tick the ledger.
     alarm: Time,
-    /// Whether the stream has been woken since it last pulled.
+    /// Whether the stream needs no waking: it has been woken since it last pulled, or is waiting for a worker.
     pub is_awake: bool,
 }
 
@@ -126,6 +126,20 @@ impl Node {
         let mut state = self.state.lock();
         let outcome = change(&mut state.ledger);
         self.follow_up(&mut state);
+        outcome
+    }
+
+    /// As `update`, but waits a moment for a prompt worker's results, so that no other thread must wake the stream.
+    pub fn update_for_stream<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let mut state = self.state.lock();
+        let (outcome, prompt) = (change(&mut state.ledger), state.workers.prompt());
+        self.follow_up(&mut state);
+        if let Some(bell) = prompt.filter(|_| !state.is_awake) {
+            state.is_awake = true;
+            bell.wait_for_return(&mut state);
+            state.is_awake = false;
+            self.follow_up(&mut state);
+        }
         outcome
     }
 

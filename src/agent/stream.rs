@@ -93,7 +93,7 @@ impl Session for Node {
 
     fn hear(&self, messages: Vec<ToNode>) -> bool {
         let now = self.now();
-        self.update(|ledger| {
+        self.update_for_stream(|ledger| {
             for message in messages {
                 if matches!(message, ToNode::Drain) {
                     tracing::info!("the server has this node drain");

@@ -8,14 +8,15 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use parking_lot::{Condvar, MutexGuard};
+use parking_lot::MutexGuard;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
+    bell::Bell,
     command,
     handler::{self, Call, Handler},
     ledger::{Assignment, Outcome},
@@ -24,9 +25,6 @@ use super::{
 };
 use crate::model::{FailureKind, LeaseId, Program};
 
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A worker whose tasks took less than this stays awake for that long, since waking it would take longer than they do.
-const ALERTNESS: Duration = Duration::from_micros(150);
 /// As much as a main thread has, since handlers are ordinary code.
 const STACK_BYTES: usize = 8 << 20;
 
@@ -58,35 +56,6 @@ impl Interrupt {
         if self.is_set() {
             self.is_set.store(false, Relaxed);
             _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
-        }
-    }
-}
-
-/// Calls an idle worker.
-#[derive(Default)]
-struct Bell {
-    has_rung: AtomicBool,
-    sleeper: Condvar,
-}
-
-impl Bell {
-    fn ring(&self) {
-        self.has_rung.store(true, Relaxed);
-        self.sleeper.notify_one();
-    }
-
-    fn wait(&self, state: &mut MutexGuard<State>, is_alert: bool) {
-        self.has_rung.store(false, Relaxed);
-        if is_alert {
-            MutexGuard::unlocked(state, || {
-                let since = Instant::now();
-                while !self.has_rung.load(Relaxed) && since.elapsed() < ALERTNESS {
-                    thread::yield_now();
-                }
-            });
-        }
-        if !self.has_rung.load(Relaxed) {
-            self.sleeper.wait_for(state, IDLE_TIMEOUT);
         }
     }
 }
@@ -124,6 +93,11 @@ impl Workers {
         Ok(())
     }
 
+    /// The bell that is the next to be rung, if its worker is prompt.
+    pub fn prompt(&self) -> Option<Arc<Bell>> {
+        self.idle.last().filter(|bell| bell.is_prompt()).cloned()
+    }
+
     pub fn interrupt(&self, lease: LeaseId) {
         if let Some(interrupt) = self.busy.get(&lease) {
             interrupt.set();
@@ -155,7 +129,7 @@ impl Worker {
                 return;
             }
             state.workers.idle.push(bell.clone());
-            bell.wait(&mut state, started.elapsed() < ALERTNESS);
+            bell.wait(&mut state, started.elapsed());
             // Whoever rouses a worker takes it off the list.
             if let Some(position) = state.workers.idle.iter().position(|idle| Arc::ptr_eq(idle, &bell)) {
                 state.workers.idle.remove(position);

@@ -1,10 +1,13 @@
 //! The client's end of a two-way stream, which owners and agents share.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use http::uri::PathAndQuery;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 use tonic::{Request, client::Grpc};
 use tonic_prost::ProstCodec;
 
@@ -51,7 +54,7 @@ pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()
             None => Pulled { messages: Vec::new(), heartbeat: None },
         }
     });
-    let silent = |_| ErrorKind::Unavailable.because("the server has gone silent");
+    let silent = || ErrorKind::Unavailable.because("the server has gone silent");
     let exchange = async {
         let mut grpc = Grpc::new(link.service());
         grpc.ready().await.map_err(|error| ErrorKind::Unavailable.because(error.to_string()))?;
@@ -60,10 +63,18 @@ pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()
             PathAndQuery::from_static(S::PATH),
             ProstCodec::<S::Request, S::Response>::new(),
         );
-        let mut inbox = Inbox::new(timeout(WELCOME_TIMEOUT, call).await.map_err(silent)??.into_inner());
+        let mut inbox = Inbox::new(timeout(WELCOME_TIMEOUT, call).await.map_err(|_| silent())??.into_inner());
+        // Putting one timer off costs less than a new one for each frame.
+        let mut silence = pin!(sleep(WELCOME_TIMEOUT));
         loop {
             let patience = session.heartbeat().map_or(WELCOME_TIMEOUT, |heartbeat| heartbeat * 5 / 2);
-            if !session.hear(timeout(patience, inbox.next()).await.map_err(silent)??) {
+            silence.as_mut().reset(Instant::now() + patience);
+            let messages = tokio::select! {
+                biased;
+                messages = inbox.next() => messages?,
+                () = &mut silence => return Err(silent()),
+            };
+            if !session.hear(messages) {
                 return Ok(());
             }
         }
