@@ -2,13 +2,8 @@
 //! silent peers cannot use up the descriptors.
 
 use std::{
-    future::poll_fn,
     io,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -20,50 +15,12 @@ use tokio::{
     time::{Instant, Sleep, sleep},
 };
 
+use super::home::Home;
+
 pub const PING_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_WORD: Duration = Duration::from_secs(10);
 /// HTTP/2 peers are pinged, and so speak, more often than this.
 const LONGEST_SILENCE: Duration = PING_INTERVAL.saturating_mul(2);
-
-/// The runtime that a connection and its calls run on: the one that accepted it, until it is moved to the busy one.
-#[derive(Clone)]
-pub struct Home(Arc<(Handle, AtomicBool)>);
-
-impl Home {
-    pub fn new(busy: Handle) -> Self {
-        Self(Arc::new((busy, AtomicBool::new(false))))
-    }
-
-    /// Only for the connection's own task to call.
-    pub fn move_to_busy_runtime(&self) {
-        self.0.1.store(true, Relaxed);
-    }
-
-    fn moved_to(&self) -> Option<&Handle> {
-        self.0.1.load(Relaxed).then_some(&self.0.0)
-    }
-
-    /// Runs the connection's task here, and the rest of it on the busy runtime once it has moved.
-    pub async fn follow(&self, connection: impl Future<Output = ()> + Send + 'static) {
-        let mut connection = Box::pin(connection);
-        let moved = poll_fn(|context| match connection.as_mut().poll(context) {
-            Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending => self.moved_to().map_or(Poll::Pending, |busy| Poll::Ready(Some(busy))),
-        });
-        if let Some(busy) = moved.await {
-            _ = busy.spawn(connection).await;
-        }
-    }
-}
-
-impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Home {
-    fn execute(&self, call: F) {
-        match self.moved_to() {
-            Some(busy) => busy.spawn(call),
-            None => tokio::spawn(call),
-        };
-    }
-}
 
 pub struct Accepted {
     /// `None` only if moving it failed.

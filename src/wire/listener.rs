@@ -25,7 +25,8 @@ use tonic::body::Body;
 use tower::{Service, ServiceExt};
 
 use super::{
-    accepted::{Accepted, Home, PING_INTERVAL},
+    accepted::{Accepted, PING_INTERVAL},
+    home::Home,
     link, tls,
 };
 use crate::model::{Address, limits};

@@ -7,6 +7,7 @@ pub mod dial;
 mod files;
 mod groups;
 pub mod health;
+mod home;
 mod jobs;
 pub mod link;
 pub mod listener;

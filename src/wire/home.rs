@@ -1,0 +1,80 @@
+//! Where and when the tasks of an accepted connection run.
+
+use std::{
+    future::poll_fn,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Poll,
+};
+
+use futures_util::FutureExt;
+use tokio::runtime::Handle;
+
+/// The runtime that a connection and its calls run on: the one that accepted it, until it is moved to the busy one.
+#[derive(Clone)]
+pub struct Home(Arc<Inner>);
+
+struct Inner {
+    busy: Handle,
+    has_moved: AtomicBool,
+    /// Each call in progress holds a copy.
+    calls: Arc<()>,
+}
+
+impl Home {
+    pub fn new(busy: Handle) -> Self {
+        Self(Arc::new(Inner { busy, has_moved: AtomicBool::new(false), calls: Arc::default() }))
+    }
+
+    /// Only for the connection's own task to call.
+    pub fn move_to_busy_runtime(&self) {
+        self.0.has_moved.store(true, Relaxed);
+    }
+
+    pub fn moved_to(&self) -> Option<&Handle> {
+        self.0.has_moved.load(Relaxed).then_some(&self.0.busy)
+    }
+
+    fn has_several_calls(&self) -> bool {
+        Arc::strong_count(&self.0.calls) > 2
+    }
+
+    /// Runs the connection's task here, and the rest of it on the busy runtime once it has moved.
+    pub async fn follow(&self, connection: impl Future<Output = ()> + Send + 'static) {
+        let mut connection = self.clone().behind_its_calls(connection);
+        let moved = poll_fn(|context| match connection.poll_unpin(context) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending => self.moved_to().map_or(Poll::Pending, |busy| Poll::Ready(Some(busy))),
+        });
+        if let Some(busy) = moved.await {
+            _ = busy.spawn(connection).await;
+        }
+    }
+
+    /// tokio runs a task right after the one that woke it, which would cost a write for each answer. A task that wakes
+    /// itself goes to the back of the queue, so the answers of all calls that are ready share one.
+    fn behind_its_calls(self, connection: impl Future<Output = ()>) -> impl Future<Output = ()> + Unpin {
+        let (mut connection, mut has_given_way) = (Box::pin(connection), false);
+        poll_fn(move |context| {
+            has_given_way = !has_given_way && self.has_several_calls();
+            if has_given_way {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            connection.as_mut().poll(context)
+        })
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Home {
+    fn execute(&self, call: F) {
+        let counted = self.0.calls.clone();
+        let call = call.map(|_| drop(counted));
+        match self.moved_to() {
+            Some(busy) => busy.spawn(call),
+            None => tokio::spawn(call),
+        };
+    }
+}
