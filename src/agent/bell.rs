@@ -27,6 +27,10 @@ impl Bell {
         self.sleeper.notify_one();
     }
 
+    pub fn has_rung(&self) -> bool {
+        self.has_rung.load(Relaxed)
+    }
+
     /// Whether the worker is awake, and likely to be back at once if it is called.
     pub fn is_prompt(&self) -> bool {
         self.is_prompt.load(Relaxed)
@@ -39,7 +43,7 @@ impl Bell {
         if worked < ALERTNESS {
             self.spin_until(true, ALERTNESS, lock);
         }
-        if !self.has_rung.load(Relaxed) {
+        if !self.has_rung() {
             self.is_prompt.store(false, Relaxed);
             self.sleeper.wait_for(lock, IDLE_TIMEOUT);
         }
@@ -53,7 +57,7 @@ impl Bell {
     fn spin_until<T>(&self, has_rung: bool, longest: Duration, lock: &mut MutexGuard<T>) {
         MutexGuard::unlocked(lock, || {
             let since = Instant::now();
-            while self.has_rung.load(Relaxed) != has_rung && since.elapsed() < longest {
+            while self.has_rung() != has_rung && since.elapsed() < longest {
                 thread::yield_now();
             }
         });

@@ -134,7 +134,7 @@ impl Node {
         let mut state = self.state.lock();
         let (outcome, prompt) = (change(&mut state.ledger), state.workers.prompt());
         self.follow_up(&mut state);
-        if let Some(bell) = prompt.filter(|_| !state.is_awake) {
+        if let Some(bell) = prompt.filter(|bell| bell.has_rung() && !state.is_awake) {
             state.is_awake = true;
             bell.wait_for_return(&mut state);
             state.is_awake = false;

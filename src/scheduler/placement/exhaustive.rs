@@ -23,8 +23,8 @@ pub fn on_all_hosts(problem: &Problem, steps: &mut u64) -> Fit {
 /// STRICT_PACK. Only the choice of GPUs is left to search.
 pub fn on_one_host(problem: &Problem, steps: &mut u64) -> Fit {
     let mut search = Search::new(problem, steps);
-    let hosts = problem.hosts().filter(|host| problem.could_hold_all(*host));
-    hosts.map(|host| search.run(host..host + 1)).find(|fit| *fit != Fit::Impossible).unwrap_or(Fit::Impossible)
+    let mut fits = problem.hosts_for_all().map(|host| search.run(host..host + 1));
+    fits.find(|fit| *fit != Fit::Impossible).unwrap_or(Fit::Impossible)
 }
 
 struct Search<'a> {

@@ -16,7 +16,7 @@ const MOST_STEPS: u64 = 1_000_000;
 pub fn pack(problem: &Problem, steps: &mut u64) -> Option<Assignment> {
     let mut hosts = problem.hosts().collect_vec();
     if !problem.in_order {
-        match problem.host_for_all() {
+        match problem.hosts_for_all().next() {
             Some(host) => hosts[..=host].rotate_right(1),
             None => hosts.sort_by_cached_key(|host| {
                 let wastes_gpus =

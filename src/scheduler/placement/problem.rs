@@ -148,15 +148,12 @@ impl Problem {
         kind.selector.is_none_or(|selector| self.eligible[selector].contains(host))
     }
 
-    /// Whether the host's amounts would hold all of the bundles.
-    pub(super) fn could_hold_all(&self, host: usize) -> bool {
-        self.room.of(host).iter().zip(&self.needed).all(|(left, needed)| i128::from(*left) >= *needed)
-            && self.eligible.iter().all(|hosts| hosts.contains(host))
-    }
-
-    /// The first such host.
-    pub fn host_for_all(&self) -> Option<usize> {
-        self.hosts().find(|host| self.could_hold_all(*host))
+    /// The hosts whose amounts would hold all of the bundles.
+    pub fn hosts_for_all(&self) -> impl Iterator<Item = usize> {
+        self.hosts().filter(|host| {
+            self.room.of(*host).iter().zip(&self.needed).all(|(left, needed)| i128::from(*left) >= *needed)
+                && self.eligible.iter().all(|hosts| hosts.contains(*host))
+        })
     }
 
     /// The GPUs to use, if one bundle of this kind fits the host.

@@ -100,7 +100,7 @@ impl Hosts {
 /// A placement on these few hosts, if no other host could improve on it.
 fn ideal_placement(demand: &Demand, candidates: &[Candidate], steps: &mut u64) -> Option<Placement> {
     let problem = Problem::new(demand, &candidates.iter().collect_vec());
-    if demand.strategy == Strategy::Pack && problem.host_for_all().is_none() {
+    if demand.strategy == Strategy::Pack && problem.hosts_for_all().next().is_none() {
         return None;
     }
     let Fit::Found(placement) = problem.solve_quickly(steps) else { return None };
