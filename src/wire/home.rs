@@ -78,3 +78,24 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Home {
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use hyper::rt::Executor;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn the_connection_finds_the_answers_of_all_ready_calls_at_once() {
+        let (home, (answer, mut answers)) = (Home::new(Handle::current()), mpsc::unbounded_channel());
+        let executor = home.clone();
+        let connection = async move {
+            for answer in vec![answer; 16] {
+                executor.execute(async move { answer.send(()).unwrap() });
+            }
+            assert_eq!(answers.recv_many(&mut Vec::new(), 16).await, 16);
+        };
+        tokio::spawn(async move { home.follow(connection).await }).await.unwrap();
+    }
+}
