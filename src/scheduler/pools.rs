@@ -59,7 +59,10 @@ impl Pools {
     }
 
     pub fn wake(&mut self, now: Time) {
-        self.due.extend(self.alarms.iter().take_while(|(time, _)| *time <= now).map(|(_, id)| *id));
+        while let Some(&(_, id)) = self.alarms.first().filter(|(time, _)| *time <= now) {
+            self.set_alarm(id, None);
+            self.change(id).expect("a removed pool has no alarm").allow_search();
+        }
     }
 
     pub fn deadline(&self) -> Option<Time> {

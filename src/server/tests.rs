@@ -6,11 +6,11 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use super::{Options, Server, Storage, role::Shared};
+use super::{Options, Server, Storage, driver::Driver, role::Shared};
 use crate::{
     client::{Client, Settings, check_alive},
     model::{
-        DirectoryId, GroupRequest, GroupSpec, JobSpec, NodeId, NodeSpec, Resources, Result,
+        DirectoryId, GroupRef, GroupRequest, GroupSpec, JobSpec, NodeId, NodeSpec, Resources, Result, WaitingKind,
         messages::{FromNode, NodeHello},
     },
     scheduler::Scheduler,
@@ -56,19 +56,37 @@ fn add_nodes(scheduler: &mut Scheduler, count: u64, offer: &str) -> Result<()> {
     Ok(())
 }
 
+/// Starts a search that cannot end early: even amounts leave a CPU unused on each node, and these need 10,080.
+fn start_long_search(scheduler: &mut Scheduler) -> Result<GroupRef> {
+    add_nodes(scheduler, 100, "CPU=101")?;
+    let bundles = (0..420).map(|index| Resources::new([("CPU", f64::from(4 + index % 21 * 2))]).unwrap().into());
+    let spec = GroupSpec { bundles: bundles.collect(), ..GroupSpec::default() };
+    Ok(scheduler.create_or_get(GroupRequest { spec, ..Default::default() })?.1.record.id.into())
+}
+
+#[tokio::test]
+async fn the_calls_of_one_turn_do_not_carry_a_search_on() {
+    let server = Running::start().await;
+    let reason = server.shared.call(|Driver { scheduler, .. }| {
+        let searched = start_long_search(scheduler)?;
+        // More calls than a search has slices.
+        for _ in 0..3000 {
+            let spec = GroupSpec { bundles: vec!["fpga=1".parse::<Resources>()?.into()], ..GroupSpec::default() };
+            scheduler.create_or_get(GroupRequest { spec, fail_if_infeasible: false, ..Default::default() })?;
+        }
+        Ok(scheduler.group(&searched)?.waiting)
+    });
+    assert_eq!(reason.await.unwrap().unwrap().kind, WaitingKind::Searching);
+    server.stop().await;
+}
+
 /// On one thread, so that turns are a measure that does not depend on the machine's load.
 #[tokio::test]
 async fn a_call_gets_through_between_the_turns_of_a_long_search() {
     let server = Running::start().await;
-    server.shared.call(|driver| add_nodes(&mut driver.scheduler, 100, "CPU=101")).await.unwrap();
-    // Even amounts leave a CPU unused on each node. These need 10,080, which no search can fit or rule out.
-    let bundles = (0..420).map(|index| Resources::new([("CPU", f64::from(4 + index % 21 * 2))]).unwrap().into());
-    let spec = GroupSpec { bundles: bundles.collect(), ..GroupSpec::default() };
-    let client = Client::new(server.settings.clone());
+    let (client, mut fewest_turns) = (Client::new(server.settings.clone()), u64::MAX);
     client.groups(None).await.unwrap();
-    let create =
-        server.shared.call(|driver| driver.scheduler.create_or_get(GroupRequest { spec, ..Default::default() }));
-    let (group, mut fewest_turns) = (create.await.unwrap().1.record.id.into(), u64::MAX);
+    let group = server.shared.call(|driver| start_long_search(&mut driver.scheduler)).await.unwrap();
     for _ in 0..3 {
         let before = server.shared.health.turns();
         let reason = client.group(&group, Duration::ZERO).await.unwrap().waiting_reason.unwrap();

@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::{Fit, Placement, Problem, problem::Kind};
 
-/// Some tenths of a second in all.
+/// A second or two in all.
 const MOST_STEPS: u64 = 60_000_000;
 /// How many other hosts one move looks at.
 const NEIGHBOURS: usize = 128;

@@ -118,9 +118,16 @@ impl Case {
         }
         let demand = Demand { same_label: self.same_label.clone(), ..Demand::new(&self.bundles, self.strategy) };
         pool.request(waiter, Arc::new(demand), Standing { is_new: true, priority: Reverse(0), leases: 0 });
-        match pool.serve(Duration::from_secs(1), &mut 0, u64::MAX) {
-            Some((_, booking)) => Ok(booking).inspect(|booking| self.check(booking)),
-            None => Err(pool.explain(waiter, Subject::Group, &[]).unwrap().kind),
+        loop {
+            pool.allow_search();
+            if let Some((_, booking)) = pool.serve(Duration::from_secs(1), &mut 0, u64::MAX) {
+                self.check(&booking);
+                return Ok(booking);
+            }
+            match pool.explain(waiter, Subject::Group, &[]).unwrap().kind {
+                WaitingKind::Searching => {}
+                kind => return Err(kind),
+            }
         }
     }
 }

@@ -10,7 +10,8 @@ use crate::{
 const ATTEMPT_STEPS: u64 = 40;
 /// A failed try that cost less than this is repeated without a rest.
 const CHEAP_STEPS: u64 = 4_000;
-const SEARCH_SLICE_STEPS: u64 = 300_000;
+/// About a millisecond. A call takes several turns of the loop, and waits for a slice in each.
+const SEARCH_SLICE_STEPS: u64 = 30_000;
 
 #[derive(Default)]
 pub(super) enum Search {
@@ -70,6 +71,7 @@ impl Pool {
         if cost > CHEAP_STEPS {
             request.rests_until = now + rest_after(cost);
         }
+        self.sweep.steps += cost;
         None
     }
 
@@ -133,7 +135,7 @@ impl Pool {
         let request = self.requests.get_mut(&waiter)?;
         let Search::Running { current, remaining, steps } = &mut request.search else { return None };
         // Its steps take longer than the other solvers'.
-        *pass_steps += 3 * SEARCH_SLICE_STEPS;
+        *pass_steps += 5 * SEARCH_SLICE_STEPS;
         *steps += SEARCH_SLICE_STEPS;
         let Fit::Found(placement) = current.advance(SEARCH_SLICE_STEPS)? else {
             match remaining.pop() {

@@ -94,6 +94,7 @@ pub struct Pool {
     agenda: BTreeMap<Rank, Waiter>,
     /// Those whose long search is under way.
     searching: BTreeMap<Rank, Waiter>,
+    may_search: bool,
     claim_reviews: BTreeSet<(Time, Waiter)>,
     changes: Changes,
     sweep: Sweep,
@@ -231,6 +232,11 @@ impl Pool {
         })
     }
 
+    /// Lets a long search go on for one slice. Calls are served between passes too, and must not each pay for one.
+    pub fn allow_search(&mut self) {
+        self.may_search = !self.searching.is_empty();
+    }
+
     /// Books for the first in line that fits, and takes it out of the line. Stops trying once `steps` reaches `limit`.
     pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(Waiter, Booking)> {
         self.review_claims(now, steps, limit);
@@ -242,18 +248,14 @@ impl Pool {
             if self.agenda.is_empty() {
                 self.continue_sweep(now);
             }
-            let before = *steps;
             let (waiter, booking) = match self.agenda.pop_first() {
                 Some((_, waiter)) => (waiter, self.attempt(waiter, now, steps)),
                 None => {
-                    let waiter = *self.searching.first_key_value()?.1;
+                    let waiter = *self.searching.values().next().filter(|_| std::mem::take(&mut self.may_search))?;
                     (waiter, self.continue_search(waiter, now, steps))
                 }
             };
-            let Some(booking) = booking else {
-                self.sweep.steps += *steps - before;
-                continue;
-            };
+            let Some(booking) = booking else { continue };
             booking.iter().for_each(|(slot, share)| self.book(*slot, share, waiter.usage()));
             self.withdraw(waiter);
             return Some((waiter, booking));
