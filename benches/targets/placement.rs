@@ -1,9 +1,13 @@
 //! Placement on 10,000 nodes, and long lines of waiting groups.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use billet::{Client, GroupRequest, GroupSpec, Resources, Strategy, api};
+use futures_util::FutureExt;
 
 use crate::{
     cluster::Cluster,
@@ -24,21 +28,20 @@ async fn add_idle_nodes(cluster: &Cluster, all: Vec<Resources>) -> Result<()> {
 
 /// Does the work, and returns the longest that a call to the loop took meanwhile. It bounds the longest pass.
 async fn slowest_call<T>(client: &Client, work: impl Future<Output = Result<T>>) -> Result<(T, f64)> {
-    let (probe, mut slowest) = (Client::new(client.settings().clone()), 0f64);
-    let outcome = tokio::select! {
-        outcome = work => outcome?,
-        error = async {
-            loop {
-                let started = Instant::now();
-                if let Err(error) = probe.groups(Some("empty")).await {
-                    return error;
-                }
-                slowest = slowest.max(started.elapsed().as_secs_f64() * 1e3);
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            }
-        } => return Err(error.into()),
+    let (probe, is_done) = (Client::new(client.settings().clone()), Cell::new(false));
+    // Connecting is not part of it.
+    probe.groups(Some("empty")).await?;
+    let calls = async {
+        let mut slowest = 0f64;
+        while !is_done.get() {
+            let started = Instant::now();
+            probe.groups(Some("empty")).await?;
+            slowest = slowest.max(started.elapsed().as_secs_f64() * 1e3);
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(slowest)
     };
-    Ok((outcome, slowest))
+    tokio::try_join!(work.inspect(|_| is_done.set(true)), calls)
 }
 
 fn amounts(amounts: [f64; 3]) -> Result<Resources> {
