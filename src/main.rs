@@ -1,8 +1,20 @@
 //! The `billet` command.
 
+use std::{thread, time::Duration};
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// mimalloc returns freed memory only while it is being used, so a server that falls idle would stay at its peak.
+fn return_freed_memory() {
+    loop {
+        thread::sleep(Duration::from_secs(1));
+        mimalloc::collect(false);
+    }
+}
+
 fn main() -> std::process::ExitCode {
+    // A process that cannot have another thread can do without.
+    _ = thread::Builder::new().name("allocator".into()).spawn(return_freed_memory);
     billet::cli::main(std::env::args_os(), None).into()
 }

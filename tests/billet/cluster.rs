@@ -86,7 +86,15 @@ impl Process {
     }
 
     pub fn peak_mebibytes(&self) -> u64 {
-        procfs::process::Process::new(self.0.id() as i32).unwrap().status().unwrap().vmhwm.unwrap() / 1024
+        self.status().vmhwm.unwrap() / 1024
+    }
+
+    pub fn resident_mebibytes(&self) -> u64 {
+        self.status().vmrss.unwrap() / 1024
+    }
+
+    fn status(&self) -> procfs::process::Status {
+        procfs::process::Process::new(self.0.id() as i32).unwrap().status().unwrap()
     }
 }
 

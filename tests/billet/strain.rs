@@ -148,3 +148,14 @@ async fn bursts_of_cancelled_calls_cost_neither_the_connection_nor_memory() {
     // Had the calls been kept, they would take several times this.
     assert!(cluster.server().peak_mebibytes() < 100, "{} MiB", cluster.server().peak_mebibytes());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_falls_idle_gives_its_memory_back() {
+    let cluster = Cluster::start("", &[]);
+    let (owner, idle) = (cluster.client().owner().await.unwrap(), cluster.server().resident_mebibytes());
+    let job = owner.open(billet::JobSpec { fail_if_infeasible: false, ..billet::JobSpec::handler("none") }).unwrap();
+    job.submit_all(vec![Bytes::from(vec![1; 16 << 10]); 8 << 10]).unwrap();
+    until("the server holds the tasks", || cluster.server().resident_mebibytes() >= idle + 100);
+    drop(job);
+    until("the memory is given back", || cluster.server().resident_mebibytes() < idle + 40);
+}
