@@ -126,9 +126,14 @@ async fn waiting_groups() -> Result<()> {
     let (payloads, mut samples) = (payloads(1_000_000), <[[Samples; 2]; 2]>::default());
     let mut jobs = [open(&plain, "echo").await?, open(&crowded, "echo").await?];
     for _ in 0..ROUNDS {
-        for (job, [rates, singles]) in jobs.iter_mut().zip(&mut samples) {
+        for (job, [rates, _]) in jobs.iter_mut().zip(&mut samples) {
             rates.add(rate(job, &payloads).await?);
-            singles.add(micros_each(job, &payloads[..3000]).await?);
+        }
+    }
+    // A round's time varies by half with the cores that its threads land on, which is more than the effect to be seen.
+    for _ in 0..10 * ROUNDS {
+        for (job, [_, singles]) in jobs.iter_mut().zip(&mut samples) {
+            singles.add(micros_each(job, &payloads[..1000]).await?);
         }
     }
     let [[rates, singles], [crowded_rates, crowded_singles]] = samples;

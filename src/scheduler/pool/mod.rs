@@ -207,8 +207,8 @@ impl Pool {
             for line in [&mut self.lanes[request.lane as usize], &mut self.agenda, &mut self.searching] {
                 line.remove(&request.rank);
             }
-            // Another becomes a head.
-            self.heads_due = true;
+            // Another may have become a head.
+            self.heads_due |= self.lanes[request.lane as usize].len() >= HEADS;
         }
     }
 
