@@ -27,6 +27,8 @@ mod scheduler;
 pub mod server;
 #[cfg(test)]
 mod simulation;
+#[doc(hidden)]
+pub mod spin;
 mod store;
 mod wire;
 pub mod worker;

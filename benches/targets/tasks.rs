@@ -5,6 +5,7 @@ use std::{process::Command, time::Instant};
 use anyhow::{Result, ensure};
 use billet::{Job, JobSpec};
 use bytes::Bytes;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     cluster::Cluster,
@@ -82,7 +83,24 @@ pub async fn empty() -> Result<()> {
         bare_single.print("The bare relay", "µs"),
         AtMost(1.5),
     );
+
+    let (_busy, [mut ours, mut bare]) = (keep_cpus_busy()?, <[Samples; 2]>::default());
+    for _ in 0..ROUNDS {
+        ours.add(micros_each(&mut job, &payloads[..5000]).await?);
+        bare.add(relay.micros_each(&payloads[..5000]).await?);
+    }
+    ours.print("One empty task at a time, while other work fills every CPU", "µs");
+    bare.print("The bare relay", "µs");
     Ok(())
+}
+
+/// Until the guard is dropped.
+fn keep_cpus_busy() -> Result<DropGuard> {
+    let stop = CancellationToken::new();
+    for stop in (0..std::thread::available_parallelism()?.get()).map(|_| stop.child_token()) {
+        std::thread::spawn(move || while !stop.is_cancelled() {});
+    }
+    Ok(stop.drop_guard())
 }
 
 pub async fn delayed() -> Result<()> {

@@ -3,9 +3,9 @@
 //! Waking the session's thread, and from there the caller's, takes as long as all the rest of an empty task's round
 //! trip. So the caller stays awake for a moment instead.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use billet::TaskResult;
+use billet::{TaskResult, spin};
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -41,15 +41,13 @@ impl Shortcut {
 
     /// The task's value, if it is the job's only unfinished one and succeeds at once. Otherwise it comes as an event.
     pub fn wait(&self, index: u64) -> Option<Bytes> {
-        let (mut state, deadline) = (self.0.lock(), Instant::now() + PATIENCE);
+        let mut state = self.0.lock();
         state.skips_left = state.skips_left.saturating_sub(1);
         if state.finished != index || state.is_waited_for || state.skips_left > 0 {
             return None;
         }
         (state.is_waited_for, state.wanted) = (true, Some(index));
-        while state.wanted.is_some() && Instant::now() < deadline {
-            MutexGuard::unlocked(&mut state, std::thread::yield_now);
-        }
+        MutexGuard::unlocked(&mut state, || spin::until(PATIENCE, || self.0.lock().wanted.is_none()));
         (state.is_waited_for, state.skips_left) = (false, state.wanted.take().map_or(0, |_| SKIPPED_WAITS));
         state.value.take()
     }

@@ -2,11 +2,12 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::{Condvar, MutexGuard};
+
+use crate::spin;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A worker whose tasks took less than this stays awake for that long: enough for a nearby owner to send the next.
@@ -55,11 +56,6 @@ impl Bell {
     }
 
     fn spin_until<T>(&self, has_rung: bool, longest: Duration, lock: &mut MutexGuard<T>) {
-        MutexGuard::unlocked(lock, || {
-            let since = Instant::now();
-            while self.has_rung() != has_rung && since.elapsed() < longest {
-                thread::yield_now();
-            }
-        });
+        MutexGuard::unlocked(lock, || spin::until(longest, || self.has_rung() == has_rung));
     }
 }
