@@ -5,7 +5,7 @@
 #   docker build -f deploy/Dockerfile -t billet --target probe .     the same, with grpc_health_probe
 ARG PYTHON=3.11
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends tini
 WORKDIR /source
 COPY . .

@@ -1,4 +1,4 @@
-// A worker process in JavaScript, which counts the words of each payload. It needs `npm install protobufjs`.
+// A worker process in JavaScript, which counts the words of each payload. It needs Node.js 26 and `npm install`.
 //
 //   billet agent --worker 'words=node examples/worker.js'
 //   billet run --handler words --each-line README.md

@@ -126,7 +126,7 @@ impl Child {
         let [stdout, stderr] = self.pipes.each_ref().map(|pipe| pipe.as_ref().filter(|_| has_room).map(AsFd::as_fd));
         let inputs = [stdout, stderr, until.exit.then(|| self.exit.as_fd()), until.interrupt];
         let sources = inputs.iter().flatten().map(|input| (*input, PollFlags::IN)).chain(until.socket);
-        let mut events: SmallVec<[_; 5]> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        let mut events: SmallVec<_, 5> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
         match poll(&mut events, until.timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),

@@ -159,7 +159,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
 async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow::Result<ExitCode> {
     let output = Output { json: common.json };
     let credentials = common.credentials.clone().or(std::env::var_os(variables::CREDENTIALS).map(Into::into));
-    let (credentials, settings) = (credentials.filter(|folder| folder != ""), common.settings()?);
+    let (credentials, settings) = (credentials.filter(|folder| !folder.is_empty()), common.settings()?);
     match command {
         Command::Up(up) => up.run(settings, credentials, python, output).await,
         Command::Serve(serve) => serve.run(settings, credentials, output).await,

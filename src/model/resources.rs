@@ -10,7 +10,7 @@ use smol_str::SmolStr;
 use super::{Error, Result, limits};
 
 /// Positions in a node's list of GPUs.
-pub type Devices = SmallVec<[u16; 8]>;
+pub type Devices = SmallVec<u16, 8>;
 
 /// A kind of resource.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -112,7 +112,7 @@ const USUAL_KINDS: usize = 3;
 
 /// Amounts by resource. Written `CPU=2,GPU=0.5,memory=4Gi`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Resources(SmallVec<[(Resource, Amount); USUAL_KINDS]>);
+pub struct Resources(SmallVec<(Resource, Amount), USUAL_KINDS>);
 
 impl Resources {
     /// Validates names and amounts.

@@ -1,11 +1,13 @@
 //! What a host has, counting each GPU on its own, and the shares that are taken from it.
 
+use std::iter::repeat_n;
+
 use smallvec::SmallVec;
 
 use crate::model::{Amount, Devices, NodeSpec, Resource, Resources, limits};
 
 /// What is left of each GPU, in steps.
-pub type DeviceAmounts = SmallVec<[i32; 8]>;
+pub type DeviceAmounts = SmallVec<i32, 8>;
 
 const WHOLE: i32 = Amount::ONE.0 as i32;
 
@@ -24,12 +26,12 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn of_node(node: &NodeSpec) -> Self {
-        Self { amounts: node.resources.trimmed(), devices: SmallVec::from_elem(WHOLE, node.gpus.len()) }
+        Self { amounts: node.resources.trimmed(), devices: repeat_n(WHOLE, node.gpus.len()).collect() }
     }
 
     /// A bundle's capacity. It numbers its GPUs as its node does.
     pub fn of_bundle(node: &NodeSpec, share: &Share) -> Self {
-        let mut capacity = Self { amounts: Resources::default(), devices: SmallVec::from_elem(0, node.gpus.len()) };
+        let mut capacity = Self { amounts: Resources::default(), devices: repeat_n(0, node.gpus.len()).collect() };
         capacity.add(share, 1);
         capacity
     }

@@ -92,7 +92,7 @@ impl<'a> Search<'a> {
             }
             let with_room = (0..).zip(&self.room.devices[host]).filter(|(_, left)| **left >= per_device(kind.gpu));
             let fullest_first = with_room.sorted_by_key(|(_, left)| **left).dedup_by(|a, b| a.1 == b.1);
-            choices.extend(fullest_first.map(|(device, _)| (host, Devices::from_slice(&[device]))));
+            choices.extend(fullest_first.map(|(device, _)| (host, Devices::from([device]))));
         }
         choices.reverse();
         choices
