@@ -66,7 +66,7 @@ struct Agent {
 impl Agent {
     fn hear(&mut self, message: to_node::Message) -> Option<from_node::Message> {
         match message {
-            to_node::Message::Define(api::JobDefinition { job, owner, spec }) => {
+            to_node::Message::Define(api::JobDefinition { job, owner, spec, .. }) => {
                 self.jobs.push((job, owner, spec?.program == Some(api::job_spec::Program::Handler(LONG.into()))));
             }
             to_node::Message::ForgetJob(job) => self.jobs.retain(|(known, ..)| *known != job),

@@ -4,6 +4,11 @@ with billet.connect() as cluster:  # or billet.local()
     print(cluster.submit(pow, 2, 10).result())
 """
 
+from ._code import settings as _settings
+
+# A change to an own module can be told from its import only if this runs before both.
+_settings.start()
+
 # The command and the workers import this package too, and start several times faster without the client.
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from . import _native
+from . import _environment, _native
 from ._executor import Executor
 from ._groups import PlacementGroup
 from ._runtime import HANDLER
@@ -28,6 +28,7 @@ def connect(
     What is not given comes from the `BILLET_*` variables, as for the `billet` command. So with no arguments this finds
     the cluster of `billet up` on this machine, or inside a task the cluster that runs it.
     """
+    _environment.export()
     given = {
         "address": address,
         "credentials": credentials,
@@ -53,6 +54,7 @@ def check_alive(
 
     It needs no token, and leaves nothing behind on the server.
     """
+    _environment.export()
     return _native.Client({"address": address, "credentials": credentials, "tls_ca": tls_ca}).check_alive(timeout)
 
 

@@ -11,10 +11,11 @@ from itertools import islice
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from . import _native
+from ._code.context import ItemPickler, capture
+from ._code.pickling import NO_KEYS, dumps
 from ._functions import Functions
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import Future, GangJob, MapJob, settling_threads
-from ._pickling import dumps, dumps_function
+from ._jobs import Future, GangJob, Job, MapJob, settling_threads
 from ._runtime import HANDLER
 from ._session import Session
 
@@ -117,10 +118,10 @@ class Executor(concurrent.futures.Executor):
         """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now."""
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
-        payload = dumps((args, kwargs))
+        payload, keys = dumps((args, kwargs))
         if len(payload) > _BATCH_BYTES:
             self._session.wait_for_room()
-        return self._track(self._functions.submit(self._options, fn, payload))
+        return self._track(self._functions.submit(self._options, fn, payload, keys))
 
     def map(
         self,
@@ -142,27 +143,29 @@ class Executor(concurrent.futures.Executor):
         calls = zip(*iterables, strict=False)
         # The first item may be what imports a module that the tasks need.
         first = [dumps((args, None)) for args in islice(calls, 1)]
-        job = self._session.open(MapJob, self._options[1], dumps_function(fn))
+        keys = first[0][1] if first else NO_KEYS
+        context = capture(fn, keys)[0]
+        payloads = map(ItemPickler(context, keys).dumps, calls)
+        job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
         # An iterator may block for any length of time, so nothing that it has given waits for what it gives next.
         batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
         try:
-            job.submit(first)
-            self._feed(job, calls, buffersize and buffersize - 1, batch_bytes)
+            job.submit([payload for payload, _ in first])
+            self._feed(job, payloads, buffersize and buffersize - 1, batch_bytes)
         except BaseException:
             job.abort(None)
             raise
         if not buffersize:
             return job.results(deadline, None)
-        results = job.results(deadline, partial(self._feed, job, calls, 1, 0))
+        results = job.results(deadline, partial(self._feed, job, payloads, 1, 0))
         # A generator that has never been started cleans nothing up.
         weakref.finalize(results, job.finish_submitting)
         return results
 
-    def _feed(self, job: MapJob, calls: Iterator[tuple[Any, ...]], count: int | None, batch_bytes: int) -> None:
+    def _feed(self, job: MapJob, payloads: Iterator[bytes], count: int | None, batch_bytes: int) -> None:
         before, batch, size = job.submitted, [], 0
-        for args in islice(calls, count):
-            payload = dumps((args, None))
+        for payload in islice(payloads, count):
             batch.append(payload)
             size += len(payload)
             if size > batch_bytes:
@@ -226,23 +229,38 @@ class Executor(concurrent.futures.Executor):
         return max(1, math.ceil(self.resources().get("CPU", 0)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks, and closes the connection once they are done. One from `options` leaves it open."""
+        """Takes no more tasks, and closes the connection once they are done. One from `options` leaves it open.
+
+        `cancel_futures` cancels the tasks that have not started. Running ones finish.
+        """
         if self._session.is_inherited:
             return
         self._is_shut_down = True
         if cancel_futures:
-            self._cancel()
+            self._cancel_unstarted()
         if wait and threading.get_ident() not in settling_threads:
             self._finish()
         else:
             # Not a daemon, so that the interpreter waits for the tasks as it does for the standard executors'.
             threading.Thread(target=self._finish, name="billet-shutdown").start()
 
+    def kill_workers(self) -> None:
+        """Cancels every unfinished task, ends those that are running, and shuts down. `ProcessPoolExecutor` has this too."""
+        if not self._session.is_inherited:
+            self._is_shut_down = True
+            self._cancel()
+        self.shutdown()
+
+    terminate_workers = kill_workers
+
     def __enter__(self) -> "Executor":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> Literal[False]:
-        self.shutdown(cancel_futures=kind is not None and not issubclass(kind, Exception))
+        if kind is None or issubclass(kind, Exception):
+            self.shutdown()
+        else:
+            self.kill_workers()
         return False
 
     def _track(self, future: Future[T]) -> Future[T]:
@@ -257,6 +275,17 @@ class Executor(concurrent.futures.Executor):
                 job.abort(None)
         for future in list(self._unfinished or ()):
             future.cancel()
+
+    def _cancel_unstarted(self) -> None:
+        if self._unfinished is None:
+            for job in self._session.jobs():
+                job.cancel_unstarted(None)
+        by_job: dict[Job, list[int]] = {}
+        for future in list(self._unfinished or ()):
+            if its_job := vars(future).get("_job"):
+                by_job.setdefault(its_job, []).append(future._index)
+        for job, indexes in by_job.items():
+            job.cancel_unstarted(indexes)
 
     def _finish(self) -> None:
         try:
@@ -284,7 +313,7 @@ class Gang:
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
         """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
-        executor, function = self._executor, dumps_function(partial(fn, *args, **kwargs))
+        executor, context = self._executor, capture(partial(fn, *args, **kwargs), NO_KEYS)[0]
         make = partial(GangJob, size=self._size)
-        job = executor._session.open(make, executor._options[1], function, (self._size, self._strategy))
+        job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))
         return executor._track(job.future)

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import _native, _sources
-from ._fingerprints import Fingerprint, fingerprint
+from . import _native
+from ._code import context, sources
+from ._code.names import Key
 from ._jobs import Future, FutureJob
-from ._pickling import dumps_function
 from ._session import Session
 
 _KEPT_JOBS = 64
@@ -18,44 +18,44 @@ class Functions:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
-        # By the options, the digest of the modules and the pickled function, oldest first.
-        self._jobs: dict[tuple[str, str, bytes], FutureJob] = {}
+        # With the size of each one's context, by the options and that context, oldest first.
+        self._jobs: dict[object, tuple[FutureJob, int]] = {}
         self._bytes = 0
-        # By the options and the function's id. Each has the function too, so that its id is not used again.
-        self._shortcuts: dict[tuple[str, int], tuple[FutureJob, Fingerprint, object, object]] = {}
+        # Saves pickling a function that has not changed. The watch holds the function, so its id is not used again.
+        self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
-    def submit(self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: bytes) -> Future[Any]:
-        if shortcut := self._shortcuts.get((options[0], id(function))):
-            job, looks, modules, _ = shortcut
-            for look, seen in looks:
-                if look() is not seen:
-                    break
-            else:
-                if modules == _sources.version() and (future := job.submit(payload)):
-                    return future
-        while not (future := self._job_for(options, function).submit(payload)):
+    def submit(
+        self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: bytes, keys: frozenset[Key]
+    ) -> Future[Any]:
+        if known := self._unchanged.get((options[0], id(function), keys)):
+            job, watch, modules = known
+            if watch.is_current() and modules == sources.version() and (future := job.submit(payload)):
+                return future
+        while not (future := self._job_for(options, function, keys).submit(payload)):
             pass
         return future
 
-    def _job_for(self, options: tuple[str, _native.Options], function: Callable[..., Any]) -> FutureJob:
-        looks, pickled = fingerprint(function), dumps_function(function)
-        key = (options[0], _sources.code_for(pickled).digest, pickled)
+    def _job_for(
+        self, options: tuple[str, _native.Options], function: Callable[..., Any], keys: frozenset[Key]
+    ) -> FutureJob:
+        captured, watch = context.capture_watched(function, keys)
+        identity = (options[0], captured.identity())
         with self._lock:
-            job = self._jobs.pop(key, None)
-            self._bytes -= len(pickled) if job else 0
+            job, size = self._jobs.pop(identity, (None, 0))
+            self._bytes -= size
             if not job or not job.is_open:
-                job = self._session.open(FutureJob, options[1], pickled)
+                job, size = self._session.open(FutureJob, options[1], captured), captured.size()
             self._make_room()
-            self._jobs[key] = job
-            self._bytes += len(pickled)
-            if looks is not None:
-                self._shortcuts[options[0], id(function)] = (job, looks, _sources.version(), function)
+            self._jobs[identity] = (job, size)
+            self._bytes += size
+            if watch.is_complete:
+                self._unchanged[options[0], id(function), keys] = (job, watch, sources.version())
         return job
 
     def _make_room(self) -> None:
         while len(self._jobs) >= _KEPT_JOBS or self._bytes > _KEPT_BYTES:
-            oldest = next(iter(self._jobs))
-            self._bytes -= len(oldest[2])
-            self._jobs.pop(oldest).retire()
-        if len(self._shortcuts) >= 2 * _KEPT_JOBS or not self._jobs:
-            self._shortcuts.clear()
+            job, size = self._jobs.pop(next(iter(self._jobs)))
+            self._bytes -= size
+            job.retire()
+        if len(self._unchanged) >= 2 * _KEPT_JOBS or not self._jobs:
+            self._unchanged.clear()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from . import _native
+from . import _environment, _native
 from ._errors import Error, logger
 
 Outcome = Literal["CREATED", "EXISTING", "INHERITED"]
@@ -44,6 +44,8 @@ class PlacementGroup:
         self.id = id
         self.outcome = outcome
         """What create-or-get did, if that is where this came from."""
+        if not client:
+            _environment.export()
         self._client = client or _native.Client({"address": None})
 
     def __repr__(self) -> str:

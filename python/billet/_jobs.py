@@ -39,10 +39,14 @@ class Future(concurrent.futures.Future[T]):
         try:
             if timeout is None and (job := self.__dict__.get("_job")):
                 job.hasten(self._index)
-            return super().result(timeout)
+            result = super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
+        # Before Python 3.13, the base class takes an exception that is false for none.
+        if self._exception is not None:
+            raise self._exception
+        return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         try:
@@ -89,6 +93,8 @@ class Job(ABC):
         self.native = native
         self.waiting_reason: str | None = None
         self._on_end = on_end
+        # Whether a task that ends as cancelled does so because `cancel_unstarted` was called.
+        self._expects_cancels = False
 
     @property
     @abstractmethod
@@ -104,6 +110,17 @@ class Job(ABC):
 
     def cancel(self, index: int) -> None:
         self.abort(None)
+
+    def cancel_unstarted(self, futures: list[int] | None) -> None:
+        """For the tasks of the futures with these indexes, or with `None` of all."""
+        self._expects_cancels = True
+        self.native.cancel_unstarted(self._tasks_of(futures))
+
+    @abstractmethod
+    def _tasks_of(self, futures: list[int] | None) -> list[int]: ...
+
+    def _is_expected_cancel(self, value: Ending) -> bool:
+        return self._expects_cancels and type(value) is _errors.TaskError and value.kind == "Cancelled"
 
     def hasten(self, index: int) -> None:  # noqa: B027
         """The calling thread is about to wait for this task."""
@@ -140,7 +157,9 @@ class FutureJob(Job):
             futures = [self._futures.pop(index, None) for index in indexes]
         try:
             for future, value in zip(futures, values, strict=True):
-                if future:
+                if future and self._is_expected_cancel(value):
+                    future.cancel()
+                elif future:
                     # A job that was stopped or refused stays so, and later tasks deserve a new one.
                     if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                         self.is_open = False
@@ -149,6 +168,10 @@ class FutureJob(Job):
             with self._lock:
                 self._settling -= len(indexes)
         self._end_if_done()
+
+    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+        with self._lock:
+            return list(self._futures) if futures is None else futures
 
     def hasten(self, index: int) -> None:
         thread = threading.get_ident()
@@ -207,6 +230,9 @@ class MapJob(Job):
         self.submitted += len(payloads)
         self.native.submit_all(payloads)
 
+    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+        return list(range(self.submitted))
+
     def finish_submitting(self) -> None:
         # Takes no lock, since the garbage collector may call it.
         self._has_all_tasks = True
@@ -214,6 +240,8 @@ class MapJob(Job):
             self._end()
 
     def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
+        if self._expects_cancels:
+            values = [CancelledError() if self._is_expected_cancel(value) else value for value in values]
         with self._arrived:
             self._values.update(zip(indexes, values, strict=True))
             self._received += len(indexes)
@@ -268,11 +296,17 @@ class GangJob(Job):
     def unfinished(self) -> int:
         return 0 if self.future.done() else self._size
 
+    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+        return list(range(self._size))
+
     def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
         self._values.update(zip(indexes, values, strict=True))
         if len(self._values) < self._size:
             return
         ranks = [self._values[rank] for rank in range(self._size)]
+        if all(map(self._is_expected_cancel, ranks)):
+            self.abort(None)
+            return
         # The rank that failed by itself goes before those that were stopped because of it.
         errors = [value for value in ranks if isinstance(value, BaseException)]
         errors.sort(key=lambda error: type(error) is _errors.TaskError and error.kind == "Cancelled")

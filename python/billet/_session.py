@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from . import _errors, _native, _sources
+from . import _errors, _native
+from ._code import snapshot
+from ._code.context import Context
 from ._errors import logger
 from ._jobs import Job, settling_threads
 
@@ -40,15 +42,14 @@ class Session:
         self,
         make: Callable[[_native.Job, Callable[[Job], None]], J],
         options: _native.Options,
-        function: bytes,
+        context: Context,
         gang: tuple[int, str] | None = None,
     ) -> J:
-        code = _sources.code_for(function)
-        context = pickle.dumps((code.digest, code.archive, function))
+        pickled = pickle.dumps(context, pickle.HIGHEST_PROTOCOL)
         with self._changed:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
-            job = make(self.owner.open(options, context, code.digest, gang), self._forget)
+            job = make(self.owner.open(options, pickled, context.code.generation, gang), self._forget)
             self._jobs[job.native.id] = job
         return job
 
@@ -85,6 +86,8 @@ class Session:
             if self._local:
                 self._local.close()
         _open_sessions.discard(self)
+        if not _open_sessions:
+            snapshot.forget()
 
     def refuse(self, refusal: BaseException) -> None:
         with self._changed:

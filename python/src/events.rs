@@ -46,10 +46,14 @@ impl Events {
                 let (weight, TaskResult { index, value, detail }) = (result.weight(), result);
                 let failure = detail.map(Arc::unwrap_or_clone).and_then(|detail| {
                     for (channel, end) in [(Channel::Stdout, &detail.stdout), (Channel::Stderr, &detail.stderr)] {
-                        prints.extend(print(channel, lines.finish(index, channel, end)));
+                        prints.extend(print(channel, lines.finish(index, detail.run, channel, end)));
                     }
                     detail.failure
                 });
+                // An earlier attempt may have left a line open, although the last one printed nothing.
+                for channel in [Channel::Stdout, Channel::Stderr] {
+                    prints.extend(print(channel, lines.finish(index, 0, channel, &[])));
+                }
                 match failure {
                     Some(failure) => {
                         failures.push((index, format!("{:?}", failure.kind), failure.message, Pickle(value)))
@@ -62,7 +66,7 @@ impl Events {
                 return weight;
             }
             Event::Output(chunk) => {
-                prints.extend(print(chunk.channel, lines.add(chunk.index, chunk.channel, &chunk.data)));
+                prints.extend(print(chunk.channel, lines.add(chunk.index, chunk.run, chunk.channel, &chunk.data)));
                 return chunk.data.len();
             }
             Event::Waiting(reason) => {

@@ -9,9 +9,11 @@ mod pickles;
 mod shortcut;
 mod variables;
 mod waiting;
+mod watch;
 mod worker;
 
-#[pyo3::pymodule]
+// Watches and the worker's state rely on the GIL to keep Python's threads out.
+#[pyo3::pymodule(gil_used = true)]
 mod _native {
     use std::{ffi::OsString, path::PathBuf};
 
@@ -23,6 +25,7 @@ mod _native {
         local::Local,
         owner::{Job, Options, Owner},
         pickles::{LargePickle, loads, mentions_main},
+        watch::Watch,
         worker::Worker,
     };
 

@@ -57,6 +57,8 @@ impl Local {
         let (settings, signals) = (Settings::new(server.address()?.into(), token), Signals::default());
         let mut agent = Agent::new(settings.clone());
         (agent.resources, agent.data_dir) = (resources, Some(directory.path().join("agent")));
+        // No other program will come.
+        agent.spare_interpreters = 0;
         agent.python(Interpreter { program, handler });
         let mut serving = runtime.spawn(server.run(CancellationToken::new()));
         let agent = runtime.spawn(agent.run(signals.clone()));

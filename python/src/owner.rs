@@ -97,7 +97,7 @@ impl Owner {
         self.owner.id().to_string()
     }
 
-    /// `code` tells apart the modules that workers must have. A gang is its size and strategy.
+    /// Jobs share workers only if their `code` is the same. A gang is its size and strategy.
     fn open(
         &self,
         options: &Options,
@@ -155,6 +155,10 @@ impl Job {
 
     fn cancel(&self, index: u64) {
         self.submitter.cancel(index);
+    }
+
+    fn cancel_unstarted(&self, indexes: Vec<u64>) {
+        self.submitter.cancel_unstarted(indexes);
     }
 
     /// Ends its tasks, with no more events.

@@ -47,8 +47,8 @@ pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     loads.call1((view,))
 }
 
-/// As `b"__main__" in pickled`, which is many times slower on a large one.
+/// Whether it may name `__main__` or `__mp_main__`. Python's `in` is many times slower on a large pickle.
 #[pyfunction]
 pub fn mentions_main(pickled: &[u8]) -> bool {
-    memchr::memmem::find(pickled, b"__main__").is_some()
+    memchr::memmem::find(pickled, b"_main__").is_some()
 }

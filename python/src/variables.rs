@@ -1,58 +1,55 @@
-//! Environment variables that change with every task.
+//! A task's `BILLET_*` variables, as `os.environ` shows them.
 //!
-//! `setenv` keeps each value that it is ever given, so a worker would grow without end. `putenv` takes a buffer instead,
-//! which is then written over.
-
-use std::{collections::HashMap, ffi::CString, io::Write};
+//! They change with every task, and `setenv` keeps each value that it is ever given. So they are written only to
+//! Python's copy of the environment, and `_environment.py` passes them on to child processes.
 
 use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict},
 };
 
-/// Room for a name and the longest value, which is that of `BILLET_PARENT`.
-const BUFFER_BYTES: usize = 256;
-
-struct Variable {
-    name: CString,
-    key: Py<PyBytes>,
-    /// Never freed, since the environment points to it.
-    buffer: &'static mut [u8; BUFFER_BYTES],
-}
+pub const PREFIX: &str = "BILLET_";
 
 pub struct Variables {
-    /// The dictionary behind `os.environ`, which is a copy that Python made when it started.
-    copy: Py<PyDict>,
-    all: HashMap<String, Variable>,
+    /// The dictionary behind `os.environ`.
+    shown: Py<PyDict>,
+    /// Each name with its value, or with `None` if it must be absent.
+    wanted: Vec<(Py<PyBytes>, Option<Py<PyBytes>>)>,
 }
 
 impl Variables {
+    /// Starts from those that the process was started with.
     pub fn new(py: Python) -> PyResult<Self> {
-        Ok(Self { copy: py.import("os")?.getattr("environ")?.getattr("_data")?.extract()?, all: HashMap::new() })
+        let shown: Bound<PyDict> = py.import("os")?.getattr("environ")?.getattr("_data")?.cast_into()?;
+        let mut wanted = Vec::new();
+        for (name, value) in shown.iter() {
+            let (name, value) = (name.cast_into::<PyBytes>()?, value.cast_into::<PyBytes>()?);
+            if name.as_bytes().starts_with(PREFIX.as_bytes()) {
+                wanted.push((name.unbind(), Some(value.unbind())));
+            }
+        }
+        Ok(Self { shown: shown.unbind(), wanted })
     }
 
-    /// Adds the variable to the environment, or removes it if the value is empty.
-    pub fn define(&mut self, py: Python, name: &str, value: &str) -> PyResult<()> {
-        if !self.all.contains_key(name) {
-            let (key, buffer) = (PyBytes::new(py, name.as_bytes()).unbind(), Box::leak(Box::new([0; BUFFER_BYTES])));
-            self.all.insert(name.into(), Variable { name: CString::new(name)?, key, buffer });
+    /// An empty value removes the variable.
+    pub fn set(&mut self, py: Python, name: &str, value: &str) {
+        let value = (!value.is_empty()).then(|| PyBytes::new(py, value.as_bytes()).unbind());
+        match self.wanted.iter_mut().find(|(known, _)| known.as_bytes(py) == name.as_bytes()) {
+            Some((_, wanted)) => *wanted = value,
+            None => self.wanted.push((PyBytes::new(py, name.as_bytes()).unbind(), value)),
         }
-        self.change(py, name, value)?;
-        let variable = self.all.get_mut(name).expect("it has just been added");
-        if value.is_empty() {
-            // SAFETY: the name is a C string, and Python changes the environment only under the GIL, which is held.
-            unsafe { libc::unsetenv(variable.name.as_ptr()) };
-            return self.copy.bind(py).del_item(&variable.key);
+    }
+
+    /// Writes them all, since the last task may have changed any.
+    pub fn apply(&self, py: Python) -> PyResult<()> {
+        let shown = self.shown.bind(py);
+        for (name, value) in &self.wanted {
+            match value {
+                Some(value) => shown.set_item(name, value)?,
+                None if shown.contains(name)? => shown.del_item(name)?,
+                None => {}
+            }
         }
-        // SAFETY: as above. The buffer is never freed, and its last byte is always NUL.
-        unsafe { libc::putenv(variable.buffer.as_mut_ptr().cast()) };
         Ok(())
-    }
-
-    /// Gives a variable that has been defined another value.
-    pub fn change(&mut self, py: Python, name: &str, value: &str) -> PyResult<()> {
-        let Some(variable) = self.all.get_mut(name) else { return Ok(()) };
-        write!(&mut variable.buffer[..BUFFER_BYTES - 1], "{name}={value}\0")?;
-        self.copy.bind(py).set_item(&variable.key, PyBytes::new(py, value.as_bytes()))
     }
 }

@@ -1,6 +1,14 @@
-//! A Python worker's connection to its agent.
+//! A Python worker's connection to its agent, and what it puts in order before each task.
 
-use std::os::{fd::FromRawFd, unix::net::UnixStream};
+use std::{
+    collections::BTreeMap,
+    ffi::CString,
+    io,
+    os::{
+        fd::{AsFd, FromRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
 
 use billet::{
     client::variables::{ATTEMPT, PARENT, TASK},
@@ -11,17 +19,36 @@ use pyo3::{prelude::*, pybacked::PyBackedBytes};
 
 use crate::{
     pickles::{Pickle, shared},
-    variables::Variables,
+    variables::{PREFIX, Variables},
 };
 
 #[pyclass(module = "billet._native")]
 pub struct Worker {
     worker: billet::worker::Worker,
     variables: Variables,
+    /// Copies of standard output and error as the agent gave them.
+    outputs: [OwnedFd; 2],
     job: u64,
     /// `BILLET_PARENT` without the task's index.
     parent: String,
     attempt: u32,
+}
+
+impl Worker {
+    fn enter(&mut self, py: Python, job: JobId, mut variables: BTreeMap<String, String>) -> PyResult<()> {
+        self.job = job.0;
+        self.parent = variables.remove(PARENT).unwrap_or_default();
+        self.attempt = 0;
+        for (name, value) in variables {
+            if name.starts_with(PREFIX) {
+                self.variables.set(py, &name, &value);
+            } else {
+                // A spare interpreter gets these once, before any library has read them.
+                py.import("os")?.getattr("environ")?.set_item(name, value)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 #[pymethods]
@@ -30,7 +57,8 @@ impl Worker {
     fn new(py: Python) -> PyResult<Self> {
         // SAFETY: the agent passes the socket as descriptor 3, and nothing else in a worker process uses that.
         let worker = billet::worker::Worker::start(unsafe { UnixStream::from_raw_fd(3) })?;
-        Ok(Self { worker, variables: Variables::new(py)?, job: 0, parent: String::new(), attempt: 0 })
+        let outputs = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
+        Ok(Self { worker, variables: Variables::new(py)?, outputs, job: 0, parent: String::new(), attempt: 0 })
     }
 
     /// Waits for a task, sets its variables, and returns its job and payload. Jobs come and go in `jobs` meanwhile.
@@ -40,23 +68,31 @@ impl Worker {
             match step {
                 Step::Define(job, context) => jobs.set_item(job.0, Pickle(context))?,
                 Step::Forget(job) => jobs.del_item(job.0)?,
-                Step::Enter(job, mut env) => {
-                    env.extend([TASK, ATTEMPT].map(|name| (name.into(), "0".into())));
-                    env.iter().try_for_each(|(name, value)| self.variables.define(py, name, value))?;
-                    (self.job, self.parent, self.attempt) = (job.0, env.remove(PARENT).unwrap_or_default(), 0);
-                }
+                Step::Enter(job, variables) => self.enter(py, job, variables)?,
                 Step::Run(task) => {
                     let index = task.index.to_string();
-                    self.variables.change(py, TASK, &index)?;
-                    self.variables.change(py, PARENT, &[self.parent.as_str(), &index].concat())?;
+                    self.variables.set(py, TASK, &index);
+                    self.variables.set(py, PARENT, &[self.parent.as_str(), &index].concat());
                     if std::mem::replace(&mut self.attempt, task.attempt) != task.attempt {
-                        self.variables.change(py, ATTEMPT, &task.attempt.to_string())?;
+                        self.variables.set(py, ATTEMPT, &task.attempt.to_string());
                     }
+                    self.variables.apply(py)?;
                     return Ok(Some((self.job, Pickle(task.payload))));
                 }
             }
         }
         Ok(None)
+    }
+
+    /// Points descriptors 1 and 2 at the agent again, in case a task has closed or redirected them.
+    fn restore_outputs(&self) -> io::Result<()> {
+        rustix::stdio::dup2_stdout(&self.outputs[0])?;
+        Ok(rustix::stdio::dup2_stderr(&self.outputs[1])?)
+    }
+
+    /// Returns whether the directory could be entered. It keeps the GIL, which makes it cheaper than `os.chdir`.
+    fn enter_directory(&self, path: &[u8]) -> bool {
+        CString::new(path).is_ok_and(|path| rustix::process::chdir(path).is_ok())
     }
 
     fn set_preparing(&self, is_preparing: bool) -> PyResult<()> {

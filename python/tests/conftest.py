@@ -28,7 +28,7 @@ def shared(tmp_path_factory):
 def executor(shared):
     with shared.connect() as executor:
         yield executor
-        executor.shutdown(cancel_futures=True)
+        executor.kill_workers()
     shared.until_idle()
 
 
@@ -37,4 +37,4 @@ def single():
     """An executor with one worker, so that all tasks share one pipeline."""
     with billet.local({"CPU": 1}) as executor:
         yield executor
-        executor.shutdown(cancel_futures=True)
+        executor.kill_workers()

@@ -2,10 +2,13 @@
 
 import os
 import sys
+import zipfile
 
 import billet
+import pytest
 from harness import BILLET, until
 
+HIDE = ["unshare", "--mount", "--map-root-user", "sh", "-c", 'mount -t tmpfs none hidden && exec "$@"', "sh"]
 MAIN = """
     import os, billet, helper
     from shapes.square import Square
@@ -52,9 +55,132 @@ def test_an_edit_and_another_checkout_each_get_their_own_code(cluster):
 
 def test_an_agent_that_cannot_see_the_callers_files_runs_its_code_in_its_own_directory(cluster):
     script = checkout(cluster, "hidden/project", 1)
-    hide = ["unshare", "--mount", "--map-root-user", "sh", "-c", 'mount -t tmpfs none hidden && exec "$@"', "sh"]
-    cluster.add_agent("a", prefix=hide)
+    cluster.add_agent("a", prefix=HIDE)
     assert cluster.run(sys.executable, script, cwd=script.parent) == f"1 11\nTrue\n9 shapes\n{cluster.home}\n"
+
+
+def test_packages_zip_files_and_second_names_work_on_a_node_without_the_callers_files(cluster):
+    for name, text in {"pkg/__init__.py": "", "pkg/util.py": "X = 1", "pkg/more.py": "", "pkg/data/a.txt": "A"}.items():
+        cluster.write(f"hidden/{name}", text)
+    cluster.write("hidden/pkg/.env", "secret")
+    with zipfile.ZipFile(cluster.home / "hidden/lib.zip", "w") as archive:
+        archive.writestr("zipped.py", "def answer(): return 42")
+    script = """
+        import importlib.resources, pathlib, pkgutil, sys, billet
+        sys.path += ["pkg", "lib.zip"]
+        import pkg.util, util, zipped
+        sys.modules["alias"] = util
+        def look():
+            import alias
+            folder = pathlib.Path(pkg.__file__).parent
+            data = importlib.resources.files("pkg").joinpath("data/a.txt").read_text(), (folder / "data/a.txt").read_text()
+            listed = [module.name for module in pkgutil.iter_modules(pkg.__path__)]
+            return listed, data, pkg.util.X, util.__name__, alias is util, zipped.answer(), (folder / ".env").exists()
+        with billet.connect() as cluster:
+            assert (seen := cluster.submit(look).result()) == (*look()[:-1], False), seen
+    """
+    script = cluster.write("hidden/main.py", script)
+    cluster.add_agent("a", prefix=HIDE)
+    cluster.run(sys.executable, script, cwd=script.parent)
+    until(lambda: not list(cluster.home.glob(".local/state/billet/agents/a/scratch/*")))
+
+
+@pytest.mark.parametrize("order", ["import billet, helper; edit()", "import helper; edit(); import billet"])
+def test_tasks_run_what_the_caller_imported_although_the_file_has_been_edited(cluster, order):
+    cluster.add_agent("a")
+    cluster.write("helper.py", "BASE = 1\nclass Box:\n def get(self): return BASE\ndef answer(): return Box().get()")
+    script = f"""
+        def edit(): open("helper.py", "w").write("BASE = 20\\ndef answer(): return BASE + 1")
+        {order}
+        with billet.connect() as cluster:
+            print(cluster.submit(helper.answer).result())
+    """
+    assert cluster.run(sys.executable, cluster.write("main.py", script)) == "1\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_the_client_can_be_a_child_of_multiprocessing_and_so_can_a_task_have_one(shared, tmp_path, method):
+    script = f"""
+        import dataclasses, multiprocessing, billet
+        SCALE = 1
+        @dataclasses.dataclass
+        class Point:
+            x: int
+        def scale(point): return Point(point.x * SCALE)
+        def double(x): return 2 * x
+        def in_pool():
+            with multiprocessing.get_context("{method}").Pool(1) as pool: return pool.map(double, [1])
+        def client():
+            global SCALE
+            SCALE = 3
+            with billet.connect() as cluster:
+                print(cluster.submit(scale, Point(2)).result() == Point(6), cluster.submit(in_pool).result())
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("{method}").Process(target=client)
+            child.start()
+            child.join()
+    """
+    assert shared.run(sys.executable, shared.write(tmp_path / "main.py", script)) == "True [2]\n"
+
+
+def test_what_a_script_can_define_works_as_in_the_caller(shared, tmp_path):
+    script = """
+        import abc, collections, dataclasses, functools, random, sys, threading, typing, xml.dom.minidom, billet
+        from random import gauss
+        @dataclasses.dataclass(slots=True, frozen=True)
+        class Slotted:
+            x: int
+        Pair, Id = collections.namedtuple("Pair", "a b"), typing.NewType("Id", int)
+        @functools.singledispatch
+        def describe(value): return "other"
+        @describe.register
+        def _(value: Slotted): return "slotted"
+        class Visitor:
+            @functools.singledispatchmethod
+            def visit(self, value): return 0
+            @visit.register
+            def _(self, value: int): return 1
+        class Plugin(abc.ABC):
+            known = {}
+            def __init_subclass__(cls, key): Plugin.known[key + cls.suffix] = cls
+        class Csv(Plugin, key="csv"):
+            suffix = "!"
+        class Nothing:
+            def __reduce__(self): return "NOTHING"
+        NOTHING, UNSET, LOCK, HIDDEN = Nothing(), object(), threading.Lock(), 5
+        def everything(default=UNSET):
+            with LOCK:
+                kinds = describe(Slotted(1)), describe(1), Visitor().visit(1), Plugin.known["csv!"] is Csv
+            others = sys.argv, globals()["HID" + "DEN"], xml.dom.minidom.__name__
+            return Slotted(1), Pair(Id(1), 2), NOTHING, default is UNSET, kinds, others
+        with billet.connect() as cluster:
+            assert cluster.submit(everything).result() == everything()
+            assert cluster.submit(lambda default=UNSET: default is UNSET).result()
+            assert len(set(cluster.map(lambda _: gauss(0, 1), range(8)))) == 8
+            assert len({cluster.submit(random.random).result() for _ in range(8)}) == 8
+            assert list(cluster.map(describe, [1, Slotted(1), Pair(1, 2)])) == ["other", "slotted", "other"]
+    """
+    shared.run(sys.executable, shared.write(tmp_path / "main.py", script), "--flag")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="the syntax is that of Python 3.15")
+def test_sentinels_lazy_imports_and_type_parameters_travel(shared, tmp_path):
+    shared.write(tmp_path / "helper.py", "lazy import decimal\ndef one(): return decimal.Decimal(1)")
+    script = """
+        import dataclasses, billet, helper
+        lazy import fractions
+        lazy from json import dumps
+        EMPTY = sentinel("EMPTY")
+        type Numbers[T] = list[T]
+        class Box[T]:
+            content: Unknown
+        def look[T](value: Numbers[T] = EMPTY, other: Unknown = dataclasses.MISSING):
+            return value, value is EMPTY, other is dataclasses.MISSING, fractions.Fraction(1, 2), dumps(1), Box.__name__
+        with billet.connect() as cluster:
+            assert cluster.submit(look).result() == look()
+            assert helper.one() == cluster.submit(helper.one).result()
+    """
+    shared.run(sys.executable, shared.write(tmp_path / "main.py", script))
 
 
 def test_changed_globals_and_reloaded_modules_take_effect(cluster):
@@ -186,23 +312,12 @@ def test_a_time_out_leaves_out_imports_and_counts_the_rest_of_the_first_task(clu
     assert cluster.run(sys.executable, cluster.write("main.py", script)) == "None TimedOut\n"
 
 
-class CountsArrivals:
-    arrivals = 0
-
-    def __getstate__(self):
-        return True
-
-    def __setstate__(self, _):
-        CountsArrivals.arrivals += 1
-
-    def __call__(self):
-        return CountsArrivals.arrivals
+def test_a_function_that_cannot_change_is_unpickled_once_for_each_job(single):
+    data = tuple(range(10))
+    assert len(set(single.map(lambda _: (id(data), kept.append(data)), range(100)))) == 1
 
 
-def test_a_function_travels_once_for_each_worker(single):
-    function = CountsArrivals()
-    results = [(single.submit(function), single.submit(abs, 1))[0] for _ in range(100)]
-    assert {future.result() for future in results} == {1}
+kept = []
 
 
 def test_a_node_with_another_python_is_never_used_and_the_reason_says_so(cluster, caplog):

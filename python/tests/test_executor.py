@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
 import types
 from concurrent import futures
+from urllib.error import HTTPError
 
 import billet
 import pytest
@@ -74,6 +76,55 @@ def test_a_shutdown_that_does_not_wait_still_finishes_the_tasks(shared, tmp_path
     shared.until_idle()
 
 
+def test_cancel_futures_lets_running_tasks_finish_and_starts_no_other(cluster, tmp_path):
+    # With no recalls, the later tasks are already in the worker process.
+    cluster.start_server("--fixed-window")
+    cluster.add_agent("a")
+    executor = cluster.connect()
+    running, *pipelined = [executor.submit(hold, tmp_path / f"held{number}") for number in range(20)]
+    mapped, gang = executor.map(hold, [tmp_path / "mapped"]), executor.gang(1).submit(hold, tmp_path / "rank")
+    holder(tmp_path / "held0")
+    executor.shutdown(wait=False, cancel_futures=True)
+    until(lambda: all(future.cancelled() for future in [*pipelined, gang]))
+    with pytest.raises(futures.CancelledError):
+        next(mapped)
+    (tmp_path / "held0").unlink()
+    assert running.result() is None and not list(tmp_path.glob("held*"))
+
+
+class Formats(Exception):
+    def __init__(self, item):
+        super().__init__(f"bad item {item}")
+        self.item = item
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+class Missing(FileNotFoundError):
+    def __init__(self, *, path):
+        super().__init__(2, "no such thing", path)
+
+
+def http_error():
+    return HTTPError("http://example.invalid/", 404, "Not Found", None, socket.socket().makefile("rb"))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Formats(7), lambda: NeedsTwo("a", "b"), lambda: Missing(path="p"), Empty, http_error]
+)
+def test_an_exception_keeps_its_type_message_and_attributes_whatever_its_constructor_takes(executor, make):
+    expected = make()
+    for wait in (executor.submit(fail_with, make).result, lambda: list(executor.map(fail_with, [make]))):
+        with pytest.raises(type(expected)) as raised:
+            wait()
+        assert str(raised.value) == str(expected) and raised.value.args == expected.args
+        for name in ("item", "code", "errno", "filename"):
+            assert getattr(raised.value, name, None) == getattr(expected, name, None)
+
+
 def test_an_exception_comes_back_as_itself_with_the_remote_traceback(executor):
     class Rejected(Exception):
         pass
@@ -93,6 +144,11 @@ class NeedsTwo(Exception):
         super().__init__(first + second)
 
 
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
 def fail_with(make):
     raise make()
 
@@ -103,7 +159,7 @@ def fail_with(make):
         (threading.Lock, ["result cannot be pickled", "_thread.lock"]),
         (lambda: NeedsTwo("a", "b"), ["result cannot be unpickled", "Traceback", "second"]),
         (lambda: fail_with(lambda: ValueError(threading.Lock())), ["exception cannot be pickled", "in fail_with"]),
-        (lambda: fail_with(lambda: NeedsTwo("a", "b")), ["exception cannot be unpickled", "in fail_with", ": ab"]),
+        (lambda: fail_with(lambda: ValueError(Unloadable())), ["exception cannot be unpickled", "in fail_with"]),
     ],
 )
 def test_what_cannot_travel_fails_its_task_with_the_traceback_as_text(executor, task, texts):
@@ -171,7 +227,7 @@ def test_an_executor_from_options_shuts_down_only_its_own_work(executor, tmp_pat
     first, second = executor.options(priority=1), executor.options(priority=1)
     kept, dropped = first.submit(hold, tmp_path / "kept"), second.submit(hold, tmp_path / "dropped")
     results = second.map(hold, [tmp_path / "mapped"])
-    second.shutdown(cancel_futures=True)
+    second.kill_workers()
     assert dropped.cancelled() and not kept.done()
     holder(tmp_path / "kept")
     (tmp_path / "kept").unlink()

@@ -44,7 +44,8 @@ def test_a_short_partition_costs_a_pause_and_a_long_one_only_the_node(cluster):
         )
         return cluster.spawn(*enter(head), sys.executable, "-c", script, env={"PYTHONPATH": str(Path(__file__).parent)})
 
-    task, worker = start_task("first"), holder(cluster.home / "first")
+    task = start_task("first")
+    holder(cluster.home / "first")
     before = nodes()
     connect(False)
     os.unlink(cluster.home / "first")
@@ -53,7 +54,7 @@ def test_a_short_partition_costs_a_pause_and_a_long_one_only_the_node(cluster):
     assert task.wait() == 0 and nodes().split()[-1] == before.split()[-1] and not (cluster.home / "first").exists()
 
     task = start_task("second")
-    assert holder(cluster.home / "second") == worker
+    worker = holder(cluster.home / "second")
     connect(False)
     until(lambda: "far" not in nodes())
     assert is_running(worker)

@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from concurrent import futures
 
-import billet
 import pytest
 from harness import hold, holder, is_running, until
 
@@ -93,15 +92,6 @@ def test_a_worker_that_died_while_idle_costs_no_task_a_retry(single):
     os.kill(worker, signal.SIGKILL)
     until(lambda: not is_running(worker))
     assert single.options(retries=0).submit(os.getpid).result() != worker
-
-
-def test_a_worker_with_a_gpu_is_gone_before_another_gets_that_gpu():
-    with billet.local({"CPU": 1, "GPU": 1}) as executor:
-        gpu = executor.options(resources={"GPU": 1})
-        first, devices = gpu.submit(lambda: (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"])).result()
-        second, first_lives = gpu.options(priority=1).submit(lambda: (os.getpid(), is_running(first))).result()
-        assert devices and not first_lives
-        until(lambda: not is_running(second))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

@@ -28,6 +28,7 @@ use crate::{
 const LINGER: Duration = Duration::from_secs(2);
 
 pub fn run(call: &Call, args: &[String], append_item: bool) -> Outcome {
+    call.wait_for_gpus();
     let (mut command, node) = (prepare(call, args, append_item), &call.worker.node);
     let mark = Mark { name: variables::PARENT, value: call.as_parent().to_string() };
     let child = match Child::spawn(&mut command, mark, &node.guardian) {

@@ -16,6 +16,8 @@ use crate::{
     wire::{self, values::random_id},
 };
 
+const SCRATCH: &str = "scratch";
+
 pub struct Directory {
     root: PathBuf,
     pub id: DirectoryId,
@@ -35,6 +37,8 @@ impl Directory {
         let open = || {
             let lock = wire::lock_directory(&root, "agent", "give this one another --name or --data-dir")?;
             wire::write_private(&root.join("id"), &DirectoryId(random_id()).to_string(), false)?;
+            // An agent that was killed has left its workers' folders.
+            _ = fs::remove_dir_all(root.join(SCRATCH));
             anyhow::Ok((fs::read_to_string(root.join("id"))?.trim().parse()?, lock))
         };
         let (id, lock) = open().with_context(|| format!("cannot use the data directory {}", root.display()))?;
@@ -43,6 +47,10 @@ impl Directory {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
+    }
+
+    pub fn scratch_folder(&self) -> PathBuf {
+        self.path(SCRATCH)
     }
 
     pub fn token_file(&self) -> PathBuf {

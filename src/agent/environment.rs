@@ -74,6 +74,17 @@ impl Call<'_> {
         }
     }
 
+    /// All of the task's variables, unless it has any that an interpreter would have had to start with.
+    pub(super) fn variables_for_spare(&self) -> Option<BTreeMap<String, String>> {
+        let (context, spec) = (&self.assignment.context, &self.assignment.context.job.spec);
+        if context.rank.is_some() || spec.workdir.is_some() || spec.env.keys().any(|name| !name.starts_with("BILLET_"))
+        {
+            return None;
+        }
+        let all = self.environment().into_iter();
+        all.map(|(name, value)| Some((name.into(), value.unwrap_or_default().into_string().ok()?))).collect()
+    }
+
     /// The variables that can differ between the jobs and leases of one worker process, as its protocol has them.
     pub(super) fn changing_variables(&self) -> BTreeMap<String, String> {
         let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::GROUP, variables::INHERIT];

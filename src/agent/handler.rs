@@ -1,15 +1,13 @@
 //! Running a Rust function as a task.
 
-use std::{
-    ffi::OsString,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
 
 use super::{
     ledger::{Assignment, Outcome},
     output::Sink,
+    process::Launch,
     worker::Worker,
 };
 use crate::{
@@ -22,8 +20,7 @@ pub type Function = Box<dyn Fn(&Call) -> Result<Bytes, String> + Send + Sync>;
 /// What a node offers under a handler's name.
 pub enum Handler {
     Function(Function),
-    /// The arguments that start a worker process.
-    Process(Vec<OsString>),
+    Process(Launch),
 }
 
 /// One task, as its handler sees it.
@@ -74,12 +71,29 @@ impl Call<'_> {
         node.update(|ledger| ledger.excuse(self.lease(), is_excused, node.now()));
     }
 
+    /// Ends the idle worker processes that are in the way on the task's GPUs, and waits until they are gone.
+    pub(super) fn wait_for_gpus(&self) {
+        let (node, devices) = (&self.worker.node, &self.assignment.context.grant.devices);
+        if devices.is_empty() {
+            return;
+        }
+        let mut guard = node.state.lock();
+        let state = &mut *guard;
+        state.processes.make_room_on(devices, &state.ledger);
+        state.ledger.excuse(self.lease(), true, node.now());
+        node.follow_up(state);
+        node.process_exited.wait_while(&mut guard, |state| state.processes.is_exiting_on(devices));
+        drop(guard);
+        self.excuse(false);
+    }
+
     pub(super) fn lease(&self) -> LeaseId {
         self.assignment.context.grant.lease
     }
 }
 
 pub fn run(call: &Call, function: &Function) -> Outcome {
+    call.wait_for_gpus();
     let (value, failure) = match catch_unwind(AssertUnwindSafe(|| function(call))) {
         Ok(Ok(value)) => (value, None),
         Ok(Err(message)) => (Bytes::new(), Some(FailureKind::Failed.because(message))),

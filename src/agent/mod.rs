@@ -25,7 +25,7 @@ pub use handler::Call;
 pub use python::Python;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node};
+use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node, process::Launch};
 use crate::{
     client::Settings,
     model::{Address, Labels, NodeSpec, Resources},
@@ -56,6 +56,8 @@ pub struct Agent {
     pub drain_timeout: Duration,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
+    /// How many interpreters of each Python wait for the next program, and at most one for each CPU.
+    pub spare_interpreters: usize,
     handlers: BTreeMap<String, Handler>,
 }
 
@@ -81,6 +83,7 @@ impl Agent {
             advertise: None,
             drain_timeout: Duration::from_secs(25),
             probe_listen: None,
+            spare_interpreters: 4,
             handlers: BTreeMap::new(),
         }
     }
@@ -104,7 +107,10 @@ impl Agent {
     /// Offers a program for jobs to name as their handler. It must speak the protocol of `proto/billet/v1/worker.proto`,
     /// as [`Worker`](crate::worker::Worker) does.
     pub fn worker(&mut self, name: &str, args: impl IntoIterator<Item = impl Into<OsString>>) -> &mut Self {
-        self.handlers.insert(name.into(), Handler::Process(args.into_iter().map(Into::into).collect()));
+        self.handlers.insert(
+            name.into(),
+            Handler::Process(Launch { args: args.into_iter().map(Into::into).collect(), is_python: false }),
+        );
         self
     }
 
@@ -127,7 +133,15 @@ impl Agent {
         tracing::info!(name = spec.name, resources = %spec.resources, handlers = ?spec.handlers, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
-        let node = Node::new(Arc::new(spec), self.settings, self.handlers, directory, guardian, self.drain_timeout);
+        let node = Node::new(
+            Arc::new(spec),
+            self.settings,
+            self.handlers,
+            directory,
+            guardian,
+            self.drain_timeout,
+            self.spare_interpreters,
+        );
         let _probes = match &self.probe_listen {
             Some(address) => {
                 let listener = Listener::bind(address, None).await?;

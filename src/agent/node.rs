@@ -17,13 +17,13 @@ use super::{
     guardian::Guardian,
     handler::Handler,
     ledger::{Ledger, Order},
-    process::IdleProcesses,
+    process::{Pool, Process},
     worker::Workers,
 };
 use crate::{
     client::Settings,
     model::{
-        JobId, LeaseId, NodeId, NodeSpec, Parent, Resource, Time,
+        JobId, LeaseId, NodeId, NodeSpec, OwnerId, Parent, Resource, Time,
         messages::{FromNode, ToNode},
     },
     wire::{Token, values::random_id},
@@ -35,7 +35,7 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct State {
     pub ledger: Ledger,
     pub workers: Workers,
-    pub processes: IdleProcesses,
+    pub processes: Pool,
     /// When the timer will next tick the ledger.
     alarm: Time,
     /// Whether the stream needs no waking: it has been woken since it last pulled, or is waiting for a worker.
@@ -51,8 +51,7 @@ pub struct Node {
     pub state: Mutex<State>,
     /// Signalled when a log may have room again, or a task is interrupted.
     pub room: Condvar,
-    /// Held while idle worker processes are being ended.
-    ending_processes: Mutex<()>,
+    pub process_exited: Condvar,
     /// The token that the last server knew.
     pub token: Mutex<Option<Token>>,
     pub drain_timeout: Duration,
@@ -82,9 +81,14 @@ impl Node {
         directory: Directory,
         guardian: Guardian,
         drain_timeout: Duration,
+        spare_interpreters: usize,
     ) -> Arc<Self> {
         let ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
-        let processes = IdleProcesses::new(spec.resources.get(&Resource::Cpu).ceiling());
+        let cpus = spec.resources.get(&Resource::Cpu).ceiling();
+        let pythons =
+            handlers.iter().filter(|(_, handler)| matches!(handler, Handler::Process(launch) if launch.is_python));
+        let spares = pythons.map(|(name, _)| (name.clone(), spare_interpreters.min(cpus)));
+        let processes = Pool::new(cpus, spec.gpus.len(), spares);
         Arc::new_cyclic(|this| Self {
             spec,
             settings,
@@ -99,7 +103,7 @@ impl Node {
                 is_awake: false,
             }),
             room: Condvar::new(),
-            ending_processes: Mutex::new(()),
+            process_exited: Condvar::new(),
             token: Mutex::new(None),
             drain_timeout,
             started: Instant::now(),
@@ -148,6 +152,9 @@ impl Node {
         while let Some(order) = state.ledger.orders.pop() {
             self.obey(order, state);
         }
+        while let Some(process) = state.processes.next_retired() {
+            self.end_process(process);
+        }
         state.workers.rouse(state.ledger.runnable(), self);
         if state.ledger.next_tick < state.alarm {
             state.alarm = state.ledger.next_tick;
@@ -180,17 +187,50 @@ impl Node {
             })),
             Order::DeleteOutput(job) => self.clean_up(job, move || node.directory.delete_output(job)),
             Order::DeleteRun(job, run) => self.clean_up(job, move || node.directory.delete_run(job, run)),
+            Order::EndWorkers(program) => {
+                state.processes.retire_unwanted(&state.ledger, self.now());
+                self.report_if_ended(program, state);
+            }
         }
     }
 
-    /// Ends the idle processes that are stale at this time. Returns only when they are gone, whoever took them.
-    pub fn end_stale_processes(&self, now: Time) {
-        let _turn = self.ending_processes.lock();
-        let take = || {
-            let state = &mut *self.state.lock();
-            state.processes.take_stale(&state.ledger, now)
-        };
-        std::iter::from_fn(take).for_each(|mut process| process.end());
+    fn end_process(&self, process: Process) {
+        let Some(node) = self.this.upgrade() else { return };
+        self.runtime.spawn_blocking(move || {
+            let id = process.id();
+            process.end();
+            let state = &mut *node.state.lock();
+            if let Some(program) = state.processes.note_exit(id) {
+                node.report_if_ended(program, state);
+            }
+            node.follow_up(state);
+            node.process_exited.notify_all();
+        });
+    }
+
+    fn report_if_ended(&self, program: OwnerId, state: &mut State) {
+        if !state.ledger.has_program(program) && !state.processes.is_exiting_for(program) {
+            state.ledger.say(FromNode::WorkersEnded(program));
+            state.processes.refill_now();
+            self.timer.notify_one();
+        }
+    }
+
+    fn end_all_processes(&self) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        state.processes.close(&state.ledger, self.now());
+        self.follow_up(state);
+        self.process_exited.wait_while(&mut guard, |state| !state.processes.is_empty());
+    }
+
+    fn start_spare(self: Arc<Self>, handler: String) {
+        self.runtime.clone().spawn_blocking(move || {
+            let Some(Handler::Process(launch)) = self.handlers.get(&handler) else { return };
+            // A task that finds no spare starts its own interpreter, and reports why that fails.
+            let spare = launch.start_spare(&self.directory, &self.guardian).ok();
+            self.state.lock().processes.add_spare(&handler, spare, self.now());
+        });
     }
 
     fn clean_up(&self, job: JobId, delete: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
@@ -208,7 +248,7 @@ impl Node {
         };
         self.until(|ledger| !ledger.is_running_tasks()).await;
         let node = self.clone();
-        tokio::task::spawn_blocking(move || node.end_stale_processes(Time::MAX)).await?;
+        tokio::task::spawn_blocking(move || node.end_all_processes()).await?;
         self.guardian.dismiss();
         tracing::info!("stopped");
         Ok(outcome?)
@@ -226,13 +266,13 @@ impl Node {
         loop {
             let now = self.now();
             let alarm = {
-                let mut state = self.state.lock();
+                let state = &mut *self.state.lock();
                 state.ledger.tick(now);
-                let ledger = &state.ledger;
-                if state.processes.has_stale(ledger, now) && !self.ending_processes.is_locked() {
-                    let node = self.clone();
-                    self.runtime.spawn_blocking(move || node.end_stale_processes(now));
+                state.processes.retire_unwanted(&state.ledger, now);
+                while let Some(handler) = state.processes.next_missing_spare(now) {
+                    self.clone().start_spare(handler);
                 }
+                let ledger = &state.ledger;
                 let has_nothing_to_tell = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.holds_results();
                 if has_nothing_to_tell || (ledger.is_overdue(now) && !ledger.is_running_tasks()) {
                     return;
@@ -242,7 +282,7 @@ impl Node {
                     tracing::info!("waiting until the drain's end for a server to take the last results");
                 }
                 state.alarm = state.ledger.next_tick;
-                self.follow_up(&mut state);
+                self.follow_up(state);
                 state.alarm
             };
             tokio::select! {

@@ -8,10 +8,13 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::Agent;
+use super::{Agent, handler::Handler, process::Launch};
 
 /// Keeps the agent's directory, which `-c` puts on the path, from hiding any module.
 const PRELUDE: &str = "import sys; sys.path[:] = filter(None, sys.path)";
+
+/// Moves the socket from standard input to descriptor 3.
+const MOVE_SOCKET: &str = "import os; os.dup2(0, 3); os.dup2(n := os.open(os.devnull, os.O_RDONLY), 0); os.close(n)";
 
 /// An interpreter for Python functions to run in.
 #[derive(Clone, Debug)]
@@ -39,7 +42,9 @@ impl Python {
 impl Agent {
     /// Offers the interpreter to Python clients of its version.
     pub fn python(&mut self, Python { program, handler }: Python) -> &mut Self {
-        let script = format!("{PRELUDE}; from billet._worker import main; main()");
-        self.worker(&handler, [OsString::from(program), "-c".into(), script.into()])
+        let script = format!("{PRELUDE}; {MOVE_SOCKET}; from billet._worker import main; main()");
+        let args = vec![OsString::from(program), "-c".into(), script.into()];
+        self.handlers.insert(handler, Handler::Process(Launch { args, is_python: true }));
+        self
     }
 }

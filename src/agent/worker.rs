@@ -21,7 +21,7 @@ use super::{
     handler::{self, Call, Handler},
     ledger::{Assignment, Outcome},
     node::{Node, State},
-    process::{self, Process},
+    process::{self, Assigned},
 };
 use crate::model::{FailureKind, LeaseId, Program};
 
@@ -150,22 +150,18 @@ impl Worker {
         }
         state.workers.busy.remove(&lease);
         if let Some(process) = process {
-            state.processes.add(process, now);
+            state.processes.add(*process, lease, now);
         }
         self.node.follow_up(state);
     }
 
-    fn run(&self, assignment: &Assignment, process: &mut Option<Box<Process>>) -> Outcome {
+    fn run(&self, assignment: &Assignment, process: &mut Option<Box<Assigned>>) -> Outcome {
         let call = Call { worker: self, assignment };
-        if !assignment.context.grant.devices.is_empty() && !assignment.is_handed_over {
-            // The process of an earlier lease may still hold these GPUs.
-            self.node.end_stale_processes(self.node.now());
-        }
         match &assignment.context.job.spec.program {
             Program::Command { args, append_item } => command::run(&call, args, *append_item),
             Program::Handler(name) => match self.node.handlers.get(name) {
                 Some(Handler::Function(function)) => handler::run(&call, function),
-                Some(Handler::Process(args)) => process::run(&call, name, args, process),
+                Some(Handler::Process(launch)) => process::run(&call, name, launch, process),
                 None => Outcome::failed(
                     FailureKind::CannotStart.because(format!("node {} has no handler {name:?}", self.node.spec.name)),
                 ),

@@ -136,6 +136,18 @@ impl Book {
         }
     }
 
+    pub fn cancel_unstarted(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let (sent, others): (Vec<_>, Vec<_>) = indexes.into_iter().partition(|index| job.unfinished.contains(*index));
+        job.cancelled_unless_started.extend(&sent);
+        if !sent.is_empty() {
+            self.say(FromOwner::CancelUnstarted { job: id, indexes: sent });
+        }
+        for index in others {
+            self.cancel_unsent(id, Some(index));
+        }
+    }
+
     fn cancel_unsent(&mut self, id: JobId, index: Option<u64>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let tasks = match index {

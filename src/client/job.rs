@@ -60,6 +60,11 @@ impl Submitter {
         self.lifetime.0.update(|state| state.book.cancel(self.id, Some(index)));
     }
 
+    /// Cancels those of the tasks that have not started, and lets the others finish.
+    pub fn cancel_unstarted(&self, indexes: impl IntoIterator<Item = u64>) {
+        self.lifetime.0.update(|state| state.book.cancel_unstarted(self.id, indexes));
+    }
+
     /// Cancels every unfinished task, and any that are submitted later.
     pub fn cancel_all(&self) {
         self.lifetime.0.update(|state| state.book.cancel(self.id, None));

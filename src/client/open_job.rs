@@ -34,6 +34,7 @@ pub struct OpenJob {
     pub unfinished: Unfinished,
     /// Cancels that may have to be sent again.
     pub cancelled: BTreeSet<u64>,
+    pub cancelled_unless_started: BTreeSet<u64>,
     pub is_cancelled: bool,
     ended: Endings,
     /// The starts of large values, by task and run.
@@ -53,6 +54,7 @@ impl OpenJob {
             unsent: VecDeque::new(),
             unfinished,
             cancelled: BTreeSet::new(),
+            cancelled_unless_started: BTreeSet::new(),
             is_cancelled: false,
             ended: Endings::default(),
             values: BTreeMap::new(),
@@ -68,6 +70,10 @@ impl OpenJob {
         if self.is_cancelled || !self.cancelled.is_empty() {
             let indexes = self.cancelled.iter().copied().filter(|_| !self.is_cancelled).collect();
             outgoing.push(FromOwner::Cancel { job, indexes });
+        }
+        if !self.cancelled_unless_started.is_empty() {
+            let indexes = self.cancelled_unless_started.iter().copied().collect();
+            outgoing.push(FromOwner::CancelUnstarted { job, indexes });
         }
     }
 
@@ -93,6 +99,7 @@ impl OpenJob {
     fn finish(&mut self, mut result: TaskResult) -> Option<usize> {
         let task = self.unfinished.remove(result.index)?;
         self.cancelled.remove(&result.index);
+        self.cancelled_unless_started.remove(&result.index);
         self.ended.count([result.failure_kind()]);
         if let Some(detail) = &result.detail {
             for ((_, run), mut value) in self.values.extract_if((task.index, 0)..=(task.index, u64::MAX), |_, _| true) {

@@ -83,9 +83,12 @@ impl Rogues {
         let message = match self.random.u8(..20) {
             0..=1 => return self.node_hello(),
             2..=5 => return (NodeId(self.small()), self.holdings()),
-            6 => {
-                FromNode::Knows(definition.unwrap_or(JobDefinition { job, owner: OwnerId::new(1), spec: self.spec() }))
-            }
+            6 => FromNode::Knows(definition.unwrap_or(JobDefinition {
+                job,
+                owner: OwnerId::new(1),
+                root_owner: None,
+                spec: self.spec(),
+            })),
             7..=12 => {
                 let failure = (self.random.u8(..4) == 0).then(|| self.failure());
                 let detail = failure.map(|failure| Arc::new(Detail { failure: Some(failure), ..Detail::default() }));
@@ -161,7 +164,8 @@ impl Rogues {
             11..=20 => {
                 FromOwner::Submit { job, tasks: indexes.iter().map(|index| Task::new(*index, Bytes::new())).collect() }
             }
-            21..=22 => FromOwner::Cancel { job, indexes },
+            21 => FromOwner::Cancel { job, indexes },
+            22 => FromOwner::CancelUnstarted { job, indexes },
             23 => FromOwner::Close(job),
             24..=26 => FromOwner::Resumed,
             27..=28 => FromOwner::Acknowledge(first),

@@ -49,29 +49,36 @@ fn parse(kind: &str, text: &str) -> Result<u64, Error> {
 
 id!(
     /// Lasts as long as the store.
-    ClusterId, "cluster"
+    ClusterId,
+    "cluster"
 );
 id!(
     /// Chosen by the agent, anew each time it starts.
-    NodeId, "node"
+    NodeId,
+    "node"
 );
 id!(
     /// An agent's data directory, which outlives its nodes.
-    DirectoryId, "directory"
+    DirectoryId,
+    "directory"
 );
 id!(
     /// Chosen by the client.
-    OwnerId, "owner"
+    OwnerId,
+    "owner"
 );
 id!(
     /// Rises with each group, across restarts too.
-    GroupId, "group"
+    GroupId,
+    "group"
 );
 id!(
     /// Chosen by the owner, or by the server for a detached job.
-    JobId, "job"
+    JobId,
+    "job"
 );
 id!(
     /// Rises with each lease, across restarts too.
-    LeaseId, "lease"
+    LeaseId,
+    "lease"
 );

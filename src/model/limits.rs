@@ -70,6 +70,8 @@ pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
 pub const LONGEST_HEARTBEAT: Duration = Duration::from_millis(2500);
 /// Between TERM and KILL.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
+/// How long a Python worker gets to run `atexit` and flush its files, before TERM.
+pub const EXIT_GRACE: Duration = Duration::from_secs(5);
 /// Time-outs and waits. Keeps sums of times far from overflowing.
 pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 

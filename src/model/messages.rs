@@ -40,6 +40,8 @@ pub struct OwnerHello {
 pub struct JobDefinition {
     pub job: JobId,
     pub owner: Option<OwnerId>,
+    /// The outermost owner that `owner` is nested under, which stands for the whole program.
+    pub root_owner: Option<OwnerId>,
     pub spec: Arc<JobSpec>,
 }
 
@@ -120,6 +122,9 @@ pub enum FromNode {
     RankEnded { lease: LeaseId, failure: Option<Failure> },
     Port { lease: LeaseId, port: u32 },
     Data { read: u64, data: Result<Bytes, String> },
+    HasWorkers(OwnerId),
+    WorkersEnded(OwnerId),
+    StartUp { lease: LeaseId, cost: Duration },
     Draining,
     Goodbye,
 }
@@ -171,6 +176,8 @@ pub enum ToNode {
         range: OutputRange,
     },
     DeleteOutput(JobId),
+    EndWorkers(OwnerId),
+    Recall(LeaseId),
     Drain,
     Dismissed(String),
 }
@@ -190,6 +197,10 @@ pub enum FromOwner {
     },
     /// No indexes means the whole job.
     Cancel {
+        job: JobId,
+        indexes: Vec<u64>,
+    },
+    CancelUnstarted {
         job: JobId,
         indexes: Vec<u64>,
     },

@@ -171,6 +171,11 @@ impl Resources {
         self.get(resource) > Amount::ZERO
     }
 
+    /// A fraction of one GPU, or else all of each.
+    pub(crate) fn share_of_each_gpu(&self) -> Amount {
+        self.get(&Resource::Gpu).min(Amount::ONE)
+    }
+
     pub fn covers(&self, need: &Self) -> bool {
         need.iter().all(|(resource, amount)| self.get(resource) >= amount)
     }

@@ -31,6 +31,8 @@ pub struct Job {
     pub in_flight: FxHashMap<LeaseId, usize>,
     /// Tasks that were cancelled while they were, or might have been, on a node.
     pub cancelled: FxHashSet<u64>,
+    /// Tasks that may finish where they are, and are cancelled if they come back to the queue.
+    pub not_to_start: FxHashSet<u64>,
     /// The final state of every task that has not got one.
     pub stopped: Option<Failure>,
     /// Nobody wants its results. It is forgotten once no task of it is in flight.
@@ -102,6 +104,7 @@ impl Scheduler {
             ended: Endings::default(),
             in_flight: FxHashMap::default(),
             cancelled: FxHashSet::default(),
+            not_to_start: FxHashSet::default(),
             stopped: (group == Some(None)).then(Failure::group_removed),
             is_closed: false,
             unsettled: is_unsettled.then(Box::default),

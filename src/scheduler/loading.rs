@@ -31,6 +31,8 @@ impl Scheduler {
             pools: Default::default(),
             leases: Default::default(),
             dispatches: Dispatches::default(),
+            programs: Default::default(),
+            warm_gpus: Default::default(),
             awaited: BTreeSet::new(),
             unsettled: BTreeSet::new(),
             explained: JobId(0),

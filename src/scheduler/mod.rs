@@ -24,6 +24,7 @@ mod owners;
 mod placement;
 mod pool;
 mod pools;
+mod programs;
 mod reads;
 mod reasons;
 mod recovery;
@@ -31,6 +32,7 @@ mod reports;
 mod stored_job;
 mod suspects;
 mod tasks;
+mod warm_gpus;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -41,7 +43,7 @@ pub use effects::{Commit, Effects};
 
 use self::{
     archive::Archive, counters::Counters, dispatches::Dispatches, group_table::Groups, jobs::Job, leases::LeaseManager,
-    node_table::Nodes, owners::Owner, pool::Waiter, pools::Pools,
+    node_table::Nodes, owners::Owner, pool::Waiter, pools::Pools, programs::Programs, warm_gpus::WarmGpus,
 };
 use crate::model::{
     DirectoryId, ErrorKind, JobId, NodeId, OwnerId, Result, Time, limits,
@@ -100,6 +102,8 @@ pub struct Scheduler {
     pools: Pools,
     leases: LeaseManager,
     dispatches: Dispatches,
+    programs: Programs,
+    warm_gpus: WarmGpus,
     /// Stored nodes that have neither reported to this server nor been lost.
     awaited: BTreeSet<NodeId>,
     /// Jobs from before this server, whose tasks may be on those nodes.

@@ -8,6 +8,7 @@ use super::{
     Commit, Scheduler,
     placement::{Capacity, Slot},
     pool::{Host, Presence},
+    programs::Programs,
 };
 use crate::model::{
     DirectoryId, ErrorKind, FailureKind, GroupId, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Result,
@@ -98,6 +99,10 @@ impl Scheduler {
             FromNode::Blocked(lease) => self.leases.mark_blocked(node, lease),
             FromNode::RankEnded { lease, failure } => self.rank_ended(node, lease, failure),
             FromNode::Port { lease, port } => self.launch_gang(node, lease, port),
+            FromNode::HasWorkers(owner) if self.owners.contains_key(&owner) => self.programs.add_node(owner, node),
+            FromNode::HasWorkers(owner) => Programs::end_workers(owner, node, &mut self.effects),
+            FromNode::WorkersEnded(owner) => self.programs.workers_ended(owner, node, &mut self.effects),
+            FromNode::StartUp { lease, cost } => self.leases.set_start_up(node, lease, cost),
             FromNode::Draining => self.change_node(node, |node| node.is_draining = true),
             FromNode::Goodbye => self.remove_node(node, "its agent left", false),
             FromNode::Hello(_) | FromNode::Data { .. } => {}
@@ -107,6 +112,7 @@ impl Scheduler {
     /// The node keeps what it has and gets nothing more, until it reports again or is lost.
     pub fn node_disconnected(&mut self, id: NodeId) {
         self.change_node(id, |node| node.has_reported = false);
+        self.programs.node_disconnected(id, &mut self.effects);
         self.forget_definitions_on(id);
     }
 
@@ -210,6 +216,8 @@ impl Scheduler {
         let node = self.nodes.remove(id).expect("it was there throughout");
         self.pools.change_cluster().remove_host(node.slot);
         self.directories.remove(&node.spec.directory);
+        self.warm_gpus.forget_node(id);
+        self.programs.node_disconnected(id, &mut self.effects);
         node.unconfirmed_children.iter().for_each(|child| self.end_owner(*child, "its parent task was lost"));
         self.pardon_nodes();
         self.stop_awaiting(id);

@@ -91,11 +91,18 @@ impl Scheduler {
             FromOwner::Open { job, spec, ended } => self.open_job(id, job, spec, ended),
             FromOwner::Submit { job, tasks } if owner.jobs.contains(&job) => self.submit_tasks(job, tasks),
             FromOwner::Cancel { job, indexes } if owner.jobs.contains(&job) => self.cancel_tasks(job, indexes),
+            FromOwner::CancelUnstarted { job, indexes } if owner.jobs.contains(&job) => {
+                self.cancel_unstarted(job, indexes)
+            }
             FromOwner::Close(job) if owner.jobs.contains(&job) => self.close_job(job),
             FromOwner::Resumed => self.resume_owner(id),
             FromOwner::Acknowledge(count) => self.pass_on_acknowledgement(id, count),
             FromOwner::Goodbye => self.end_owner(id, "it said goodbye"),
-            FromOwner::Hello(_) | FromOwner::Submit { .. } | FromOwner::Cancel { .. } | FromOwner::Close(_) => {}
+            FromOwner::Hello(_)
+            | FromOwner::Submit { .. }
+            | FromOwner::Cancel { .. }
+            | FromOwner::CancelUnstarted { .. }
+            | FromOwner::Close(_) => {}
         }
     }
 
@@ -195,6 +202,7 @@ impl Scheduler {
             self.acknowledge(node, Some(id), sequences.received, Urgency::Now);
         }
         self.effects.owners.hold(id, commit);
-        self.effects.owners.send(id, ToOwner::Dismissed(why.into()));
+        let is_connected = |node| self.nodes.get(&node).is_some_and(|node| node.has_reported);
+        self.programs.end(id, why, is_connected, &mut self.effects);
     }
 }

@@ -28,7 +28,7 @@ pub struct Unsettled {
 
 impl Scheduler {
     /// Takes note of a job that a node knows, which its owner may have yet to open again or may have closed.
-    pub(super) fn adopt_job(&mut self, node: NodeId, JobDefinition { job: id, owner, spec }: JobDefinition) {
+    pub(super) fn adopt_job(&mut self, node: NodeId, JobDefinition { job: id, owner, spec, .. }: JobDefinition) {
         if !self.jobs.contains_key(&id) {
             let may_reopen = owner.and_then(|owner| self.owners.get(&owner)).is_some_and(|owner| owner.is_recovering);
             let job = self.insert_job(id, owner, spec, may_reopen);

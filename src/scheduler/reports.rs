@@ -48,8 +48,8 @@ impl Scheduler {
         let has_failures = failures().any(|failure| failure.is_some());
         self.counters.counts.ended.count(failures());
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.owner == owner) {
-            if !job.cancelled.is_empty() {
-                results.iter().for_each(|result| _ = job.cancelled.remove(&result.index));
+            for marked in [&mut job.cancelled, &mut job.not_to_start].into_iter().filter(|marked| !marked.is_empty()) {
+                results.iter().for_each(|result| _ = marked.remove(&result.index));
             }
             match &mut job.unsettled {
                 // The owner may have had these from an earlier server, so they are counted when the job settles.

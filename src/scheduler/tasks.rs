@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::Scheduler;
 use crate::model::{
     Failure, FailureKind, JobId, OwnerId, Task, TaskResult, limits,
-    messages::{Report, ReportBody, batches},
+    messages::{Report, ReportBody, ToNode, batches},
 };
 
 impl Scheduler {
@@ -44,9 +44,11 @@ impl Scheduler {
         if let Some(failure) = job.stopped.clone() {
             return self.fail_tasks(id, tasks, failure);
         }
-        let cancelled: Vec<_> = match job.cancelled.is_empty() {
+        let cancelled: Vec<_> = match job.cancelled.is_empty() && job.not_to_start.is_empty() {
             true => Vec::new(),
-            false => tasks.extract_if(.., |task| job.cancelled.contains(&task.index)).collect(),
+            false => tasks
+                .extract_if(.., |task| job.cancelled.contains(&task.index) || job.not_to_start.contains(&task.index))
+                .collect(),
         };
         if !tasks.is_empty() {
             let key = self.entry_for(id);
@@ -71,6 +73,31 @@ impl Scheduler {
         job.cancelled.extend(if job.unsettled.is_some() { wanted } else { held.iter().copied().collect() });
         if !held.is_empty() {
             self.stop_in_flight(id, held, &Failure::cancelled());
+        }
+        self.fail_tasks(id, queued, Failure::cancelled());
+    }
+
+    /// Cancels those of the tasks that are queued, and recalls those in pipelines so that they are cancelled too.
+    pub(super) fn cancel_unstarted(&mut self, id: JobId, indexes: Vec<u64>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        if job.spec.gang.is_some() {
+            if job.in_flight.is_empty() && job.unsettled.is_none() {
+                self.stop_job(id, Failure::cancelled());
+            }
+            return;
+        }
+        let wanted: FxHashSet<u64> = indexes.into_iter().collect();
+        let queued = self.leases.take_queued(job.entry, id, Some(&wanted));
+        for (lease_id, lease) in job.in_flight.keys().filter_map(|lease| Some((*lease, self.leases.lease(*lease)?))) {
+            let held: Vec<_> =
+                lease.tasks_of(id).map(|task| task.index).filter(|index| wanted.contains(index)).collect();
+            if !held.is_empty() {
+                self.effects.nodes.send(lease.node, ToNode::Recall(lease_id));
+                job.not_to_start.extend(held);
+            }
+        }
+        if job.unsettled.is_some() {
+            job.not_to_start.extend(wanted);
         }
         self.fail_tasks(id, queued, Failure::cancelled());
     }

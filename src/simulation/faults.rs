@@ -75,8 +75,8 @@ impl Trial {
             retries: self.pick(&[0, 1, 3, 3]).unwrap(),
             retry_failed: self.world.random.bool(),
             priority: self.world.random.i32(0..2),
-            timeout: Some(ms(40)).filter(|_| !self.is_gentle && self.world.random.u8(..6) == 0),
-            max_failures: Some(3).filter(|_| self.world.random.u8(..6) == 0),
+            timeout: (!self.is_gentle && self.world.random.u8(..6) == 0).then_some(ms(40)),
+            max_failures: (self.world.random.u8(..6) == 0).then_some(3),
             gang: is_gang.then_some(Gang { size: 3, strategy: Strategy::Spread }),
             context: rank.payload(),
             ..job(need)

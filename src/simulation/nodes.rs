@@ -185,6 +185,7 @@ impl World {
                     (running.ends, running.is_interrupted) = (self.now + self.delay.max(ms(2)), true);
                 }
                 Order::FindPort(lease) => node.ledger.say(FromNode::Port { lease, port: 29_500 }),
+                Order::EndWorkers(program) => node.ledger.say(FromNode::WorkersEnded(program)),
                 Order::Read { .. } | Order::DeleteOutput(_) | Order::DeleteRun(..) => unreachable!("no output is kept"),
             }
         }
@@ -281,6 +282,9 @@ impl World {
             index,
         };
         self.note_start(&assignment, parent);
+        if let Some(program) = context.job.root_owner.filter(|_| self.hands_over) {
+            self.nodes[at].ledger.add_program(program);
+        }
         let work = Work::from_payload(&assignment.task.payload, &context.job.spec.context);
         let child = if let Behaviour::Parent(children) = work.behaviour {
             Some(self.spawn_children(parent, &context.job.spec, children))

@@ -56,6 +56,11 @@ impl From<FromNode> for api::FromNode {
                 data: data.clone().unwrap_or_default(),
                 error: data.err().unwrap_or_default(),
             }),
+            FromNode::HasWorkers(owner) => from::Message::HasWorkers(owner.0),
+            FromNode::WorkersEnded(owner) => from::Message::WorkersEnded(owner.0),
+            FromNode::StartUp { lease, cost } => {
+                from::Message::StartUp(from::StartUp { lease: lease.0, cost: duration_to(Some(cost)) })
+            }
             FromNode::Draining => from::Message::Draining(from::Draining {}),
             FromNode::Goodbye => from::Message::Goodbye(from::Goodbye {}),
         };
@@ -105,6 +110,11 @@ impl Decode<FromNode> for api::FromNode {
             from::Message::Data(from::Data { read, data, error }) => {
                 FromNode::Data { read, data: non_empty(error).map_or(Ok(data), Err) }
             }
+            from::Message::HasWorkers(owner) => FromNode::HasWorkers(OwnerId(owner)),
+            from::Message::WorkersEnded(owner) => FromNode::WorkersEnded(OwnerId(owner)),
+            from::Message::StartUp(from::StartUp { lease, cost }) => {
+                FromNode::StartUp { lease: LeaseId(lease), cost: duration_from(cost, "cost")?.unwrap_or_default() }
+            }
             from::Message::Draining(_) => FromNode::Draining,
             from::Message::Goodbye(_) => FromNode::Goodbye,
         }))
@@ -145,6 +155,8 @@ impl From<ToNode> for api::ToNode {
                 to::Message::Read(to::Read { read, job: job.0, run, channel: channel_to(channel), offset })
             }
             ToNode::DeleteOutput(job) => to::Message::DeleteOutput(job.0),
+            ToNode::EndWorkers(owner) => to::Message::EndWorkers(owner.0),
+            ToNode::Recall(lease) => to::Message::Recall(lease.0),
             ToNode::Drain => to::Message::Drain(to::Drain {}),
             ToNode::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
         };
@@ -193,6 +205,8 @@ impl Decode<ToNode> for api::ToNode {
                 ToNode::Read { read: read.read, range }
             }
             to::Message::DeleteOutput(job) => ToNode::DeleteOutput(JobId(job)),
+            to::Message::EndWorkers(owner) => ToNode::EndWorkers(OwnerId(owner)),
+            to::Message::Recall(lease) => ToNode::Recall(LeaseId(lease)),
             to::Message::Drain(_) => ToNode::Drain,
             to::Message::Dismissed(dismissed) => ToNode::Dismissed(dismissed.reason),
         }))
@@ -200,18 +214,24 @@ impl Decode<ToNode> for api::ToNode {
 }
 
 impl From<JobDefinition> for api::JobDefinition {
-    fn from(JobDefinition { job, owner, spec }: JobDefinition) -> Self {
-        Self { job: job.0, owner: owner.map_or(0, |owner| owner.0), spec: Some(spec.as_ref().into()) }
+    fn from(JobDefinition { job, owner, root_owner, spec }: JobDefinition) -> Self {
+        Self {
+            job: job.0,
+            owner: owner.map_or(0, |owner| owner.0),
+            root_owner: root_owner.map_or(0, |owner| owner.0),
+            spec: Some(spec.as_ref().into()),
+        }
     }
 }
 
 impl TryFrom<api::JobDefinition> for JobDefinition {
     type Error = Error;
 
-    fn try_from(api::JobDefinition { job, owner, spec }: api::JobDefinition) -> Result<Self> {
+    fn try_from(api::JobDefinition { job, owner, root_owner, spec }: api::JobDefinition) -> Result<Self> {
         Ok(Self {
             job: JobId(job),
             owner: OwnerId::new(owner),
+            root_owner: OwnerId::new(root_owner),
             spec: Arc::new(required(spec, "the job's spec")?.try_into()?),
         })
     }

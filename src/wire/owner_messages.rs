@@ -32,6 +32,9 @@ impl From<FromOwner> for api::FromOwner {
             }),
             FromOwner::Submit { job, tasks } => from::Message::Submit(tasks_to(job, tasks)),
             FromOwner::Cancel { job, indexes } => from::Message::Cancel(from::Cancel { job: job.0, indexes }),
+            FromOwner::CancelUnstarted { job, indexes } => {
+                from::Message::CancelUnstarted(from::CancelUnstarted { job: job.0, indexes })
+            }
             FromOwner::Close(job) => from::Message::Close(job.0),
             FromOwner::Resumed => from::Message::Resumed(from::Resumed {}),
             FromOwner::Acknowledge(count) => from::Message::Acknowledge(count),
@@ -64,6 +67,9 @@ impl Decode<FromOwner> for api::FromOwner {
             }
             from::Message::Submit(batch) => tasks_from(batch).map(|(job, tasks)| FromOwner::Submit { job, tasks })?,
             from::Message::Cancel(from::Cancel { job, indexes }) => FromOwner::Cancel { job: JobId(job), indexes },
+            from::Message::CancelUnstarted(from::CancelUnstarted { job, indexes }) => {
+                FromOwner::CancelUnstarted { job: JobId(job), indexes }
+            }
             from::Message::Close(job) => FromOwner::Close(JobId(job)),
             from::Message::Resumed(_) => FromOwner::Resumed,
             from::Message::Acknowledge(count) => FromOwner::Acknowledge(count),

@@ -18,7 +18,7 @@ pub use pipeline::{Assignment, Outcome};
 
 use self::{leaving::Phase, log::Logs, pipeline::Pipeline};
 use crate::model::{
-    JobId, LeaseId, NodeId, NodeSpec, Task, Time,
+    Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
     messages::{Cause, FromNode, HeldPipeline, JobDefinition, Membership, NodeHello, OutputRange, ToNode},
 };
 
@@ -37,6 +37,8 @@ pub enum Order {
     DeleteOutput(JobId),
     /// Delete the output of an attempt that does not count.
     DeleteRun(JobId, u64),
+    /// End the worker processes of this program, and say when they are gone.
+    EndWorkers(OwnerId),
 }
 
 pub struct Ledger {
@@ -51,6 +53,8 @@ pub struct Ledger {
     has_said_goodbye: bool,
     jobs: BTreeMap<JobId, Arc<JobDefinition>>,
     pipelines: BTreeMap<LeaseId, Pipeline>,
+    /// The live programs that have had worker processes of their own here.
+    programs: BTreeSet<OwnerId>,
     /// Leases with a task to start and no worker on them.
     runnable: VecDeque<LeaseId>,
     /// Leases with results that are not yet in a log.
@@ -82,6 +86,7 @@ impl Ledger {
             has_said_goodbye: false,
             jobs: BTreeMap::new(),
             pipelines: BTreeMap::new(),
+            programs: BTreeSet::new(),
             runnable: VecDeque::new(),
             with_results: Vec::new(),
             has_due_results: false,
@@ -111,6 +116,23 @@ impl Ledger {
 
     pub fn has_lease(&self, lease: LeaseId) -> bool {
         self.pipelines.contains_key(&lease)
+    }
+
+    /// How much of the GPU the present leases have.
+    pub fn leased_share(&self, device: u16) -> Amount {
+        let holders = self.pipelines.values().filter(|pipeline| pipeline.grant.devices.contains(&device));
+        Amount(holders.map(|pipeline| pipeline.share_of_each_gpu.0).sum())
+    }
+
+    pub fn has_program(&self, program: OwnerId) -> bool {
+        self.programs.contains(&program)
+    }
+
+    /// Has the server say when the program ends.
+    pub fn add_program(&mut self, program: OwnerId) {
+        if self.programs.insert(program) {
+            self.say(FromNode::HasWorkers(program));
+        }
     }
 
     /// Whether the lease's running task must end.
@@ -205,6 +227,11 @@ impl Ledger {
             ToNode::FindPort(lease) => self.orders.push(Order::FindPort(lease)),
             ToNode::Read { read, range } => self.orders.push(Order::Read { read, range }),
             ToNode::DeleteOutput(job) => self.orders.extend(self.kept_jobs.take(&job).map(Order::DeleteOutput)),
+            ToNode::EndWorkers(program) => {
+                self.programs.remove(&program);
+                self.orders.push(Order::EndWorkers(program));
+            }
+            ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Blameless),
             ToNode::Drain => self.drain(now),
             ToNode::Dismissed(reason) => self.abandon(reason),
         }
@@ -214,6 +241,7 @@ impl Ledger {
         self.log_all_results();
         self.outgoing.extend(self.is_draining().then_some(FromNode::Draining));
         self.outgoing.extend(self.jobs.values().map(|job| FromNode::Knows(JobDefinition::clone(job))));
+        self.outgoing.extend(self.programs.iter().copied().map(FromNode::HasWorkers));
         self.logs.send_again(&mut self.outgoing);
 
         let mut unsent = self.logs.unsent_results().into_group_map();

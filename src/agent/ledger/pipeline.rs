@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::handover::Deferred;
 use crate::model::{
-    Failure, FailureKind, JobId, Task, TaskResult, Time,
+    Amount, Failure, FailureKind, JobId, Task, TaskResult, Time,
     messages::{FromNode, Grant, JobDefinition, Rank},
 };
 
@@ -75,6 +75,8 @@ pub struct Finished {
 
 pub struct Pipeline {
     pub grant: Arc<Grant>,
+    /// Known from its first task on.
+    pub share_of_each_gpu: Amount,
     /// No batch here is empty.
     pub waiting: VecDeque<Batch>,
     /// How many of the first of those a worker process has, and what waits for it to give them back.
@@ -92,6 +94,7 @@ impl Pipeline {
     pub fn new(grant: Grant) -> Self {
         Self {
             grant: Arc::new(grant),
+            share_of_each_gpu: Amount::ZERO,
             waiting: VecDeque::new(),
             handed: 0,
             deferred: Vec::new(),

@@ -39,6 +39,7 @@ impl Ledger {
                 cause: Cause::Blameless,
             });
         };
+        pipeline.share_of_each_gpu = job.spec.resources.share_of_each_gpu();
         let context = Arc::new(Context { job: job.clone(), grant: pipeline.grant.clone(), rank });
         let recall_at = recall_after.map(|wait| now + wait);
         pipeline.waiting.extend((!tasks.is_empty()).then(|| Batch { context, tasks: tasks.into(), recall_at }));

@@ -1,8 +1,9 @@
 //! The agent's end of a worker process's socket. It never blocks, so that a stuck process can still be ended.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     io,
+    net::Shutdown,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
@@ -52,12 +53,33 @@ pub struct Conversation {
     known: VecDeque<(JobId, Weak<JobDefinition>)>,
     /// What the variables that it was last sent were for.
     place: Option<(LeaseId, JobId)>,
+    /// Variables that a spare interpreter could not be started with.
+    unsent_variables: BTreeMap<String, String>,
 }
 
 impl Conversation {
     pub fn new(socket: UnixStream) -> Self {
-        let (reader, unsent, known) = Default::default();
-        Self { socket, reader, unsent, hello: None, is_recalling: false, is_closed: false, known, place: None }
+        Self {
+            socket,
+            reader: Reader::default(),
+            unsent: Pieces::default(),
+            hello: None,
+            is_recalling: false,
+            is_closed: false,
+            known: VecDeque::new(),
+            place: None,
+            unsent_variables: BTreeMap::new(),
+        }
+    }
+
+    pub fn send_with_first_task(&mut self, variables: BTreeMap<String, String>) {
+        self.unsent_variables = variables;
+    }
+
+    /// Tells the process to exit.
+    pub fn close(&self) {
+        // It fails only if the process is gone.
+        _ = self.socket.shutdown(Shutdown::Write);
     }
 
     pub fn has_greeted(&self) -> bool {
@@ -105,7 +127,10 @@ impl Conversation {
         let (lease, job) = (call.lease(), call.assignment.context.job.job);
         for batch in batches(tasks, Task::weight) {
             let has_moved = self.place.replace((lease, job)) != Some((lease, job));
-            let env = if has_moved { call.changing_variables() } else { Default::default() };
+            let mut env = std::mem::take(&mut self.unsent_variables);
+            if has_moved {
+                env.extend(call.changing_variables());
+            }
             let tasks =
                 batch.into_iter().map(|Task { index, attempt, payload }| to_worker::Task { index, attempt, payload });
             self.say(to_worker::Message::Run(to_worker::Run { job: job.0, tasks: tasks.collect(), env }));

@@ -1,39 +1,34 @@
 //! Running a task in a worker process, which stays warm for the next.
 
 mod conversation;
-mod idle;
+mod launch;
+mod pool;
+mod start_up;
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
-    process::{Command, ExitStatus},
+    os::fd::AsFd,
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
-pub use idle::IdleProcesses;
+pub use launch::Launch;
+pub use pool::Pool;
 
-use self::conversation::{Conversation, Heard};
+use self::{
+    conversation::{Conversation, Heard},
+    launch::Scratch,
+    start_up::StartUp,
+};
 use super::{
-    child::{Child, Outlet, Until, failure_of},
+    child::{Child, Until, failure_of},
     handler::Call,
     ledger::Outcome,
     output::Sink,
-    tree::Mark,
 };
-use crate::{
-    model::{Channel, Failure, FailureKind, LeaseId, limits, shorten},
-    wire::values::random_id,
-};
+use crate::model::{Amount, Devices, Failure, FailureKind, LeaseId, OwnerId, limits, messages::FromNode, shorten};
 
-/// The variable that marks a worker process and everything below it.
-const MARK: &str = "BILLET_WORKER";
-/// Moves the socket from standard input to descriptor 3. Doing that without a shell would take a fork.
-const LAUNCHER: &str = r#"exec "$@" 3<&0 </dev/null"#;
 /// How long a process may take to start, and how much of its preparation for a job is not the task's time.
 const LONGEST_SET_UP: Duration = Duration::from_secs(120);
 /// With this many tasks ahead of a process, its results are left to gather for a moment. Being woken by each one would
@@ -48,17 +43,49 @@ struct Kind {
     env: BTreeMap<String, String>,
     workdir: Option<String>,
     threads: usize,
-    /// A process that has GPUs or is a gang's rank ends with its lease.
-    lease: Option<LeaseId>,
+    devices: Devices,
+    gpu_share: Amount,
+    /// A Python worker serves one program, and ends with it.
+    program: Option<OwnerId>,
+    /// A gang's rank has its variables from its start, and so ends with its lease.
+    rank_lease: Option<LeaseId>,
+}
+
+impl Kind {
+    fn of(call: &Call, handler: &str, launch: &Launch) -> Self {
+        let (context, job) = (&call.assignment.context, &call.assignment.context.job);
+        Self {
+            handler: handler.into(),
+            env: job.spec.env.clone(),
+            workdir: job.spec.workdir.clone(),
+            threads: call.threads(),
+            devices: context.grant.devices.clone(),
+            gpu_share: job.spec.resources.share_of_each_gpu(),
+            program: job.root_owner.or(job.owner).filter(|_| launch.is_python),
+            rank_lease: context.rank.as_ref().map(|_| call.lease()),
+        }
+    }
 }
 
 pub struct Process {
-    kind: Kind,
+    id: u64,
     child: Child,
     conversation: Conversation,
+    /// How long it gets to exit by itself once its socket is closed.
+    exit_grace: Duration,
     /// While it starts or prepares, when the time for that is up.
     set_up_due: Option<Instant>,
     has_exited: bool,
+    start_up: StartUp,
+    /// The cost that the server was last told, and for which lease.
+    reported_start_up: Option<(LeaseId, Duration)>,
+    _scratch: Scratch,
+}
+
+/// A process that has run a task, and so serves one kind of work.
+pub struct Assigned {
+    process: Process,
+    kind: Kind,
 }
 
 /// Why a task has no result from its process.
@@ -75,32 +102,23 @@ impl From<io::Error> for Breakdown {
     }
 }
 
-/// Takes what a process prints while it has no task, which is no owner's to see.
-struct Log;
-
-impl Outlet for Log {
-    fn wait_for_room(&self) -> bool {
-        true
-    }
-
-    fn write(&mut self, _: Channel, data: &[u8]) {
-        tracing::debug!(output = %data.escape_ascii(), "an idle worker process printed");
-    }
-}
-
 /// `held` is the process that ran the lease's last task, and that may have this one already.
-pub fn run(call: &Call, handler: &str, args: &[OsString], held: &mut Option<Box<Process>>) -> Outcome {
-    let mut process = match held.take() {
-        Some(process) if call.assignment.is_handed_over => process,
-        last => match Process::find(call, handler, args, last) {
-            Ok(process) => process,
+pub fn run(call: &Call, handler: &str, launch: &Launch, held: &mut Option<Box<Assigned>>) -> Outcome {
+    let started = (!call.assignment.is_handed_over).then(Instant::now);
+    let mut assigned = match held.take() {
+        Some(assigned) if call.assignment.is_handed_over => assigned,
+        last => match find(call, handler, launch, last) {
+            Ok(assigned) => assigned,
             Err(error) => return Outcome::failed(cannot_start(call, handler, &error.to_string())),
         },
     };
-    let mut sink = Sink::new(call);
+    let (process, mut sink) = (&mut assigned.process, Sink::new(call));
     match process.await_result(call, &mut sink) {
         Ok(result) => {
-            *held = Some(process);
+            if let Some(started) = started {
+                process.report_start_up(call, started.elapsed());
+            }
+            *held = Some(assigned);
             sink.finish_with(result.value, result.error.map(|error| FailureKind::Failed.because(error)))
         }
         Err(breakdown) => {
@@ -133,56 +151,52 @@ fn cannot_start(call: &Call, handler: &str, why: &str) -> Failure {
     FailureKind::CannotStart.because(shorten(&format!("node {node} cannot start worker {handler:?}: {why}"), 1000))
 }
 
+/// A live process that has been sent the task: the last one, an idle one, or else a new one.
+fn find(call: &Call, handler: &str, launch: &Launch, last: Option<Box<Assigned>>) -> io::Result<Box<Assigned>> {
+    let (node, kind) = (&call.worker.node, Kind::of(call, handler, launch));
+    let idle = std::iter::from_fn(|| node.state.lock().processes.take(&kind));
+    let warm = last.map(|last| last.process).into_iter().chain(idle).find_map(Process::if_alive);
+    let mut process = warm.map_or_else(|| start(call, launch, &kind), Ok)?;
+    process.conversation.send_running(call);
+    Ok(Box::new(Assigned { process, kind }))
+}
+
+/// Takes a spare interpreter, or else starts a process.
+fn start(call: &Call, launch: &Launch, kind: &Kind) -> io::Result<Process> {
+    let node = &call.worker.node;
+    call.wait_for_gpus();
+    if let Some(program) = kind.program {
+        node.update(|ledger| ledger.add_program(program));
+    }
+    let spare = call.variables_for_spare().and_then(|variables| {
+        let spares = std::iter::from_fn(|| node.state.lock().processes.take_spare(&kind.handler, node.now()));
+        let mut spare = spares.filter_map(Process::if_alive).next()?;
+        spare.conversation.send_with_first_task(variables);
+        Some(spare)
+    });
+    let start_new = || launch.start(|command| call.configure(command), &node.directory, &node.guardian);
+    let mut process = spare.map_or_else(start_new, Ok)?;
+    process.note_set_up(call, true);
+    Ok(process)
+}
+
 impl Process {
-    /// A live process that has been sent the task: the last one, an idle one, or else a new one.
-    fn find(call: &Call, handler: &str, args: &[OsString], last: Option<Box<Self>>) -> io::Result<Box<Self>> {
-        let (context, spec) = (&call.assignment.context, &call.assignment.context.job.spec);
-        let kind = Kind {
-            handler: handler.into(),
-            env: spec.env.clone(),
-            workdir: spec.workdir.clone(),
-            threads: call.threads(),
-            lease: (!context.grant.devices.is_empty() || context.rank.is_some()).then(|| call.lease()),
-        };
-        let mut warm =
-            last.into_iter().chain(std::iter::from_fn(|| call.worker.node.state.lock().processes.take(&kind)));
-        let alive = warm.find_map(|mut process| {
-            if process.has_died_idle() {
-                process.end();
-                return None;
+    /// Asks for a longer term, if the end of the lease would cost this process. Otherwise it stays warm anyway.
+    fn report_start_up(&mut self, call: &Call, took: Duration) {
+        let (context, lease) = (&call.assignment.context, call.lease());
+        self.start_up.measure(context.job.job, took);
+        let cost = self.start_up.cost();
+        if self.reported_start_up.replace((lease, cost)) != Some((lease, cost)) {
+            let state = &mut *call.worker.node.state.lock();
+            if !context.grant.devices.is_empty() || state.processes.is_full() {
+                state.ledger.say(FromNode::StartUp { lease, cost });
             }
-            Some(process)
-        });
-        let mut process = alive.map_or_else(|| Self::start(call, args, kind), Ok)?;
-        process.conversation.send_running(call);
-        Ok(process)
-    }
-
-    fn has_died_idle(&mut self) -> bool {
-        self.child.pump(Until { exit: true, ..Until::after(Duration::ZERO) }, &mut Log).unwrap_or(true)
-    }
-
-    fn start(call: &Call, args: &[OsString], kind: Kind) -> io::Result<Box<Self>> {
-        let ((ours, theirs), mark) = (UnixStream::pair()?, Mark { name: MARK, value: format!("{:016x}", random_id()) });
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", LAUNCHER, "billet"]).args(args).stdin(OwnedFd::from(theirs));
-        call.configure(&mut command);
-        let child = Child::spawn(command.env(MARK, &mark.value), mark, &call.worker.node.guardian)?;
-        let conversation = Conversation::new(ours);
-        let mut process = Box::new(Self { kind, child, conversation, set_up_due: None, has_exited: false });
-        process.note_set_up(call, true);
-        Ok(process)
+        }
     }
 
     fn note_set_up(&mut self, call: &Call, is_under_way: bool) {
         self.set_up_due = is_under_way.then(|| Instant::now() + LONGEST_SET_UP);
         call.excuse(is_under_way);
-    }
-
-    pub fn end(&mut self) {
-        if let Err(error) = self.child.end_tree(&mut Log) {
-            tracing::warn!(%error, "cannot end a worker process");
-        }
     }
 
     fn await_result(&mut self, call: &Call, sink: &mut Sink) -> Result<conversation::TaskResult, Breakdown> {

@@ -128,7 +128,7 @@ impl Printer {
     fn take_output(&mut self, OutputChunk { index, run, channel, data }: OutputChunk) -> io::Result<()> {
         let is_live = matches!(self.mode, Mode::Live | Mode::Lines) && !data.is_empty();
         if is_live && self.live_runs.insert(index, run).is_some_and(|earlier| earlier != run) {
-            self.print_open_lines(index, b"\n")?;
+            self.print_open_lines(index, run)?;
             self.stdout.flush()?;
             note(format_args!("task {index} is running again, and what it printed so far was from an earlier attempt"));
         }
@@ -136,7 +136,7 @@ impl Printer {
             _ if data.is_empty() => Ok(()),
             Mode::Live => write_to(&mut self.stdout, channel, |writer| writer.write_all(&data)),
             Mode::Lines => {
-                let ready = self.lines.add(index, channel, &data);
+                let ready = self.lines.add(index, run, channel, &data);
                 write_to(&mut self.stdout, channel, |writer| writer.write_all(&ready))
             }
             Mode::Whole | Mode::Ordered => {
@@ -146,18 +146,18 @@ impl Printer {
         }
     }
 
-    fn print_open_lines(&mut self, index: u64, ending: &[u8]) -> io::Result<()> {
+    fn print_open_lines(&mut self, index: u64, run: u64) -> io::Result<()> {
         for channel in [Channel::Stdout, Channel::Stderr] {
-            let rest = self.lines.finish(index, channel, &[]);
+            let rest = self.lines.finish(index, run, channel, &[]);
             if !rest.is_empty() {
-                write_to(&mut self.stdout, channel, |writer| writer.write_all(&[&rest, ending].concat()))?;
+                write_to(&mut self.stdout, channel, |writer| writer.write_all(&rest))?;
             }
         }
         Ok(())
     }
 
     fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
-        self.print_open_lines(result.index, b"")?;
+        self.print_open_lines(result.index, result.detail.as_ref().map_or(0, |detail| detail.run))?;
         let (last_run, mut gathered) = (result.detail.as_ref().map(|detail| detail.run), [Vec::new(), Vec::new()]);
         for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {
             match channel {

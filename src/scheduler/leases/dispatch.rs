@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{KeyId, SchedulingKeyEntry, grants::TERM};
+use super::{KeyId, SchedulingKeyEntry, lease::TERM};
 use crate::{
     model::{
         JobId, LeaseId, Task, limits,
@@ -106,6 +106,7 @@ impl Scheduler {
         recall_after: Option<Duration>,
         rank: Option<Box<Rank>>,
     ) {
+        let root_owner = self.root_owner(self.leases.entries[&key].key.owner);
         let entry = self.leases.entry_mut(key);
         let lease = entry.leases.get_mut(&id).expect("it is the entry of this lease");
         let job = self.jobs.get_mut(&job_id).expect("a job outlives its queued tasks");
@@ -122,9 +123,10 @@ impl Scheduler {
                 node.jobs.insert(job_id);
             }
             self.effects.nodes.hold(node, job.stored_in);
-            self.effects
-                .nodes
-                .send(node, ToNode::Define(JobDefinition { job: job_id, owner: job.owner, spec: job.spec.clone() }));
+            self.effects.nodes.send(
+                node,
+                ToNode::Define(JobDefinition { job: job_id, owner: job.owner, root_owner, spec: job.spec.clone() }),
+            );
         }
         if entry.key.is_at_most_once {
             tasks

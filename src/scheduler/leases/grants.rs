@@ -1,7 +1,5 @@
 //! Leases beginning and ending, and being found on nodes after a restart.
 
-use std::time::Duration;
-
 use itertools::Itertools;
 
 use super::{KeyId, Lease};
@@ -15,21 +13,40 @@ use crate::{
         placement::{Share, Slot},
         pool::{Booking, Use},
         pools::PoolId,
+        warm_gpus::{Cost, WorkerKind},
     },
 };
 
-/// How long a lease is kept before it must give way to others who wait. Changing hands costs a round trip.
-pub const TERM: Duration = Duration::from_millis(100);
-
 impl Scheduler {
     /// Takes the booking that a pool has made for the key: one lease, or all of a gang's.
-    pub(in crate::scheduler) fn grant(&mut self, key: KeyId, pool: PoolId, booking: Booking) {
+    pub(in crate::scheduler) fn grant(&mut self, key: KeyId, pool: PoolId, mut booking: Booking) {
+        for place in booking.iter_mut().filter(|(_, share)| !share.devices.is_empty()) {
+            self.choose_gpus(key, pool, place);
+        }
         let leases =
             booking.into_iter().map(|(slot, share)| self.start_lease(key, pool, slot, share, None)).collect_vec();
         if self.leases.entries[&key].key.gang.is_some() {
             self.assemble_gang(key, leases);
         }
         self.attend_to_key(key);
+    }
+
+    /// Prefers the GPUs on which the key's worker process is still warm, and then those that nobody's is on.
+    fn choose_gpus(&mut self, key: KeyId, pool: PoolId, place: &mut (Slot, Share)) {
+        let entry = &self.leases.entries[&key];
+        let stays_warm = entry.key.program.handler().is_some() && entry.key.gang.is_none();
+        let kind = stays_warm.then(|| WorkerKind::new(&entry.key, self.root_owner(entry.key.owner)));
+        let pool = self.pools.change(pool).expect("it has just made the booking");
+        if let Some(kind) = kind {
+            let is_fraction = place.1.resources.get(&Resource::Gpu) < Amount::ONE;
+            pool.prefer_devices(place, &entry.demand, |node, device| {
+                let cost = self.warm_gpus.cost(node, device, kind, |owner| self.owners.contains_key(&owner));
+                // A fraction can run beside another's worker.
+                if is_fraction { cost.min(Cost::Start) } else { cost }
+            });
+        }
+        let node = pool.hosts().get(place.0).expect("it has just been booked").node;
+        self.warm_gpus.note_use(node, &place.1.devices, kind);
     }
 
     /// The share must be booked already.
@@ -45,7 +62,7 @@ impl Scheduler {
         self.counters.counts.leases_granted += 1;
         let node = self.pools.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("it has just been booked").node;
         let (devices, lender) = (share.devices.clone(), borrowed.map(|(lender, _)| lender));
-        self.insert_lease(key, id, Lease { borrowed, ..Lease::new(node, pool, slot, share, self.now + TERM) });
+        self.insert_lease(key, id, Lease { borrowed, ..Lease::new(node, pool, slot, share, self.now) });
         self.effects.nodes.hold(node, self.nodes[&node].changed_in);
         self.effects
             .nodes

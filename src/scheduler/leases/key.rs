@@ -19,8 +19,8 @@ impl KeyId {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SchedulingKey {
     pub program: Program,
-    env: BTreeMap<String, String>,
-    workdir: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<String>,
     pub need: Bundle,
     pub group: Option<GroupId>,
     bundle_index: Option<u32>,

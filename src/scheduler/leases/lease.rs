@@ -1,6 +1,6 @@
 //! One lease and its pipeline.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 use super::KeyId;
 use crate::{
@@ -10,6 +10,11 @@ use crate::{
         pools::PoolId,
     },
 };
+
+/// How long a lease is kept at least before it must give way to others who wait. Changing hands costs a round trip.
+pub const TERM: Duration = Duration::from_millis(100);
+/// A term is this many times its worker's start-up, so that loading takes no more than a tenth of the time.
+const TERM_PER_START_UP: u32 = 10;
 
 pub struct Lease {
     pub node: NodeId,
@@ -26,6 +31,7 @@ pub struct Lease {
     pub(super) weight: usize,
     /// The owners that run inside its tasks, with the job and the index of each one's parent.
     pub children: Vec<(JobId, u64, OwnerId)>,
+    pub granted: Time,
     pub term_ends: Time,
     /// It gets no more tasks, and is returned when its pipeline is empty.
     pub is_retiring: bool,
@@ -48,7 +54,7 @@ pub enum RankState {
 }
 
 impl Lease {
-    pub fn new(node: NodeId, pool: PoolId, slot: Slot, share: Share, term_ends: Time) -> Self {
+    pub fn new(node: NodeId, pool: PoolId, slot: Slot, share: Share, now: Time) -> Self {
         Self {
             node,
             pool,
@@ -60,7 +66,8 @@ impl Lease {
             pipeline: VecDeque::new(),
             weight: 0,
             children: Vec::new(),
-            term_ends,
+            granted: now,
+            term_ends: now + TERM,
             is_retiring: false,
             is_stuck: false,
             sent_when_idle: None,
@@ -68,6 +75,10 @@ impl Lease {
             rank: RankState::Running,
             rank_stop_sent: false,
         }
+    }
+
+    pub fn set_start_up(&mut self, cost: Duration) {
+        self.term_ends = self.granted + (cost * TERM_PER_START_UP).max(TERM);
     }
 
     /// Nothing runs on it, and nothing on CPU that it has lent.

@@ -26,6 +26,11 @@ impl Scheduler {
         chain.map_while(|id| Some((id, self.leases.lease(id)?)))
     }
 
+    /// The outermost owner that this one is nested under, or itself.
+    pub(in crate::scheduler) fn root_owner(&self, owner: Option<OwnerId>) -> Option<OwnerId> {
+        self.ancestors(owner).filter_map(|(id, _)| self.leases.entry_of(id)?.key.owner).last().or(owner)
+    }
+
     /// Ties an owner's life to its parent task's, or ends it if that task is not running.
     pub(in crate::scheduler) fn attach_to_parent(&mut self, owner: OwnerId) {
         let Some(parent) = self.owners.get(&owner).and_then(|owner| owner.parent) else { return };

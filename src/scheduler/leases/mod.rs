@@ -147,6 +147,12 @@ impl LeaseManager {
         }
     }
 
+    pub fn set_start_up(&mut self, node: NodeId, id: LeaseId, cost: Duration) {
+        if let Some(lease) = self.lease_mut(id).filter(|lease| lease.node == node) {
+            lease.set_start_up(cost);
+        }
+    }
+
     pub fn mark_blocked(&mut self, node: NodeId, lease: LeaseId) {
         if self.entry_on(node, lease).is_some() {
             self.blocked.insert(lease);

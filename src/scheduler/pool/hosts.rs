@@ -141,6 +141,10 @@ impl Hosts {
         self.with_free.get(resource).is_none_or(BTreeSet::is_empty)
     }
 
+    pub(super) fn with_free_gpus(&self) -> impl Iterator<Item = (Slot, &Host)> {
+        self.with_free.get(&Resource::Gpu).into_iter().flatten().filter_map(|(_, slot)| Some((*slot, self.get(*slot)?)))
+    }
+
     pub fn vacant_slot(&self) -> Slot {
         let has_gap = self.all.len() < self.slots.len();
         has_gap.then(|| self.slots.iter().position(Option::is_none)).flatten().unwrap_or(self.slots.len()) as Slot

@@ -5,6 +5,7 @@
 
 mod attempt;
 mod claims;
+mod devices;
 mod explain;
 mod find;
 mod hosts;

@@ -1,0 +1,14 @@
+"""How a program's code and module-level state reach its workers.
+
+| Module | Side | Job |
+| --- | --- | --- |
+| `imports`, `sources` | caller | Records the program's own modules as they are imported, and packs them |
+| `settings`, `early_changes` | caller | Finds what the program has changed in those modules |
+| `snapshot` | caller | Pickles each global that a task needs, with a version |
+| `context` | both | What all tasks of a job share |
+| `importer`, `namespace` | worker | Serves the modules, and takes each global when its version changes |
+| `pickling`, `functions`, `classes`, `exceptions` | both | What cloudpickle lacks |
+| `names`, `watching` | both | What travels by name, and whether an object has changed |
+
+`import billet` loads `settings` and what that imports, so those modules import little.
+"""

@@ -1,0 +1,225 @@
+"""Pickling: plain values quickly, and the rest by cloudpickle with what it lacks.
+
+Module-level things go by name, those of the script too. A pickle therefore comes with the keys of the globals that a
+worker must have before it loads it.
+"""
+
+import dataclasses
+import io
+import pickle
+import sys
+import typing
+import weakref
+from collections.abc import Callable, Container
+from functools import _lru_cache_wrapper, cached_property
+from importlib import import_module
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from typing import IO, Any
+
+import cloudpickle
+
+from .._native import mentions_main
+from . import classes, exceptions, functions, settings
+from .names import SCRIPT, SCRIPT_NAMES, Key, module_of_globals, name_of, script_globals
+
+NO_KEYS: frozenset[Key] = frozenset()
+
+
+def find_global(module: str, name: str) -> object:
+    return getattr(import_module(module), name)
+
+
+class Call:
+    """Unpickles as the result of the call."""
+
+    def __init__(self, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        self._reduction = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
+    """cloudpickle puts a placeholder where the file's name was, which would leave tracebacks without it."""
+    make, parts = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return make, tuple(code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts)
+
+
+def _reduce_cached_property(cached: "cached_property[object]") -> object:
+    """Without the lock that it has before Python 3.12."""
+    return cached_property, (cached.func,), {"attrname": cached.attrname}
+
+
+def _reduce_weak_mapping(mapping: Any) -> object:
+    return type(mapping), (dict(mapping),)
+
+
+def _new_sentinel(kind: Any, name: str, module: str, text: str) -> object:
+    sentinel = kind(name, repr=text)
+    sentinel.__module__ = module
+    return sentinel
+
+
+def _new_instance(kind: type) -> object:
+    return object.__new__(kind)
+
+
+def _reduce_instance(value: object) -> tuple[Any, ...]:
+    return _new_instance, (type(value),), vars(value)
+
+
+def _new_type_alias(name: str, value: object, parameters: tuple[object, ...]) -> object:
+    return vars(typing)["TypeAliasType"](name, value, type_params=parameters)
+
+
+# Pickle has only the name of these. So this is how each is sent where it is defined, or where it has no name.
+_DEFINITIONS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    _lru_cache_wrapper.__name__: functions.reduce_cached,
+    "sentinel": lambda it: (_new_sentinel, (type(it), it.__name__, it.__module__, repr(it))),
+    "NewType": _reduce_instance,
+    "ParamSpec": lambda it: (type(it), (it.__name__,)),
+    "TypeVarTuple": lambda it: (type(it), (it.__name__,)),
+    "TypeAliasType": lambda it: (_new_type_alias, (it.__name__, it.__value__, it.__type_params__)),
+}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
+        {
+            CodeType: _reduce_code,
+            cached_property: _reduce_cached_property,
+            weakref.WeakKeyDictionary: _reduce_weak_mapping,
+            weakref.WeakValueDictionary: _reduce_weak_mapping,
+        }
+    )
+    # The global whose definition this is.
+    defining: Key = ()
+    # The ids of objects that another global's pickle has.
+    shared: Container[int] = ()
+
+    def __init__(self, file: IO[bytes], *, is_result: bool = False) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._is_result = is_result
+        self._cells: set[int] = set()
+        self._exceptions: set[int] = set()
+        # Every global and submodule that the pickle or its code uses, and those of the script that the pickle names.
+        self.keys: set[Key] = set()
+        self.named: set[Key] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return NotImplemented if self._goes_by_name(value) else self._reduce_function(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is CellType and id(value) in self._cells:
+            return functions.new_cell, ()
+        if kind is MethodType or kind is BuiltinFunctionType:
+            return _reduce_method(value)
+        if kind is object:
+            return self._reduce_marker(value)
+        if value is dataclasses.MISSING:
+            return find_global, ("dataclasses", "MISSING")
+        if issubclass(kind, BaseException) and exceptions.has_own_constructor(kind) and kind not in self.dispatch_table:
+            self._exceptions.add(id(value))
+            return exceptions.reduce(value, self._can_travel)
+        if kind.__name__ in _DEFINITIONS and kind.__module__ in ("builtins", "functools", "typing"):
+            return NotImplemented if self._goes_by_name(value) else _DEFINITIONS[kind.__name__](value)
+        if (
+            kind.__module__ in SCRIPT_NAMES
+            and isinstance(kind.__reduce__, FunctionType)
+            and kind not in self.dispatch_table
+        ):
+            return self._reduce_custom(value)
+        return NotImplemented
+
+    def _note(self, key: Key) -> None:
+        if key[0] == SCRIPT:
+            self.keys.add(key[:2])
+            self.named.add(key[:2])
+
+    def _goes_by_name(self, value: object) -> bool:
+        key = name_of(value, self.defining)
+        if key:
+            self._note(key)
+        return key is not None
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if functions.is_singledispatch(function):
+            return functions.reduce_singledispatch(function)
+        module = module_of_globals(function)
+        if module is None or not functions.needs_module(function, module):
+            return self._dynamic_function_reduce(function)
+        self.keys.update(functions.references(function, module))
+        self._cells.update(map(id, function.__closure__ or ()))
+        return functions.reduce(function, module, self.shared)
+
+    def _reduce_class(self, cls: type) -> Any:
+        if self._goes_by_name(cls):
+            return NotImplemented
+        is_defined_here = name_of(cls) is not None or cls.__module__ in SCRIPT_NAMES
+        reduction = (
+            cloudpickle.cloudpickle._dynamic_class_reduce(cls) if is_defined_here else super().reducer_override(cls)
+        )
+        is_by_value = type(reduction) is tuple and len(reduction) == 6
+        return classes.reduce(cls, reduction, is_result=self._is_result) if is_by_value else reduction
+
+    def _reduce_marker(self, marker: object) -> Any:
+        """A module-level `object()` means something only by being that very object."""
+        names = (name for name, value in script_globals().items() if value is marker)
+        key = settings.origin_of(marker) or next(((SCRIPT, name) for name in names), None)
+        if key is None or key == self.defining:
+            return NotImplemented
+        self._note(key)
+        return find_global, key
+
+    def _reduce_custom(self, value: object) -> Any:
+        """A singleton's `__reduce__` gives the name of its global."""
+        reduction = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(reduction, str):
+            if (SCRIPT, reduction) == self.defining:
+                return _reduce_instance(value)
+            self._note((SCRIPT, *reduction.split(".")))
+        return reduction
+
+    def _can_travel(self, value: object) -> bool:
+        trial = Pickler(io.BytesIO(), is_result=self._is_result)
+        # Exceptions that refer to each other would be tried without end.
+        trial._exceptions = self._exceptions
+        trial.persistent_id = lambda part: 0 if id(part) in self._exceptions else None
+        try:
+            trial.dump(value)
+        except Exception:
+            return False
+        return True
+
+
+def _reduce_method(method: Any) -> Any:
+    """`random.gauss` is a method of the module's one generator, which must not be copied."""
+    module = type(method.__self__).__module__
+    name = getattr(method, "__name__", "")
+    for home in (module, module.lstrip("_")):
+        found = getattr(sys.modules.get(home), name, None) if home not in ("builtins", *SCRIPT_NAMES) else None
+        if type(found) is type(method) and found == method:
+            return find_global, (home, name)
+    return NotImplemented
+
+
+def dumps_fully(value: object, *, is_result: bool = False) -> tuple[bytes, frozenset[Key]]:
+    file = io.BytesIO()
+    pickler = Pickler(file, is_result=is_result)
+    pickler.dump(value)
+    return file.getvalue(), frozenset(pickler.keys)
+
+
+def dumps(value: object, is_result: bool = False) -> tuple[bytes, frozenset[Key]]:
+    """As `dumps_fully`, whose set-up takes several times longer than pickling a small value that does not need it."""
+    if not cloudpickle.list_registry_pickle_by_value():
+        try:
+            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            # The caller has all of the script's globals.
+            if is_result or not mentions_main(pickled):
+                return pickled, NO_KEYS
+        except (pickle.PicklingError, AttributeError, TypeError):
+            pass
+    return dumps_fully(value, is_result=is_result)

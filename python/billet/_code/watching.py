@@ -1,0 +1,143 @@
+"""Builds a `Watch` on all that an object's pickle is made of."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+
+from .._native import Watch
+from .names import SCRIPT, Key, is_own_module, is_sent_by_value, is_special, module_of_globals, name_of
+
+# By top-level package and class, so that none of them has to be imported.
+_UNCHANGING = {
+    "builtins": "int float complex str bytes range ellipsis NotImplementedType code sentinel lazy_import"
+    " member_descriptor getset_descriptor method_descriptor wrapper_descriptor",
+    "collections": "_tuplegetter",
+    "_collections": "_tuplegetter",
+    "dataclasses": "Field _MISSING_TYPE",
+    "datetime": "date time timedelta tzinfo",
+    "decimal": "Decimal",
+    "enum": "Enum",
+    "fractions": "Fraction",
+    "logging": "Logger",
+    "numpy": "dtype number bool bool_ ufunc",
+    "pathlib": "PurePath",
+    "re": "Pattern",
+    "torch": "device dtype",
+    "types": "GenericAlias UnionType",
+    "typing": "_Final TypeVar NewType Union",
+    "uuid": "UUID",
+}
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    cached_property: ("func",),
+    classmethod: ("__func__",),
+    partial: ("func", "args", "keywords", "__dict__"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    _lru_cache_wrapper: ("__dict__",),
+}
+
+
+def _cached(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    return lru_cache(maxsize=1024)(test)
+
+
+@_cached
+def is_unchanging(kind: type) -> bool:
+    return kind is object or any(
+        base.__name__ in _UNCHANGING.get(base.__module__.partition(".")[0], "").split() for base in kind.__mro__
+    )
+
+
+@_cached
+def is_record(kind: type) -> bool:
+    """Whether the program is known to keep its data in the attributes of this class's instances."""
+    is_namespace = kind.__name__ in ("Namespace", "SimpleNamespace") and kind.__module__ in ("argparse", "types")
+    return is_namespace or hasattr(kind, "__dataclass_fields__") or is_own_module(kind.__module__)
+
+
+def _has_only_attributes(kind: type) -> bool:
+    """Whether it has no state beside its attributes and items, as an instance of a subclass of `ndarray` has."""
+    return all(base is object or base.__module__ in ("typing", "abc") or is_record(base) for base in kind.__mro__)
+
+
+def attributes_of(holder: object) -> dict[str, object]:
+    """The dictionary itself, where a class gives only a view of it."""
+    return gc.get_referents(vars(holder))[0] if isinstance(holder, type) else vars(holder)
+
+
+def is_reference(value: object, defining: Key = ()) -> bool:
+    """Whether its pickle has only its name."""
+    if isinstance(value, ModuleType):
+        return not is_sent_by_value(value.__name__)
+    if type(value) is BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, ModuleType | type)
+    return isinstance(value, type | FunctionType | _lru_cache_wrapper) and name_of(value, defining) is not None
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Of globals and attributes, in nested code too."""
+    nested = [name for constant in code.co_consts if type(constant) is CodeType for name in names_in(constant)]
+    return [*code.co_names, *nested]
+
+
+def _add_function(watch: Watch, function: FunctionType) -> list[object]:
+    parts = [watch.add_attribute(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__", "__dict__")]
+    parts += [watch.add_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+    module = module_of_globals(function)
+    if module != SCRIPT:
+        for name in function.__globals__.keys() & names_in(function.__code__):
+            watch.add_key(function.__globals__, name)
+            if module is None:
+                parts.append(function.__globals__[name])
+    return parts
+
+
+def _add_class(watch: Watch, cls: type) -> list[object]:
+    attributes = attributes_of(cls)
+    watch.add_dict(attributes)
+    return [value for name, value in attributes.items() if not is_special(name) or type(value) is FunctionType]
+
+
+def _add_instance(watch: Watch, instance: object) -> list[object]:
+    slots = [
+        name for base in type(instance).__mro__ for name, it in vars(base).items() if type(it) is MemberDescriptorType
+    ]
+    return [type(instance), *(watch.add_attribute(instance, name) for name in ("__dict__", *slots))]
+
+
+def _add_parts(watch: Watch, value: object, defining: Key) -> list[object]:
+    """Watches the object itself, and returns the objects in it."""
+    kind = type(value)
+    if is_unchanging(kind) or is_reference(value, defining):
+        return []
+    if type(value) is FunctionType:
+        return _add_function(watch, value)
+    if isinstance(value, type):
+        return _add_class(watch, value)
+    if kind in _WRAPPERS:
+        return [watch.add_attribute(value, name) for name in _WRAPPERS[kind]]
+    if isinstance(value, _CONTAINERS) and (kind.__module__ == "collections" or is_record(kind)):
+        return watch.add_items(value) + _add_instance(watch, value)
+    if _has_only_attributes(kind):
+        return _add_instance(watch, value)
+    watch.is_complete = False
+    return []
+
+
+def watch_on(value: object, defining: Key = ()) -> Watch:
+    watch = Watch()
+    unseen = watch.add([value])
+    while unseen:
+        unseen += watch.add(_add_parts(watch, unseen.pop(), defining))
+    return watch
+
+
+def is_constant(values: Iterable[object]) -> bool:
+    """Whether a task could change nothing in them."""
+    watch = Watch()
+    others = watch.add(list(values))
+    return watch.is_empty() and all(is_unchanging(type(other)) or is_reference(other) for other in others)
