@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import redirect_stderr
+from functools import cache
 from io import StringIO
 from typing import Any
 
@@ -31,6 +32,17 @@ def sleep(seconds: float) -> float:
 
 def run_true(_: object) -> int:
     return subprocess.call(["/bin/true"])
+
+
+@cache
+def load_model() -> None:
+    time.sleep(2)
+
+
+def infer(item: object) -> object:
+    load_model()
+    time.sleep(0.05)
+    return item
 
 
 def constant(value: int) -> Callable[[int], int]:
@@ -164,6 +176,26 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def model_calls(resource: str, count: int) -> float:
+    """A new program calls a model, one task at a time."""
+    import billet
+
+    with billet.connect() as cluster:
+        executor, items = cluster.options(resources={resource: 1}), range(count)
+        return timed(lambda: check([executor.submit(infer, item).result() for item in items], list(items)))
+
+
+def shared_gpus(count: int) -> float:
+    """Three programs each map a model over their items."""
+    import billet
+
+    with billet.connect() as one, billet.connect() as two, billet.connect() as three:
+        started = time.perf_counter()
+        maps = [it.options(resources={"GPU": 1}).map(infer, range(count)) for it in (one, two, three)]
+        check([list(results) for results in maps], [list(range(count))] * 3)
+        return time.perf_counter() - started
+
+
 def measure(system: System, name: str, count: int) -> float:
     payloads = [index.to_bytes(32, "little") for index in range(count if name != "large" else 0)]
     match name:
@@ -186,6 +218,10 @@ def measure(system: System, name: str, count: int) -> float:
         case "large":
             blobs = [os.urandom(count)] * max(4, min(1000, (200 << 20) // count))
             return len(blobs) * count / 1e6 / timed(lambda: check(system.submit_each(echo, blobs), blobs))
+        case "model-CPU" | "model-GPU":
+            return model_calls(name.removeprefix("model-"), count)
+        case "shared-gpus":
+            return shared_gpus(count)
         case "commands":
             return count / timed(lambda: check(system.submit_each(run_true, payloads), [0] * count))
         case "memory":

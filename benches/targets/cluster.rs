@@ -118,7 +118,7 @@ impl Cluster {
     pub async fn with_python() -> Result<Self> {
         let mut cluster = Self::start(&[]).await?;
         let mut agent = cluster.billet();
-        agent.args(["agent", "--resources", "CPU=2", "--data-dir"]).arg(cluster.directory.path().join("agent"));
+        agent.args(["agent", "--resources", "CPU=2,GPU=2", "--data-dir"]).arg(cluster.directory.path().join("agent"));
         cluster.helpers.push(Process(agent.envs(crate::peers::python().map(|path| ("BILLET_PYTHON", path))).spawn()?));
         cluster.until_nodes(1).await.map(|()| cluster)
     }

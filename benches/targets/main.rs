@@ -24,7 +24,7 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 19] = [
+const PARTS: [&str; 20] = [
     "tasks",
     "delay",
     "python",
@@ -43,6 +43,7 @@ const PARTS: [&str; 19] = [
     "keys",
     "deployments",
     "functions",
+    "models",
     "curve",
 ];
 
@@ -83,6 +84,7 @@ async fn run(parts: &[&str]) -> Result<()> {
             "failover" => failover::times().await?,
             "python" => python::functions().await?,
             "functions" => python::unusual_functions().await?,
+            "models" => python::models().await?,
             "start" => footprint::start().await?,
             "scale" => scale::nodes().await?,
             "payloads" => wide::payload_sizes().await?,

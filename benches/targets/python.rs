@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::{
     cluster::Cluster,
     peers::{self, Peer},
-    report::{Samples, Target::*, judge, ratio},
+    report::{ROUNDS, Samples, Target::*, judge, ratio},
 };
 
 const SYSTEMS: [&str; 4] = ["Billet", "Ray", "Dask", "ProcessPoolExecutor"];
@@ -67,5 +67,25 @@ pub async fn unusual_functions() -> Result<()> {
     compare(&all, 1, "Echoes of 1 MB", "MB/s");
     compare(&all, 2, "Echoes of 100 MB", "MB/s");
     stock.print("Stock grpcio: a Submit for each /bin/true, until all results are read", "/s");
+    Ok(())
+}
+
+pub async fn models() -> Result<()> {
+    let cluster = Cluster::with_python().await?;
+    let [cpu, gpu, shared] =
+        Peer::measure("billet", &cluster.env, ["model-CPU 20", "model-GPU 20", "shared-gpus 100"])?;
+    let cpu = cpu.print("20 calls one at a time to a model that loads for 2 s: a CPU", "s");
+    ratio("The same with a GPU / with a CPU", gpu.print("The same: a GPU", "s"), cpu, AtMost(1.10));
+    judge(
+        "Three programs of 100 calls on two GPUs, seconds",
+        shared.print("Three programs on two GPUs", "s"),
+        AtMost(15.0),
+    );
+
+    let mut first_results = Vec::new();
+    for _ in 0..ROUNDS {
+        first_results.extend(Peer::start("billet", &cluster.env)?.map(|mut peer| peer.ask("start 0")).transpose()?);
+    }
+    Samples::from_iter(first_results).print("A new program's first result on a running cluster", "ms");
     Ok(())
 }

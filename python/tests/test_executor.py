@@ -82,8 +82,8 @@ def test_cancel_futures_lets_running_tasks_finish_and_starts_no_other(cluster, t
     cluster.add_agent("a")
     executor = cluster.connect()
     running, *pipelined = [executor.submit(hold, tmp_path / f"held{number}") for number in range(20)]
-    mapped, gang = executor.map(hold, [tmp_path / "mapped"]), executor.gang(1).submit(hold, tmp_path / "rank")
     holder(tmp_path / "held0")
+    mapped, gang = executor.map(hold, [tmp_path / "mapped"]), executor.gang(1).submit(hold, tmp_path / "rank")
     executor.shutdown(wait=False, cancel_futures=True)
     until(lambda: all(future.cancelled() for future in [*pipelined, gang]))
     with pytest.raises(futures.CancelledError):

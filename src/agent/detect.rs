@@ -3,13 +3,24 @@
 use std::env;
 
 use anyhow::ensure;
-use nvml_wrapper::Nvml;
+use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::model::{Amount, Resource, Resources, limits};
 
-/// The resources to offer, and the names of the GPUs. `given` overrides what it names.
-pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Vec<String>)> {
+/// The variables that limit which GPUs a process sees. AMD's runtime reads both, and prefers the first.
+const VISIBLE_DEVICES: [&str; 2] = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
+
+#[derive(Default)]
+pub struct Gpus {
+    /// What `CUDA_VISIBLE_DEVICES` calls each.
+    pub names: Vec<String>,
+    /// They are NVML's indexes, which are CUDA's only under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    pub are_in_bus_order: bool,
+}
+
+/// The resources to offer, and the GPUs. `given` overrides what it names.
+pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
     let mut resources = given.clone();
     if !given.names(&Resource::Cpu) {
         // Follows the affinity mask and the cgroup's quota.
@@ -18,7 +29,10 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Vec<String>)> {
     if !given.names(&Resource::Memory) {
         resources.set(Resource::Memory, Amount::new(memory()? as f64)?);
     }
-    let mut gpus = env::var("CUDA_VISIBLE_DEVICES").map_or_else(|_| installed_gpus(), |list| listed_gpus(&list));
+    let Gpus { names: mut gpus, are_in_bus_order } = match VISIBLE_DEVICES.iter().find_map(|name| env::var(name).ok()) {
+        Some(list) => Gpus { names: listed_gpus(&list), are_in_bus_order: false },
+        None => installed_gpus(),
+    };
     if given.names(&Resource::Gpu) {
         let (amount, count) = (given.get(&Resource::Gpu), given.get(&Resource::Gpu).ceiling());
         ensure!(amount == Amount::new(count as f64)?, "a node offers whole GPUs, and not {}", amount.to_f64());
@@ -31,7 +45,7 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Vec<String>)> {
         gpus = (0..count).map(|index| gpus.get(index).cloned().unwrap_or_else(|| index.to_string())).collect();
     }
     resources.set(Resource::Gpu, Amount::new(gpus.len() as f64)?);
-    Ok((resources.trimmed(), gpus))
+    Ok((resources.trimmed(), Gpus { names: gpus, are_in_bus_order }))
 }
 
 fn memory() -> anyhow::Result<u64> {
@@ -49,10 +63,44 @@ fn listed_gpus(list: &str) -> Vec<String> {
     itertools::Itertools::unique(list.split(',').map(str::trim).take_while(is_valid)).map(Into::into).collect()
 }
 
-/// By UUID, since the driver's numbering need not be CUDA's. A machine without the driver has none.
-fn installed_gpus() -> Vec<String> {
-    let Ok(nvml) = Nvml::init() else { return Vec::new() };
-    (0..nvml.device_count().unwrap_or(0))
-        .filter_map(|index| nvml.device_by_index(index).and_then(|gpu| gpu.uuid()).ok())
-        .collect()
+fn installed_gpus() -> Gpus {
+    let nvml = match Nvml::init() {
+        Ok(nvml) => nvml,
+        // A machine without the driver's library has none.
+        Err(NvmlError::LibloadingError(_)) => return Gpus::default(),
+        Err(error) => return none_because(&error),
+    };
+    let count = match nvml.device_count() {
+        Ok(count) => count,
+        Err(error) => return none_because(&error),
+    };
+    let devices = (0..count).map(|index| nvml.device_by_index(index));
+    let usable = devices.filter_map(|device| {
+        device.inspect_err(|error| tracing::warn!(%error, "NVML cannot open a GPU, so it is not offered")).ok()
+    });
+    let devices: Vec<_> = usable.collect();
+    // Some libraries cannot read UUIDs. But CUDA's indexes skip a GPU that is missing, and cannot name a MIG slice.
+    if devices.len() == count as usize && !devices.iter().any(uses_mig) {
+        return Gpus { names: (0..count).map(|index| index.to_string()).collect(), are_in_bus_order: true };
+    }
+    Gpus { names: devices.iter().flat_map(uuids).collect(), are_in_bus_order: false }
+}
+
+fn none_because(error: &NvmlError) -> Gpus {
+    tracing::warn!(%error, "NVML does not work, so no GPU is offered");
+    Gpus::default()
+}
+
+fn uses_mig(device: &Device) -> bool {
+    device.mig_mode().is_ok_and(|mode| mode.current == 1)
+}
+
+/// The GPU's own, or those of its MIG slices.
+fn uuids(device: &Device) -> Vec<String> {
+    if !uses_mig(device) {
+        return device.uuid().into_iter().collect();
+    }
+    // The count is that of the possible slices, and those that have not been made are not found.
+    let slices = (0..device.mig_device_count().unwrap_or(0)).filter_map(|index| device.mig_device_by_index(index).ok());
+    slices.filter_map(|slice| slice.uuid().ok()).collect()
 }

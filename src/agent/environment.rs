@@ -7,6 +7,8 @@ use itertools::Itertools;
 use super::{guardian, handler::Call};
 use crate::{client::variables, model::Resource};
 
+pub const HIP_DEVICES: &str = "HIP_VISIBLE_DEVICES";
+
 impl Call<'_> {
     /// The variables that a command would get in this task's place, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`.
     /// `None` means that one of the agent's own is to be removed. Later ones win.
@@ -21,6 +23,8 @@ impl Call<'_> {
         let mut all = vec![
             ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&self.threads()))),
             ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
+            // AMD's runtime would prefer the agent's list to the one above.
+            (HIP_DEVICES, None),
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
             (variables::TASK, text(&self.index())),
@@ -36,6 +40,9 @@ impl Call<'_> {
             (variables::TLS_IDENTITY, file(settings.security.tls_identity)),
             (variables::ALLOW_PLAINTEXT, flag(settings.security.allow_plaintext)),
         ];
+        if node.has_gpus_in_bus_order {
+            all.push(("CUDA_DEVICE_ORDER", text(&"PCI_BUS_ID")));
+        }
         if let (Some(rank), Some(gang)) = (&context.rank, spec.gang) {
             all.extend([
                 ("RANK", text(&self.index())),
@@ -81,7 +88,8 @@ impl Call<'_> {
         {
             return None;
         }
-        let all = self.environment().into_iter();
+        // A spare starts without that one, and an empty value would set it.
+        let all = self.environment().into_iter().filter(|(name, _)| *name != HIP_DEVICES);
         all.map(|(name, value)| Some((name.into(), value.unwrap_or_default().into_string().ok()?))).collect()
     }
 

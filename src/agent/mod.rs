@@ -124,7 +124,7 @@ impl Agent {
             name: self.name,
             resources,
             labels: self.labels,
-            gpus,
+            gpus: gpus.names,
             handlers: self.handlers.keys().cloned().collect(),
             advertise: self.advertise.unwrap_or_default(),
             directory: directory.id,
@@ -133,15 +133,14 @@ impl Agent {
         tracing::info!(name = spec.name, resources = %spec.resources, handlers = ?spec.handlers, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
-        let node = Node::new(
-            Arc::new(spec),
-            self.settings,
-            self.handlers,
-            directory,
-            guardian,
-            self.drain_timeout,
-            self.spare_interpreters,
-        );
+        let options = node::Options {
+            settings: self.settings,
+            handlers: self.handlers,
+            drain_timeout: self.drain_timeout,
+            spare_interpreters: self.spare_interpreters,
+            has_gpus_in_bus_order: gpus.are_in_bus_order,
+        };
+        let node = Node::new(Arc::new(spec), options, directory, guardian);
         let _probes = match &self.probe_listen {
             Some(address) => {
                 let listener = Listener::bind(address, None).await?;

@@ -42,10 +42,19 @@ pub struct State {
     pub is_awake: bool,
 }
 
+pub struct Options {
+    pub settings: Settings,
+    pub handlers: BTreeMap<String, Handler>,
+    pub drain_timeout: Duration,
+    pub spare_interpreters: usize,
+    pub has_gpus_in_bus_order: bool,
+}
+
 pub struct Node {
     pub spec: Arc<NodeSpec>,
     pub settings: Settings,
     pub handlers: BTreeMap<String, Handler>,
+    pub has_gpus_in_bus_order: bool,
     pub directory: Directory,
     pub guardian: Guardian,
     pub state: Mutex<State>,
@@ -74,15 +83,8 @@ impl Drop for Retirement<'_> {
 }
 
 impl Node {
-    pub fn new(
-        spec: Arc<NodeSpec>,
-        settings: Settings,
-        handlers: BTreeMap<String, Handler>,
-        directory: Directory,
-        guardian: Guardian,
-        drain_timeout: Duration,
-        spare_interpreters: usize,
-    ) -> Arc<Self> {
+    pub fn new(spec: Arc<NodeSpec>, options: Options, directory: Directory, guardian: Guardian) -> Arc<Self> {
+        let Options { settings, handlers, drain_timeout, spare_interpreters, has_gpus_in_bus_order } = options;
         let ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
         let cpus = spec.resources.get(&Resource::Cpu).ceiling();
         let pythons =
@@ -93,6 +95,7 @@ impl Node {
             spec,
             settings,
             handlers,
+            has_gpus_in_bus_order,
             directory,
             guardian,
             state: Mutex::new(State {

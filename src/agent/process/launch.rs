@@ -16,6 +16,7 @@ use crate::{
     agent::{
         child::{Child, Outlet, Until},
         directory::Directory,
+        environment::HIP_DEVICES,
         guardian::{self, Guardian},
         tree::Mark,
     },
@@ -95,7 +96,11 @@ impl Launch {
     /// An interpreter that has run nothing, for whichever program comes next.
     pub fn start_spare(&self, directory: &Directory, guardian: &Guardian) -> io::Result<Process> {
         let configure = |command: &mut Command| {
-            command.env(guardian::MARK, &guardian.mark).env_remove(variables::TOKEN).env_remove(variables::PARENT);
+            command
+                .env(guardian::MARK, &guardian.mark)
+                .env_remove(variables::TOKEN)
+                .env_remove(variables::PARENT)
+                .env_remove(HIP_DEVICES);
         };
         self.start(configure, directory, guardian)
     }
