@@ -38,7 +38,8 @@ def from_failure(kind: str, message: str, value: bytes | LargePickle) -> BaseExc
     text, pickled = loads(value)
     try:
         error: BaseException = loads(pickled)
-        error.__cause__ = RemoteTraceback(f"\n{text}")
+        # A frozen dataclass refuses a plain assignment.
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{text}"))
     except Exception as problem:
         return TaskError(f"the task's exception cannot be unpickled here ({problem!r}). It was:\n{text}", kind)
     return error

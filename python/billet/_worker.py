@@ -1,6 +1,7 @@
 """A worker process: runs the functions that its agent hands it, one at a time."""
 
 import atexit
+import builtins
 import gc
 import importlib
 import io
@@ -148,7 +149,10 @@ def main() -> None:
     worker = _native.Worker()
     runner, streams = _Runner(worker), Streams(worker.restore_outputs)
     _environment.take_over()
-    sys.modules.update(dict.fromkeys(SCRIPT_NAMES, ModuleType(SCRIPT)))
+    script = ModuleType(SCRIPT)
+    # C code that imports a module looks for this in its caller's globals.
+    vars(script)["__builtins__"] = builtins
+    sys.modules.update(dict.fromkeys(SCRIPT_NAMES, script))
     imports.observers.insert(0, namespace.observe_import)
     atexit.register(_flush_files)
     forks: list[None] = []

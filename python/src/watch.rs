@@ -13,6 +13,7 @@ type Object = Py<PyAny>;
 enum Check {
     Dict(Py<PyDict>, Vec<(Object, Object)>),
     List(Py<PyList>, Vec<Object>),
+    Length(Py<PyDict>, usize),
     Iterable(Object, Vec<Object>),
     /// What a key or an attribute gave, if it was there.
     Key(Py<PyDict>, Object, Option<Object>),
@@ -36,6 +37,7 @@ impl Check {
                 let list = list.bind(py);
                 list.len() == before.len() && list.iter().zip(before).all(|(now, before)| now.is(before))
             }
+            Self::Length(dict, before) => dict.bind(py).len() == *before,
             Self::Iterable(iterable, before) => items_of(iterable.bind(py)).is_ok_and(|now| {
                 now.len() == before.len() && now.iter().zip(before).all(|(now, before)| now.is(before))
             }),
@@ -130,6 +132,10 @@ impl Watch {
     fn add_dict(&mut self, dict: &Bound<PyDict>) {
         let items = dict.iter().map(|(key, value)| (key.unbind(), value.unbind())).collect();
         self.checks.push(Check::Dict(dict.clone().unbind(), items));
+    }
+
+    fn add_length(&mut self, dict: Bound<PyDict>) {
+        self.checks.push(Check::Length(dict.clone().unbind(), dict.len()));
     }
 
     fn add_key(&mut self, dict: Bound<PyDict>, key: Object) -> PyResult<()> {

@@ -202,3 +202,146 @@ def test_a_global_that_cannot_be_pickled_is_named_at_the_submit(run):
             except Exception as error: print(error)
     """
     assert "the task uses __main__.CONNECTION, which cannot be pickled" in run(script)
+
+
+def test_ordinary_code_of_the_script_works_as_it_does_in_the_caller(run):
+    script = """
+        import dataclasses, datetime, enum, pickle, socket, typing, billet
+        class Point(typing.NamedTuple):
+            x: int
+            y: int = 2
+        class Colour(enum.Enum):
+            GREY = GRAY = 1
+        @dataclasses.dataclass(frozen=True)
+        class Failure(Exception):
+            code: int
+        @dataclasses.dataclass
+        class Saved:
+            x: int
+        def fail(): raise Failure(3)
+        saved = pickle.dumps(Saved(1))
+        functions = [
+            lambda: datetime.datetime.strptime("2020", "%Y"),
+            lambda: Point(1)._replace(x=3),
+            lambda: (Colour.GRAY, Colour["GRAY"], list(Colour)),
+            lambda: pickle.loads(saved),
+        ]
+        with billet.connect() as cluster:
+            assert [cluster.submit(function).result() for function in functions] == [it() for it in functions]
+            assert cluster.submit(fail).exception() == Failure(3)
+    """
+    run(script)
+
+
+def test_a_script_run_as_a_module_has_relative_imports_in_its_tasks(cluster):
+    cluster.add_agent("a")
+    cluster.write("package/__init__.py", "")
+    cluster.write("package/util.py", "X = 7")
+    script = """
+        import billet
+        def task():
+            from .util import X
+            return X
+        with billet.connect() as cluster: print(cluster.submit(task).result())
+    """
+    cluster.write("package/main.py", script)
+    assert cluster.run(sys.executable, "-m", "package.main") == "7\n"
+
+
+def test_what_the_script_registers_in_its_modules_arrives_with_all_that_it_uses(run):
+    plugins = """
+        CLASSES, HOOKS = {}, []
+        class Base:
+            def __init_subclass__(cls): CLASSES[cls.name] = cls
+        def run(): return [hook() for hook in HOOKS], {name: kind().go() for name, kind in CLASSES.items()}
+    """
+    script = """
+        import billet, numpy, plugins
+        TABLE = numpy.ones(1 << 20)
+        class A(plugins.Base):
+            name = "a"
+            def go(self): return 1
+        plugins.HOOKS.append(lambda: TABLE.sum())
+        with billet.connect() as cluster:
+            assert cluster.submit(A().go).result() == 1
+            assert cluster.submit(plugins.run).result() == plugins.run()
+    """
+    run(script, plugins=plugins)
+
+
+def test_a_flag_of_lazy_state_stays_with_what_it_stands_for(run):
+    helper = """
+        import socket
+        _is_open, _connection = False, None
+        def use():
+            global _is_open, _connection
+            if not _is_open: _connection, _is_open = socket.socket(), True
+            return _connection.fileno() > 0 and STORE.use()
+        class Store:
+            def __init__(self): self.is_open, self.connection, self.size = False, None, 1
+            def use(self):
+                if not self.is_open: self.connection, self.is_open = socket.socket(), True
+                return self.connection.fileno() > 0 and self.size
+        STORE = Store()
+    """
+    script = """
+        import billet, helper
+        helper.use()
+        helper.STORE.size = 2
+        with billet.connect() as cluster: print(cluster.submit(helper.use).result())
+    """
+    assert run(script, helper=helper) == "2\n"
+
+
+def test_settings_travel_from_nested_classes_slots_arrays_and_beside_an_open_file(run):
+    config = """
+        import dataclasses, os, numpy
+        class Config:
+            class Train:
+                lr = 1
+        @dataclasses.dataclass(slots=True)
+        class Slim:
+            depth: int = 1
+        SLIM, WEIGHTS, DATA = Slim(), numpy.zeros(3), None
+        SETTINGS = {"lr": 1, "log": {"file": open(os.devnull, "w")}}
+    """
+    user = """
+        import config
+        from config import SETTINGS, SLIM, WEIGHTS
+        def read():
+            SETTINGS["log"]["file"].write("x")
+            return config.Config.Train.lr, SLIM.depth, WEIGHTS.sum(), config.DATA.sum(), SETTINGS["lr"]
+    """
+    script = """
+        import billet, config, numpy, user
+        config.Config.Train.lr = config.SLIM.depth = config.WEIGHTS[0] = config.SETTINGS["lr"] = 2
+        config.DATA = numpy.ones(1 << 20)
+        with billet.connect() as cluster: assert cluster.submit(user.read).result() == user.read()
+    """
+    run(script, config=config, user=user)
+
+
+@pytest.mark.parametrize("in_config", ["", "import billet"])
+def test_settings_travel_that_were_made_indirectly_before_billet_could_record_them(run, in_config):
+    config = f"""
+        {in_config}
+        import dataclasses, os
+        @dataclasses.dataclass
+        class Options:
+            depth: int = 1
+        DEVICE = os.environ.get("DEVICE", "caller")
+        OUT, SEED, BATCH, OPTIONS = os.path.join("a", "b"), int("1"), dict(size=1), Options()
+        def set_out(out):
+            global OUT
+            OUT = out
+        def read(): return DEVICE, OUT, SEED, BATCH, OPTIONS.depth
+    """
+    script = """
+        import config
+        config.set_out("c")
+        setattr(config, "SEED", 2)
+        vars(config)["batch".upper()]["size"] = vars(config.OPTIONS)["DEPTH".lower()] = 2
+        import billet
+        with billet.connect() as cluster: print(cluster.submit(config.read).result())
+    """
+    assert run(script, config=config) == "('worker', 'c', 2, {'size': 2}, 2)\n"

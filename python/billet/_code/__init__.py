@@ -4,7 +4,8 @@
 | --- | --- | --- |
 | `imports`, `sources` | caller | Records the program's own modules as they are imported, and packs them |
 | `settings`, `early_changes` | caller | Finds what the program has changed in those modules |
-| `snapshot` | caller | Pickles each global that a task needs, with a version |
+| `snapshot`, `global_pickling` | caller | Pickles each global that a task needs, with a version |
+| `lazy_state` | caller | Recognises what a module makes on first use |
 | `context` | both | What all tasks of a job share |
 | `importer`, `namespace` | worker | Serves the modules, and takes each global when its version changes |
 | `pickling`, `functions`, `classes`, `exceptions` | both | What cloudpickle lacks |

@@ -11,7 +11,7 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from .names import SCRIPT_NAMES, is_special
+from .names import is_own_module, is_special
 
 # Each class that has left or reached this process.
 _known: WeakSet[type] = WeakSet()
@@ -26,6 +26,8 @@ class _Body(NamedTuple):
     names: list[str]
     # What an enum's `__init__` has given its members, which cloudpickle leaves out.
     members: dict[str, dict[str, object]]
+    # The member that each of an enum's names gives. cloudpickle leaves out second names too.
+    aliases: dict[str, str]
 
 
 def _own_names(owner: object) -> list[str]:
@@ -40,6 +42,10 @@ def _define(cls: Any, body: _Body) -> None:
     body.fill(cls, body.state)
     for name, attributes in body.members.items():
         vars(cls[name]).update(attributes)
+    for alias, name in body.aliases.items():
+        if alias not in cls._member_map_:
+            type.__setattr__(cls, alias, cls[name])
+            cls._member_map_[alias] = cls[name]
 
 
 def _define_if_new(cls: type, body: _Body) -> None:
@@ -49,10 +55,10 @@ def _define_if_new(cls: type, body: _Body) -> None:
 
 @contextmanager
 def _without_hooks(metaclass: type, bases: tuple[object, ...]) -> Iterator[None]:
-    """The script's hooks have run in the caller, whose results travel. Here they would see a class that is still empty."""
+    """The program's hooks have run in the caller, whose results travel. Here they would see a class that is still empty."""
     hooks = [(owner, _HOOKS[0]) for base in bases for owner in getattr(base, "__mro__", ())]
     hooks += [(owner, name) for owner in metaclass.__mro__ for name in _HOOKS[1:]]
-    removed = {(it, name): vars(it)[name] for it, name in hooks if it.__module__ in SCRIPT_NAMES and name in vars(it)}
+    removed = {(it, name): vars(it)[name] for it, name in hooks if is_own_module(it.__module__) and name in vars(it)}
     for owner, name in removed:
         type.__delattr__(owner, name)
     try:
@@ -75,14 +81,19 @@ def reduce(cls: type, reduction: tuple[Any, ...], *, is_result: bool) -> tuple[A
     _known.add(cls)
     # Slots work only if the class is made with them.
     slots = {name for name, value in attributes.items() if type(value) is MemberDescriptorType}
-    attributes = {name: value for name, value in attributes.items() if name not in slots and name not in _CACHES}
     members: list[Enum] = list(cls) if issubclass(cls, Enum) else []
+    aliases = (
+        {alias: it.name for alias, it in cls.__members__.items() if it in members} if issubclass(cls, Enum) else {}
+    )
+    left_out = {*slots, *_CACHES, *aliases}
+    attributes = {name: value for name, value in attributes.items() if name not in left_out}
     if not issubclass(cls, Enum):
         metaclass, name, bases, namespace, *tracking = parts
         namespace = {**namespace, "__qualname__": cls.__qualname__}
-        if "__slots__" in vars(cls):
+        # `NamedTuple` makes its own, and refuses any other.
+        if "__slots__" in vars(cls) and NamedTuple not in bases:
             namespace["__slots__"] = vars(cls)["__slots__"]
         make, parts = _make_empty, (make, metaclass, name, bases, namespace, *tracking)
     of_members = {member.name: {name: getattr(member, name) for name in _own_names(member)} for member in members}
-    body = _Body(fill, (attributes, rest), _own_names(cls), of_members)
+    body = _Body(fill, (attributes, rest), _own_names(cls), of_members, aliases)
     return make, parts, body, None, None, _define_if_new if is_result else _define

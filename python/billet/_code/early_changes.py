@@ -15,8 +15,9 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 from . import imports
-from .names import Absent, Key, is_own_path
+from .names import Absent, Key, globals_of, is_own_path
 
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LITERAL_PARTS = (ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp)
 
@@ -27,9 +28,13 @@ class Evidence:
     def __init__(self, running: list[tuple[CodeType, int]]) -> None:
         self.assigned: set[str] = set()
         self.read: set[str] = set()
+        self._texts: set[str] = set()
         for code, offset in running:
-            if is_own_path(code.co_filename) and not code.co_filename.startswith("<frozen"):
+            if is_own_path(code.co_filename) and not code.co_filename.startswith(("<frozen", _PACKAGE)):
                 self._add(code, offset)
+        self._add_called_functions()
+        if "setattr" in self.read:
+            self.assigned |= self._texts
 
     def _add(self, code: CodeType, end: float) -> None:
         for instruction in dis.get_instructions(code):
@@ -37,10 +42,22 @@ class Evidence:
                 return
             if isinstance(instruction.argval, CodeType):
                 self._add(instruction.argval, float("inf"))
-            elif instruction.opname == "STORE_ATTR":
+            elif instruction.opname in ("STORE_ATTR", "STORE_GLOBAL"):
                 self.assigned.add(instruction.argval)
-            elif instruction.opname in ("LOAD_ATTR", "LOAD_NAME"):
+            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_NAME", "LOAD_GLOBAL"):
                 self.read.add(instruction.argval)
+            elif instruction.opname == "LOAD_CONST":
+                constants = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+                self._texts |= {text.lstrip("-").replace("-", "_") for text in constants if isinstance(text, str)}
+
+    def _add_called_functions(self) -> None:
+        """Such as `config.load(path)`, which changes its module on the program's behalf."""
+        modules, seen = [globals_of(module) for module in imports.own_modules().values()], set[str]()
+        while names := self.read - seen:
+            seen |= names
+            for value in (module[name] for module in modules for name in names & module.keys()):
+                if type(value) is FunctionType and is_own_path(value.__code__.co_filename):
+                    self._add(value.__code__, float("inf"))
 
     def suggests_change(self, name: str, value: object) -> bool:
         return name in self.assigned or (name in self.read and isinstance(value, dict | list | set))
@@ -68,22 +85,47 @@ def _bound_names(nodes: list[ast.AST]) -> Counter[str]:
 
 
 def _literal(expression: ast.expr) -> object:
-    """Its value if it is made only of constants and operators, and otherwise `Absent`."""
-    if not all(isinstance(node, _LITERAL_PARTS) for node in ast.walk(expression) if isinstance(node, ast.expr)):
-        return Absent
+    """Its value if it is made only of constants, operators and `dict(...)`, and otherwise `Absent`."""
+    for node in ast.walk(expression):
+        is_dict = isinstance(node, ast.Call) or (isinstance(node, ast.Name) and node.id == "dict")
+        if isinstance(node, ast.expr) and not isinstance(node, _LITERAL_PARTS) and not is_dict:
+            return Absent
     return eval(compile(ast.Expression(expression), "<literal>", "eval"), {})
+
+
+def _made_from_defaults(expression: ast.expr, scope: ast.Module | ast.ClassDef) -> ast.ClassDef | None:
+    """The class, if the expression is like `Options()` and no method of that class sets fields."""
+    match expression:
+        case ast.Call(ast.Name(name), [], []):
+            for kind in scope.body:
+                if isinstance(kind, ast.ClassDef) and kind.name == name:
+                    methods = {node.name for node in kind.body if isinstance(node, ast.FunctionDef)}
+                    return None if kind.bases or methods & {"__init__", "__post_init__"} else kind
+    return None
+
+
+def _assignments(scope: ast.Module | ast.ClassDef) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for statement in scope.body:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                yield from zip(targets, values, strict=True)
+            case ast.Assign([target], value) | ast.AnnAssign(target, value=ast.expr() as value):
+                yield target, value
 
 
 def _literals(scope: ast.Module | ast.ClassDef, path: Key, reassigned: set[str]) -> dict[Key, object]:
     """The value of each name that the import sets once and to a literal."""
     found, bound = {}, _bound_names(list(_run_at_import(scope)))
+    for target, value in _assignments(scope):
+        if not isinstance(target, ast.Name) or bound[target.id] != 1 or target.id in reassigned:
+            continue
+        if (literal := _literal(value)) is not Absent:
+            found[(*path, target.id)] = literal
+        elif kind := _made_from_defaults(value, scope):
+            found.update(_literals(kind, (*path, target.id), set()))
     for statement in scope.body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
-                if bound[name] == 1 and name not in reassigned and (literal := _literal(value)) is not Absent:
-                    found[(*path, name)] = literal
-            case ast.ClassDef(name) if len(path) == 1:
-                found.update(_literals(statement, (*path, name), set()))
+        if isinstance(statement, ast.ClassDef):
+            found.update(_literals(statement, (*path, statement.name), set()))
     return found
 
 

@@ -14,7 +14,10 @@ from .watching import is_constant, is_reference, names_in
 
 # Stands for all of the script's globals, for code that looks them up by computed names.
 ANY_GLOBAL: Key = (SCRIPT, "*")
-_COMPUTED_LOOKUPS = frozenset({"globals", "eval", "exec", "__main__", "__subclasses__", "get_type_hints"})
+_BUILT_IN_LOOKUPS = frozenset({"globals", "eval", "exec"})
+# Stands for all of the script's classes, which unpickling looks up by name.
+ANY_CLASS: Key = (SCRIPT, "*class")
+_CLASS_LOOKUPS = frozenset({"__subclasses__", "load", "loads", "read_pickle"})
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SINGLEDISPATCH_CODE = singledispatch(abs).__code__  # type: ignore[attr-defined]
 
@@ -62,8 +65,12 @@ def references(function: FunctionType, module: str) -> Iterator[Key]:
     """The globals that it uses, and the submodules, such as `xml.dom` of a global `xml`."""
     usage = _usage(function.__code__)
     yield from ((module, name) for name in usage.globals)
-    if module == SCRIPT and not _COMPUTED_LOOKUPS.isdisjoint(usage.names):
+    if module == SCRIPT and (
+        _BUILT_IN_LOOKUPS & usage.globals or not {SCRIPT, "get_type_hints"}.isdisjoint(usage.names)
+    ):
         yield ANY_GLOBAL
+    if module == SCRIPT and _CLASS_LOOKUPS & usage.names:
+        yield ANY_CLASS
     values = [function.__globals__.get(name) for name in usage.globals] + [value for _, value in _contents(function)]
     packages = [value.__name__ for value in values if type(value) is ModuleType and "__path__" in vars(value)]
     while packages:

@@ -37,6 +37,8 @@ class Archive(NamedTuple):
     files: dict[str, bytes]
     # The script's file, if a child of `multiprocessing` can import it without running the program again.
     script: str | None
+    # Under `python -m`, the package that the script's relative imports start from.
+    script_package: str | None
 
 
 class Code(NamedTuple):
@@ -152,4 +154,5 @@ def install(code: Code) -> None:
         sys.meta_path.insert(sys.meta_path.index(imports.finder) + 1, _finder)
     if archive.script and os.path.isfile(archive.script):
         sys.modules[SCRIPT].__file__ = archive.script
+    sys.modules[SCRIPT].__package__ = archive.script_package
     installed = code

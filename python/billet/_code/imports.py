@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from .names import SCRIPT_NAMES, globals_of, is_own_path
+from .names import NEVER_SENT, SCRIPT_NAMES, globals_of, is_own_path
 
 # The text that each file had when it was last imported.
 texts: dict[str, bytes] = {}
@@ -16,7 +16,7 @@ observers: list[Callable[[ModuleType], AbstractContextManager[None]]] = []
 
 
 def is_own(spec: object) -> bool:
-    if not isinstance(spec, ModuleSpec) or spec.name in SCRIPT_NAMES or spec.name.partition(".")[0] == "billet":
+    if not isinstance(spec, ModuleSpec) or spec.name.partition(".")[0] in (*NEVER_SENT, *SCRIPT_NAMES):
         return False
     return spec.has_location and spec.origin is not None and is_own_path(spec.origin)
 

@@ -7,6 +7,8 @@ from types import FunctionType, ModuleType
 SCRIPT = "__main__"
 # A child of `multiprocessing` runs the script under the second name.
 SCRIPT_NAMES = (SCRIPT, "__mp_main__")
+# A worker has imported these before it gets any code, wherever they are installed.
+NEVER_SENT = ("billet", "cloudpickle")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 # A module, and the attributes that lead from it to a global, such as `("config", "Model", "layers")`.
@@ -28,7 +30,16 @@ def globals_of(module: object) -> dict[str, object]:
 
 def is_own_module(name: str) -> bool:
     path = globals_of(sys.modules.get(name)).get("__file__")
-    return name in SCRIPT_NAMES or (isinstance(path, str) and is_own_path(path) and name.partition(".")[0] != "billet")
+    is_own_file = isinstance(path, str) and is_own_path(path)
+    return name in SCRIPT_NAMES or (is_own_file and name.partition(".")[0] not in NEVER_SENT)
+
+
+def holder_of(key: Key) -> object:
+    """The module, class or object that has the global as an attribute. `None` if there is none."""
+    holder: object = sys.modules.get(key[0])
+    for name in key[1:-1]:
+        holder = getattr(holder, name, None)
+    return holder
 
 
 def script_globals() -> dict[str, object]:

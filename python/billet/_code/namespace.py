@@ -10,9 +10,9 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from . import functions
-from .names import SCRIPT, SCRIPT_NAMES, Absent, Key
+from .names import SCRIPT, SCRIPT_NAMES, Absent, Key, holder_of
 from .pickling import find_global
-from .watching import attributes_of, is_unchanging
+from .watching import attributes_of, is_record, is_unchanging, slots_of
 
 
 class Binding(NamedTuple):
@@ -24,6 +24,8 @@ class Binding(NamedTuple):
     in_place: bool
     # No task is known to need it, so it is left out if it cannot be loaded.
     is_optional: bool
+    # The own modules that the pickle names.
+    modules: tuple[str, ...] = ()
 
 
 class Globals(NamedTuple):
@@ -50,27 +52,45 @@ _saved: dict[Key, _State] = {}
 _importing: list[str] = []
 
 
-def _holder(key: Key) -> object:
-    module = sys.modules.get(key[0])
-    return module if len(key) == 2 else getattr(module, key[1], None)
+class _Slots:
+    """Gives an object's slots the methods of a `__dict__`."""
+
+    def __init__(self, instance: object) -> None:
+        self._instance = instance
+
+    def copy(self) -> dict[str, object]:
+        names = slots_of(type(self._instance))
+        return {name: getattr(self._instance, name) for name in names if hasattr(self._instance, name)}
+
+    def clear(self) -> None:
+        for name in self.copy():
+            object.__delattr__(self._instance, name)
+
+    def update(self, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            object.__setattr__(self._instance, name, value)
 
 
 def _container(value: object) -> Any:
     """Where its contents are, if they can be replaced."""
     if isinstance(value, dict | list | set):
         return value
-    return None if isinstance(value, type | FunctionType) else getattr(value, "__dict__", None)
+    if isinstance(value, type | FunctionType):
+        return None
+    if hasattr(value, "__dict__"):
+        return value.__dict__
+    return _Slots(value) if is_record(type(value)) and slots_of(type(value)) else None
 
 
 def _read(key: Key) -> _State:
-    holder = _holder(key)
+    holder = holder_of(key)
     value = attributes_of(holder).get(key[-1], Absent) if hasattr(holder, "__dict__") else Absent
     container = _container(value)
     return value, None if container is None else container.copy()
 
 
 def _write(key: Key, value: object, contents: Any = None) -> None:
-    holder, name = _holder(key), key[-1]
+    holder, name = holder_of(key), key[-1]
     if contents is not None:
         container = _container(value)
         container.clear()
@@ -132,7 +152,7 @@ def _load(key: Key, binding: Binding) -> None:
             and original is not loaded
             and _container(loaded) is not None
         ):
-            value, contents = original, _container(loaded)
+            value, contents = original, _container(loaded).copy()
     _write(key, value, contents)
     if _visible and key[0] != SCRIPT:
         _saved[key] = _read(key)
@@ -149,16 +169,22 @@ def _take(key: Key) -> None:
     binding = wanted.bindings.get(key)
     if binding is None or _versions.get(key) == binding.version:
         return
-    # They hold parts of the value that is about to be replaced.
-    for dependent in _dependents.pop(key, ()):
-        _versions.pop(dependent, None)
-    _versions[key] = binding.version
     try:
+        # An import takes that module's changed globals, which may name this one. So it must not be half made by then.
+        for module in binding.modules:
+            import_module(module)
+        if _versions.get(key) == binding.version:
+            return
+        # They hold parts of the value that is about to be replaced.
+        for dependent in _dependents.pop(key, ()):
+            _versions.pop(dependent, None)
+        _versions[key] = binding.version
         _load(key, binding)
     except BaseException as error:
         if not binding.is_optional or not isinstance(error, Exception):
-            del _versions[key]
+            _versions.pop(key, None)
             raise
+        _versions[key] = binding.version
         print(f"billet: {'.'.join(key)} keeps its value on this worker: {error!r}", file=sys.stderr)
 
 

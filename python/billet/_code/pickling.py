@@ -105,6 +105,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Every global and submodule that the pickle or its code uses, and those of the script that the pickle names.
         self.keys: set[Key] = set()
         self.named: set[Key] = set()
+        # The modules whose functions and classes the pickle names.
+        self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -122,7 +124,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return find_global, ("dataclasses", "MISSING")
         if issubclass(kind, BaseException) and exceptions.has_own_constructor(kind) and kind not in self.dispatch_table:
             self._exceptions.add(id(value))
-            return exceptions.reduce(value, self._can_travel)
+            return exceptions.reduce(value, self.can_travel)
         if kind.__name__ in _DEFINITIONS and kind.__module__ in ("builtins", "functools", "typing"):
             return NotImplemented if self._goes_by_name(value) else _DEFINITIONS[kind.__name__](value)
         if (
@@ -137,6 +139,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if key[0] == SCRIPT:
             self.keys.add(key[:2])
             self.named.add(key[:2])
+        else:
+            self.modules.add(key[0])
 
     def _goes_by_name(self, value: object) -> bool:
         key = name_of(value, self.defining)
@@ -182,7 +186,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._note((SCRIPT, *reduction.split(".")))
         return reduction
 
-    def _can_travel(self, value: object) -> bool:
+    def can_travel(self, value: object) -> bool:
         trial = Pickler(io.BytesIO(), is_result=self._is_result)
         # Exceptions that refer to each other would be tried without end.
         trial._exceptions = self._exceptions

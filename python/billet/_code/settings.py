@@ -12,19 +12,20 @@ from types import CodeType, ModuleType
 from .._native import Watch
 from . import imports
 from .names import Absent, Key, globals_of, is_lazy_import, is_special
-from .watching import attributes_of, is_record, is_unchanging, watch_on
+from .watching import attributes_of, examine, is_record, is_unchanging
 
 # The new value, and whether that is the imported object itself with other contents.
 Change = tuple[object, bool]
 
 
-def _is_holder(module: str, name: str, value: object) -> bool:
+def _is_holder(key: Key, value: object) -> bool:
     """Whether its attributes are followed one by one, so that `CONFIG.lr = 0.5` leaves `CONFIG.device` alone."""
     if isinstance(value, type):
-        return (value.__module__, value.__qualname__) == (module, name) and not is_unchanging(value)
+        return (value.__module__, value.__qualname__) == (key[0], ".".join(key[1:])) and not is_unchanging(value)
     kind = type(value)
     is_container = isinstance(value, dict | list | set | tuple)
-    return is_record(kind) and not is_container and not is_unchanging(kind) and kind.__dictoffset__ != 0
+    has_attributes = is_record(kind) and not is_container and not is_unchanging(kind) and kind.__dictoffset__ != 0
+    return len(key) == 2 and has_attributes
 
 
 def _is_followed(name: object, value: object) -> bool:
@@ -39,17 +40,27 @@ class Baseline:
         # What the program had changed when it imported this module. `None` if that was before it imported Billet.
         self.changed_before = changed_before
         self.changed_early: set[Key] = set()
-        self._holders: dict[Key, object] = {(name,): module}
-        for attribute, value in list(globals_of(module).items()):
-            if _is_followed(attribute, value) and _is_holder(name, attribute, value):
-                self._holders[name, attribute] = value
         self.originals: dict[Key, tuple[object, Watch]] = {}
-        for path, holder in self._holders.items():
-            for attribute, value in list(attributes_of(holder).items()):
-                key = (*path, attribute)
-                if _is_followed(attribute, value):
-                    self.originals[key] = (value, Watch() if key in self._holders else watch_on(value))
+        # The objects in each global that are more than plain data, such as an open file.
+        self.opaque: dict[Key, list[object]] = {}
+        self._holders: dict[Key, object] = {}
+        self._follow((name,), module)
         self._latest: tuple[dict[Key, Change], Watch] | None = None
+
+    def _follow(self, path: Key, holder: object) -> None:
+        self._holders[path] = holder
+        for attribute, value in list(attributes_of(holder).items()):
+            key = (*path, attribute)
+            if not _is_followed(attribute, value):
+                continue
+            if _is_holder(key, value):
+                self.originals[key] = (value, Watch())
+                self._follow(key, value)
+            else:
+                watch, opaque = examine(value)
+                self.originals[key] = (value, watch)
+                if opaque:
+                    self.opaque[key] = opaque
 
     def note_early_changes(self, keys: set[Key]) -> None:
         self.changed_early |= keys
@@ -86,7 +97,7 @@ class Baseline:
                 changes[key] = (value, True)
             elif contents is not None and not contents.is_empty():
                 watch.include(contents)
-        # What a watch cannot see, such as a write into an array, does not count as a change.
+        # What a watch cannot see, such as a write into a large array, does not count as a change.
         watch.is_complete = True
         return changes, watch
 
@@ -96,7 +107,15 @@ _baselines: dict[str, Baseline] = {}
 _origins: dict[int, Key] = {}
 # The code that was running when Billet was imported, and how far each had got.
 _early_code: list[tuple[CodeType, int]] = []
+_recorded_at_start: set[str] = set()
 _unexamined: list[Baseline] = []
+
+
+def _running_code() -> Iterator[tuple[CodeType, int]]:
+    frame = sys._getframe().f_back
+    while frame:
+        yield frame.f_code, frame.f_lasti
+        frame = frame.f_back
 
 
 def _record(name: str, module: ModuleType, changed_before: frozenset[Key] | None) -> None:
@@ -133,6 +152,15 @@ def origin_of(value: object) -> Key | None:
     return key if globals_of(sys.modules.get(key[0])).get(key[1]) is value else None
 
 
+def imported_parts(key: Key) -> list[object]:
+    """What the import put in a global beside plain data. A worker's import makes its own of each, in the same order."""
+    return _baselines[key[0]].opaque.get(key, []) if key[0] in _baselines else []
+
+
+def imported_part(key: Key, position: int) -> object:
+    return imported_parts(key)[position]
+
+
 class Settings:
     """All of the changes at one moment."""
 
@@ -155,8 +183,11 @@ class Settings:
 def _examine_early_changes() -> None:
     from . import early_changes
 
-    evidence = early_changes.Evidence(_early_code)
+    early = early_changes.Evidence(_early_code)
     for baseline in _unexamined:
+        # A module that imports Billet itself is first seen at a submit, so any of the running code may have changed it.
+        is_late = baseline.name not in _recorded_at_start
+        evidence = early_changes.Evidence([(code, sys.maxsize) for code, _ in _running_code()]) if is_late else early
         values = {key: value for key, (value, _) in baseline.originals.items()}
         baseline.note_early_changes(early_changes.find(baseline.module, values, evidence))
     # `from config import LR` may have come before or after such a change.
@@ -184,7 +215,5 @@ def current() -> Settings:
 def start() -> None:
     imports.observers.append(_observe)
     _record_unobserved()
-    frame = sys._getframe().f_back
-    while frame:
-        _early_code.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
+    _recorded_at_start.update(_baselines)
+    _early_code.extend(_running_code())

@@ -4,7 +4,6 @@ Each global has a pickle of its own, so that a change to one leaves a worker's s
 is part of two globals belongs to the one that was pickled first, and the other's pickle refers to it there.
 """
 
-import io
 import os
 import pickle
 import threading
@@ -13,84 +12,31 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import count
 from logging import getLogger
-from types import CellType, FunctionType
 from typing import Any
 
 from .._native import Watch
-from . import namespace, settings
-from .functions import ANY_GLOBAL
-from .names import SCRIPT, Absent, Key, is_lazy_import, is_special, script_globals
+from . import lazy_state, namespace, settings
+from .functions import ANY_CLASS, ANY_GLOBAL
+from .global_pickling import GlobalPickler, SharingPickler, has_identity
+from .names import (
+    SCRIPT,
+    SCRIPT_NAMES,
+    Absent,
+    Key,
+    holder_of,
+    is_lazy_import,
+    is_own_module,
+    is_special,
+    script_globals,
+)
 from .namespace import Binding, Globals
-from .pickling import Call, Pickler, find_global
-from .watching import attributes_of, is_reference, is_unchanging, watch_on
+from .pickling import Call, find_global
+from .watching import attributes_of, is_reference, watch_on
 
-# Of a global that is more than plain data and that no task is known to need, such as a model that a module has cached.
-_OPTIONAL_BYTES = 1 << 20
-# A worker gets new ones, since their state means nothing in another process.
-_PER_PROCESS: dict[type, Any] = {
-    type(threading.Lock()): threading.Lock,
-    type(threading.RLock()): threading.RLock,
-    threading.local: threading.local,
-}
-
-
-class _TooLarge(Exception):
-    pass
-
-
-class _LimitedFile(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _OPTIONAL_BYTES:
-            raise _TooLarge(f"it is more than plain data, and over {_OPTIONAL_BYTES >> 20} MiB")
-        return super().write(data)
-
-
-class _GlobalPickler(Pickler):
-    def __init__(self, key: Key, value: object, *, is_limited: bool) -> None:
-        self._file = _LimitedFile() if is_limited else io.BytesIO()
-        super().__init__(self._file)
-        self.defining, self._value = key, value
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in _PER_PROCESS:
-            return _PER_PROCESS[type(value)], ()
-        reduction = super().reducer_override(value)
-        if value is self._value and self.defining[0] == SCRIPT and type(reduction) is tuple and callable(value):
-            return namespace.publish, (self.defining[1], reduction[0], *reduction[1]), *reduction[2:]
-        return reduction
-
-    def dumps(self) -> bytes:
-        self.dump(self._value)
-        return self._file.getvalue()
-
-    def objects(self) -> dict[int, tuple[int, object]]:
-        """Those that another global could share, with their numbers, by their ids."""
-        return {id: entry for id, entry in self.memo.copy().items() if _may_have_state(entry[1])}
-
-
-class _SharingPickler(_GlobalPickler):
-    shared: dict[int, tuple[Key, int, int]]
-
-    def persistent_id(self, value: object) -> object:
-        return self.shared.get(id(value))
-
-
-def _may_have_state(value: object) -> bool:
-    kind = type(value)
-    if kind in (dict, list, set, CellType):
-        return True
-    if kind is object or kind in (tuple, frozenset, pickle.PickleBuffer) or is_unchanging(kind):
-        return False
-    return not isinstance(value, type) and not is_reference(value)
-
-
-def _has_identity(value: object) -> bool:
-    """False for what is looked up by name or compared by value, so that copies are as good as the same object."""
-    if type(value) in (dict, list, set, CellType, FunctionType) or type(value) in _PER_PROCESS:
-        return True
-    if hasattr(value, "__dict__") or type(value).__hash__ is None:
-        return True
-    return type(value).__hash__ is object.__hash__ and not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
+# The limits on a global that is more than plain data and that no task is known to need. The smaller is for one that
+# tasks can probably do without, such as a model that a module has cached.
+_LIKELY_BYTES = 128 << 20
+_UNLIKELY_BYTES = 1 << 20
 
 
 @dataclass
@@ -143,6 +89,8 @@ class Snapshot:
         self._submodules: set[str] = set()
         self._due: list[Key] = list(keys)
         self._needed: set[Key] = set()
+        # Those that are here only because the task's code looks globals up by computed names.
+        self._guessed: set[Key] = set()
         self._open: set[Key] = set()
         self._done: set[Key] = set()
         with lock:
@@ -162,11 +110,9 @@ class Snapshot:
         self._add_due()
         for key in self._changes:
             self._add(key)
-        if ANY_GLOBAL in self._needed:
-            self.watch.add_dict(self._script)
-            for name in [name for name in self._script if not is_special(name)]:
-                self._add((SCRIPT, name))
         self._add_due(are_needed=False)
+        self._add_guessed()
+        self._hold_back_lazy_state()
         # The script's globals are loaded in the order in which the script made them, so each finds what it builds on.
         order = [key for key in self._bindings if key[0] != SCRIPT or key[1] not in self._script]
         if len(order) < len(self._bindings):
@@ -181,13 +127,35 @@ class Snapshot:
                 self._needed.add(key)
             if len(key) == 1:
                 self._submodules.add(key[0])
-            elif key != ANY_GLOBAL and (key[0] == SCRIPT or key in self._changes):
+            elif key in (ANY_GLOBAL, ANY_CLASS):
+                self._done.add(key)
+            elif key[0] == SCRIPT or key in self._changes:
                 self._add(key)
+
+    def _add_guessed(self) -> None:
+        if self._done.isdisjoint((ANY_GLOBAL, ANY_CLASS)):
+            return
+        if ANY_GLOBAL in self._done:
+            self.watch.add_dict(self._script)
+        else:
+            # A loop's variable changes with every submit, and a new class makes the dictionary longer.
+            self.watch.add_length(self._script)
+        for name, value in list(self._script.items()):
+            is_own_class = isinstance(value, type) and value.__module__ in SCRIPT_NAMES
+            if not is_special(name) and (ANY_GLOBAL in self._done or is_own_class):
+                self._guessed.add((SCRIPT, name))
+                self._add((SCRIPT, name))
+        self._add_due(are_needed=False)
+
+    def _hold_back_lazy_state(self) -> None:
+        """A flag that says "loaded" must not travel without what was loaded."""
+        for left_behind in self._changes.keys() - self._bindings.keys():
+            for key in lazy_state.group_of(left_behind):
+                self._bindings.pop(key, None)
 
     @staticmethod
     def _own_value(key: Key) -> object:
-        holder = import_module(key[0]) if len(key) == 2 else find_global(*key[:2])
-        return attributes_of(holder).get(key[-1], Absent)
+        return attributes_of(holder_of(key)).get(key[-1], Absent)
 
     def _value(self, key: Key) -> object:
         if key[0] != SCRIPT:
@@ -235,10 +203,13 @@ class Snapshot:
                 raise pickle.PicklingError(
                     f"the task uses {'.'.join(key)}, which cannot be pickled: {error}"
                 ) from error
-            if isinstance(error, _TooLarge) and key[0] != SCRIPT:
-                getLogger("billet").warning("billet: tasks keep the imported value of %s: %s", ".".join(key), error)
+            if not self._is_dispensable(key):
+                getLogger("billet").warning("billet: tasks do not get your value of %s: %s", ".".join(key), error)
             watch.is_complete = True
             return self._store(key, _Capture(value, next(_ages), watch, whole=b"-"), old)
+
+    def _is_dispensable(self, key: Key) -> bool:
+        return key in self._guessed if key[0] == SCRIPT else bool(lazy_state.group_of(key))
 
     def _version(self, key: Key) -> int | None:
         if not _captures[key].whole:
@@ -260,7 +231,10 @@ class Snapshot:
         if origin and watch.is_complete:
             return self._store(key, self._refer_to(origin, value), old)
         is_optional = key not in self._needed and not watch.is_complete
-        pickler = _GlobalPickler(key, value, is_limited=is_optional)
+        limit = None
+        if is_optional:
+            limit = _UNLIKELY_BYTES if self._is_dispensable(key) else _LIKELY_BYTES
+        pickler = GlobalPickler(key, value, limit)
         whole = pickled = pickler.dumps()
         for _, name in pickler.named:
             watch.add_key(self._script, name)
@@ -276,16 +250,17 @@ class Snapshot:
         keys, objects = frozenset(pickler.keys), pickler.objects()
         shared = self._shared(key, age, objects)
         if shared:
-            sharing = _SharingPickler(key, value, is_limited=is_optional)
+            sharing = SharingPickler(key, value, limit)
             sharing.shared = shared
             pickled, objects = sharing.dumps(), sharing.objects()
-        binding = Binding(0, pickled, key[0] != SCRIPT and self._changes[key][1], is_optional)
+        modules = tuple(filter(is_own_module, sorted(pickler.modules)))
+        binding = Binding(0, pickled, key[0] != SCRIPT and self._changes[key][1], is_optional, modules)
         owners = {owner: version for owner, version, _ in shared.values()}
         return self._store(key, _Capture(value, age, watch, binding, whole, keys, owners, objects), old)
 
     def _shared(self, key: Key, age: int, objects: dict[int, tuple[int, object]]) -> dict[int, tuple[Key, int, int]]:
         """Those of the objects that belong to an older global, with its version and their number there."""
-        common = [id for id in objects.keys() & _owners.keys() if _owners[id] != key and _has_identity(objects[id][1])]
+        common = [id for id in objects.keys() & _owners.keys() if _owners[id] != key and has_identity(objects[id][1])]
         versions = {}
         for owner in {_owners[id] for id in common}:
             if _captures[owner].age < age and owner not in self._open:

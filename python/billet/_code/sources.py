@@ -19,7 +19,7 @@ from pathlib import Path
 
 from . import importer, imports
 from .importer import Archive, Code, Source
-from .names import SCRIPT_NAMES, globals_of, is_own_path, script_globals
+from .names import NEVER_SENT, SCRIPT_NAMES, globals_of, is_own_path, script_globals
 
 _SOURCE_BYTES = 64 << 20
 # Data files travel with every job, so there are limits on each, on all together, and on how many a package is searched for.
@@ -39,7 +39,7 @@ class _Replaced(Exception):
 
 def _own_paths(spec: object) -> list[str]:
     """The module's file, or the package's directories."""
-    if not isinstance(spec, ModuleSpec) or spec.name.partition(".")[0] in ("billet", *SCRIPT_NAMES):
+    if not isinstance(spec, ModuleSpec) or spec.name.partition(".")[0] in (*NEVER_SENT, *SCRIPT_NAMES):
         return []
     paths = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
     paths = [os.path.abspath(path) for path in paths if is_own_path(path)]
@@ -71,7 +71,10 @@ def _data_files(package: str) -> Iterator[str]:
 class _Collection:
     def __init__(self) -> None:
         self._generation, self._revision = os.urandom(16).hex(), 0
-        self._archive = Archive(os.uname().nodename, [], {}, {}, {}, None)
+        package = script_globals().get("__package__")
+        self._archive = Archive(
+            os.uname().nodename, [], {}, {}, {}, None, package if isinstance(package, str) else None
+        )
         self._code: Code | None = None
         self._source_bytes = self._data_bytes = 0
         self._imported: dict[str, object] = {}

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
 from .._native import Watch
 from .names import SCRIPT, Key, is_own_module, is_sent_by_value, is_special, module_of_globals, name_of
@@ -29,6 +30,8 @@ _UNCHANGING = {
     "typing": "_Final TypeVar NewType Union",
     "uuid": "UUID",
 }
+# Every submit reads each watched array.
+_ARRAY_BYTES = 1 << 20
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -102,15 +105,37 @@ def _add_class(watch: Watch, cls: type) -> list[object]:
     return [value for name, value in attributes.items() if not is_special(name) or type(value) is FunctionType]
 
 
+def slots_of(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name, it in vars(base).items() if type(it) is MemberDescriptorType]
+
+
 def _add_instance(watch: Watch, instance: object) -> list[object]:
-    slots = [
-        name for base in type(instance).__mro__ for name, it in vars(base).items() if type(it) is MemberDescriptorType
-    ]
-    return [type(instance), *(watch.add_attribute(instance, name) for name in ("__dict__", *slots))]
+    names = ("__dict__", *slots_of(type(instance)))
+    return [type(instance), *(watch.add_attribute(instance, name) for name in names)]
 
 
-def _add_parts(watch: Watch, value: object, defining: Key) -> list[object]:
-    """Watches the object itself, and returns the objects in it."""
+class _Array:
+    """Has an attribute that a watch can look at, and that changes with the array's contents."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._first = self._summary()
+
+    def _summary(self) -> object:
+        return self._array.shape, self._array.dtype, hash(self._array.tobytes())
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self._summary() == self._first
+
+
+def _is_small_array(value: Any) -> bool:
+    is_array = (type(value).__module__, type(value).__name__) == ("numpy", "ndarray")
+    return is_array and value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject
+
+
+def _add_parts(watch: Watch, value: object, defining: Key) -> list[object] | None:
+    """Watches the object itself, and returns the objects in it. `None` if its changes cannot be seen."""
     kind = type(value)
     if is_unchanging(kind) or is_reference(value, defining):
         return []
@@ -124,16 +149,29 @@ def _add_parts(watch: Watch, value: object, defining: Key) -> list[object]:
         return watch.add_items(value) + _add_instance(watch, value)
     if _has_only_attributes(kind):
         return _add_instance(watch, value)
-    watch.is_complete = False
-    return []
+    if _is_small_array(value):
+        watch.add_attribute(_Array(value), "is_unchanged")
+        return []
+    return None
+
+
+def examine(value: object, defining: Key = ()) -> tuple[Watch, list[object]]:
+    """A watch on the value, and the objects in it whose changes the watch cannot see."""
+    watch, opaque = Watch(), []
+    unseen = watch.add([value])
+    while unseen:
+        part = unseen.pop()
+        inner = _add_parts(watch, part, defining)
+        if inner is None:
+            opaque.append(part)
+        else:
+            unseen += watch.add(inner)
+    watch.is_complete = not opaque
+    return watch, opaque
 
 
 def watch_on(value: object, defining: Key = ()) -> Watch:
-    watch = Watch()
-    unseen = watch.add([value])
-    while unseen:
-        unseen += watch.add(_add_parts(watch, unseen.pop(), defining))
-    return watch
+    return examine(value, defining)[0]
 
 
 def is_constant(values: Iterable[object]) -> bool:
