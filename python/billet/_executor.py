@@ -137,6 +137,8 @@ class Executor(concurrent.futures.Executor):
         """
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be None or > 0")
         deadline = None if timeout is None else time.monotonic() + timeout

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _native
 from ._code import context, sources
@@ -11,16 +11,23 @@ from ._jobs import Future, FutureJob
 from ._session import Session
 
 _KEPT_JOBS = 64
+# Workers hold what is kept too. Functions get less, since a large one is most often a closure that is used once.
 _KEPT_BYTES = 64 << 20
+_KEPT_FUNCTION_BYTES = 16 << 20
+
+
+class _Kept(NamedTuple):
+    job: FutureJob
+    bytes: int
+    function_bytes: int
 
 
 class Functions:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
-        # With the size of each one's context, by the options and that context, oldest first.
-        self._jobs: dict[object, tuple[FutureJob, int]] = {}
-        self._bytes = 0
+        # By the options and the context, oldest first.
+        self._jobs: dict[object, _Kept] = {}
         # Saves pickling a function that has not changed. The watch holds the function, so its id is not used again.
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
@@ -41,21 +48,26 @@ class Functions:
         captured, watch = context.capture_watched(function, keys)
         identity = (options[0], captured.identity())
         with self._lock:
-            job, size = self._jobs.pop(identity, (None, 0))
-            self._bytes -= size
-            if not job or not job.is_open:
-                job, size = self._session.open(FutureJob, options[1], captured), captured.size()
-            self._make_room()
-            self._jobs[identity] = (job, size)
-            self._bytes += size
+            kept = self._jobs.pop(identity, None)
+            if not kept or not kept.job.is_open:
+                self._make_room()
+                job = self._session.open(FutureJob, options[1], captured)
+                kept = _Kept(job, captured.size(), len(captured.function))
+            self._jobs[identity] = kept
             if watch.is_complete:
-                self._unchanged[options[0], id(function), keys] = (job, watch, sources.version())
-        return job
+                if len(self._unchanged) >= 2 * _KEPT_JOBS:
+                    self._unchanged.clear()
+                self._unchanged[options[0], id(function), keys] = (kept.job, watch, sources.version())
+        return kept.job
 
     def _make_room(self) -> None:
-        while len(self._jobs) >= _KEPT_JOBS or self._bytes > _KEPT_BYTES:
-            job, size = self._jobs.pop(next(iter(self._jobs)))
-            self._bytes -= size
-            job.retire()
-        if len(self._unchanged) >= 2 * _KEPT_JOBS or not self._jobs:
-            self._unchanged.clear()
+        while (
+            len(self._jobs) >= _KEPT_JOBS
+            or sum(kept.bytes for kept in self._jobs.values()) > _KEPT_BYTES
+            or sum(kept.function_bytes for kept in self._jobs.values()) > _KEPT_FUNCTION_BYTES
+        ):
+            oldest = self._jobs.pop(next(iter(self._jobs)))
+            oldest.job.retire()
+            if oldest.function_bytes * _KEPT_JOBS > _KEPT_FUNCTION_BYTES:
+                # The watches would keep large functions alive.
+                self._unchanged.clear()

@@ -104,6 +104,8 @@ class _Runner:
             return value, None
         except Exception as error:
             return b"", f"the task's result cannot be pickled:\n{_describe(error)}"
+        except BaseException as error:
+            return _raised(error)
 
 
 def _raised(error: BaseException) -> tuple[bytes, str]:
