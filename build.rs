@@ -13,14 +13,14 @@ const API: [&str; 5] = [
     "billet/v1/worker.proto",
 ];
 const STORE: [&str; 2] = ["records.proto", "etcd.proto"];
-const FOLDERS: [&str; 3] = ["proto", "src/store/proto", "benches/proto"];
+const FOLDERS: [&str; 4] = ["proto", "src/wire/proto", "src/store/proto", "benches/proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     for folder in FOLDERS {
         println!("cargo::rerun-if-changed={folder}");
     }
 
-    let api = protox::compile(API, ["proto"])?;
+    let api = protox::compile(API.iter().chain(&["health.proto"]), FOLDERS)?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
 
     let all = protox::compile(API.iter().chain(&STORE), FOLDERS)?;
@@ -31,6 +31,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".billet")
         .btree_map(".")
         .compile_fds_with_config(all, config)?;
+    tonic_prost_build::configure()
+        .extern_path(".grpc.health.v1.HealthCheckRequest", "::tonic_health::pb::HealthCheckRequest")
+        .extern_path(".grpc.health.v1.HealthCheckResponse", "::tonic_health::pb::HealthCheckResponse")
+        .build_client(false)
+        .compile_fds(protox::compile(["health.proto"], FOLDERS)?)?;
     tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(["relay.proto"], FOLDERS)?)?;
     Ok(())
 }

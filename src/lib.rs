@@ -30,6 +30,7 @@ mod simulation;
 #[doc(hidden)]
 pub mod spin;
 mod store;
+mod system;
 mod wire;
 pub mod worker;
 

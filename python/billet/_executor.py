@@ -37,7 +37,7 @@ _DEFAULTS: Mapping[str, object] = {
     "env": {},
     "fail_if_infeasible": False,
 }
-# Arguments are sent on, and the backlog is looked at, once there are this many bytes of them.
+# Arguments are sent on once there are this many bytes of them.
 _BATCH_BYTES = 32 << 10
 
 
@@ -119,8 +119,7 @@ class Executor(concurrent.futures.Executor):
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
         payload, keys = dumps((args, kwargs))
-        if len(payload) > _BATCH_BYTES:
-            self._session.wait_for_room()
+        self._session.wait_for_room(len(payload))
         return self._track(self._functions.submit(self._options, fn, payload, keys))
 
     def map(
@@ -148,6 +147,7 @@ class Executor(concurrent.futures.Executor):
         keys = first[0][1] if first else NO_KEYS
         context = capture(fn, keys)[0]
         payloads = map(ItemPickler(context, keys).dumps, calls)
+        self._session.wait_for_room(context.size())
         job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
         # An iterator may block for any length of time, so nothing that it has given waits for what it gives next.
@@ -171,8 +171,7 @@ class Executor(concurrent.futures.Executor):
             batch.append(payload)
             size += len(payload)
             if size > batch_bytes:
-                if len(payload) > _BATCH_BYTES // 32:
-                    self._session.wait_for_room()
+                self._session.wait_for_room(size)
                 job.submit(batch)
                 batch, size = [], 0
         job.submit(batch)
@@ -316,6 +315,7 @@ class Gang:
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
         """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
         executor, context = self._executor, capture(partial(fn, *args, **kwargs), NO_KEYS)[0]
+        executor._session.wait_for_room(context.size())
         make = partial(GangJob, size=self._size)
         job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))
         return executor._track(job.future)

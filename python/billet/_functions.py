@@ -47,6 +47,8 @@ class Functions:
     ) -> FutureJob:
         captured, watch = context.capture_watched(function, keys)
         identity = (options[0], captured.identity())
+        # Not under the lock, which a future's callback may need.
+        self._session.wait_for_room(0 if identity in self._jobs else captured.size())
         with self._lock:
             kept = self._jobs.pop(identity, None)
             if not kept or not kept.job.is_open:

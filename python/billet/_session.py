@@ -19,8 +19,11 @@ from ._jobs import Job, settling_threads
 
 J = TypeVar("J", bound=Job)
 
-# With this much waiting for the server's credit, a caller with more large arguments waits too.
-_BACKLOG_BYTES = 256 << 20
+# With this much waiting for the server's credit, a caller that has more to submit waits too.
+_BACKLOG_BYTES = 64 << 20
+# The backlog is looked at each time that this much more has been submitted, with a little counted for each task.
+_UNCHECKED_BYTES = 64 << 10
+_TASK_BYTES = 64
 
 
 class Session:
@@ -34,6 +37,7 @@ class Session:
         self.refusal: BaseException | None = None
         self.is_inherited = False
         self._is_closing = False
+        self._unchecked_bytes = 0
         self._thread = threading.Thread(target=self._hand_out_events, name="billet", daemon=True)
         self._thread.start()
         _open_sessions.add(self)
@@ -60,7 +64,14 @@ class Session:
     def jobs(self) -> list[Job]:
         return list(self._jobs.values())
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, size: int) -> None:
+        """For a caller that is about to submit this many bytes."""
+        self._unchecked_bytes += size + _TASK_BYTES
+        if self._unchecked_bytes < _UNCHECKED_BYTES:
+            return
+        self._unchecked_bytes = 0
+        if self.refusal:
+            raise self.refusal.with_traceback(None)
         # A callback must not wait, since its own thread is the one that makes room.
         while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.get_ident() not in settling_threads:
             if self.refusal:

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use billet::{
     Agent, Resources, Settings, Token,
     agent::{Python as Interpreter, Signals},
+    model::limits,
     server::{self, Server, Storage},
 };
 use parking_lot::Mutex;
@@ -49,7 +50,9 @@ impl Local {
     fn new(py: Python, resources: BTreeMap<String, f64>, program: PathBuf, handler: String) -> PyResult<Self> {
         let (directory, token) = (TempDir::with_prefix("billet-")?, Token::generate());
         let resources = Resources::new(resources).map_err(exception)?;
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        // While the system is short of threads, tokio queues blocking work if it has a thread left, and otherwise panics.
+        let runtime = builder.worker_threads(1).thread_keep_alive(limits::LONGEST_DURATION).enable_all().build()?;
         let storage = Storage::Embedded(directory.path().join("server"));
         let options = server::Options::new(parse("127.0.0.1:0")?, storage, token.clone());
         let server = py.detach(|| runtime.block_on(Server::bind(options))).map_err(failure)?;

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Batches that Python has yet to take. Behind them, the owner's credit slows the tasks down.
-const UNREAD_BATCHES: usize = 64;
+const UNREAD_BATCHES: usize = 4;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]

@@ -4,7 +4,7 @@ use std::{
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::process::{CommandExt, ExitStatusExt},
+        unix::process::ExitStatusExt,
     },
     process::{Command, ExitStatus},
     time::{Duration, Instant},
@@ -19,6 +19,8 @@ use smallvec::SmallVec;
 
 use super::{
     guardian::{Guardian, Watch},
+    shortage,
+    spawn::spawn,
     tree::{Mark, Tree},
 };
 use crate::model::{Channel, Failure, FailureKind, limits};
@@ -79,10 +81,13 @@ impl Child {
     /// Starts it in a process group of its own. `command` keeps the writing ends of the pipes until it is dropped.
     pub fn spawn(command: &mut Command, mark: Mark, guardian: &Guardian) -> io::Result<Self> {
         let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
-        let process = Unreaped(command.stdout(to_stdout).stderr(to_stderr).process_group(0).spawn()?, mark);
+        let watch = guardian.reserve()?;
+        let process = Unreaped(spawn(command.stdout(to_stdout).stderr(to_stderr))?, mark);
         let group = Pid::from_child(&process.0);
-        let (_watch, exit) = (guardian.watch(group)?, pidfd_open(group, PidfdFlags::empty())?);
-        Ok(Self { process, exit, pipes: [Some(stdout.into()), Some(stderr.into())], _watch })
+        let exit = shortage::wait_out(|| watch.set(group).and_then(|()| Ok(pidfd_open(group, PidfdFlags::empty())?)));
+        // It may have run by now, so this must not look like a shortage that kept it from starting.
+        let exit = exit.map_err(io::Error::other)?;
+        Ok(Self { process, exit, pipes: [Some(stdout.into()), Some(stderr.into())], _watch: watch })
     }
 
     pub fn has_open_pipes(&self) -> bool {
@@ -129,6 +134,8 @@ impl Child {
         let mut events: SmallVec<_, 5> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
         match poll(&mut events, until.timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
+            // The first means that the limit of descriptors has been lowered below the few that are waited for.
+            Err(Errno::INVAL | Errno::NOMEM) => std::thread::sleep(POLL),
             Err(error) => return Err(error.into()),
         }
         let mut happened = events.into_iter().map(|event| event.revents());

@@ -17,6 +17,7 @@ use super::{
     handler::Call,
     ledger::Outcome,
     output::Sink,
+    shortage::{self, Shortage},
     tree::Mark,
 };
 use crate::{
@@ -27,13 +28,14 @@ use crate::{
 /// How long what a command left running may go on writing to its output, as `cmd > >(gzip)` needs to.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub fn run(call: &Call, args: &[String], append_item: bool) -> Outcome {
+pub fn run(call: &Call, args: &[String], append_item: bool) -> Result<Outcome, Shortage> {
     call.wait_for_gpus();
     let (mut command, node) = (prepare(call, args, append_item), &call.worker.node);
     let mark = Mark { name: variables::PARENT, value: call.as_parent().to_string() };
     let child = match Child::spawn(&mut command, mark, &node.guardian) {
         Ok(child) => child,
-        Err(error) => return Outcome::failed(why_not_started(call, args, &error)),
+        Err(error) if let Some(lacking) = shortage::of(&error) => return Err(Shortage(lacking)),
+        Err(error) => return Ok(Outcome::failed(why_not_started(call, args, &error))),
     };
     let mut sink = Sink::new(call);
     let failure = supervise(call, child, command, &mut sink).map_or_else(
@@ -42,7 +44,7 @@ pub fn run(call: &Call, args: &[String], append_item: bool) -> Outcome {
         },
         failure_of,
     );
-    sink.finish(failure)
+    Ok(sink.finish(failure))
 }
 
 fn prepare(call: &Call, args: &[String], append_item: bool) -> Command {

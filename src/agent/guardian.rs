@@ -23,6 +23,7 @@ pub const MARK: &str = "BILLET_AGENT";
 
 const SCRIPT: &str = r#"
 trap '' HUP INT TERM
+PATH=${PATH:+$PATH:}/usr/bin:/bin
 read -r _
 signal() {
     found=1
@@ -55,15 +56,22 @@ struct Table {
 /// A process group's row in the table, which is cleared when this is dropped.
 pub struct Watch(Arc<Table>, usize);
 
+impl Table {
+    fn write(&self, row: usize, target: &str) -> io::Result<()> {
+        self.file.write_all_at(format!("{target:ROW_BYTES$}").as_bytes(), (row * ROW_BYTES) as u64)
+    }
+}
+
 impl Watch {
-    fn write(&self, target: &str) -> io::Result<()> {
-        self.0.file.write_all_at(format!("{target:ROW_BYTES$}").as_bytes(), (self.1 * ROW_BYTES) as u64)
+    /// Has the guardian end this process group too, for as long as the watch is kept.
+    pub fn set(&self, group: Pid) -> io::Result<()> {
+        self.0.write(self.1, &format!("-{}", group.as_raw_nonzero()))
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.write("").unwrap_or_else(|error| tracing::warn!(%error, "cannot update the guardian's table"));
+        self.0.write(self.1, "").unwrap_or_else(|error| tracing::warn!(%error, "cannot update the guardian's table"));
         self.0.rows.lock().0.push(self.1);
     }
 }
@@ -87,14 +95,15 @@ impl Guardian {
         Ok(Self { mark, table: Arc::new(Table { file: table, rows: Mutex::default() }), process })
     }
 
-    /// Has the guardian end this process group too, for as long as the watch is kept.
-    pub fn watch(&self, group: Pid) -> io::Result<Watch> {
-        let row = {
-            let (unused, count) = &mut *self.table.rows.lock();
-            unused.pop().unwrap_or_else(|| std::mem::replace(count, *count + 1))
-        };
-        let watch = Watch(self.table.clone(), row);
-        watch.write(&format!("-{}", group.as_raw_nonzero())).map(|()| watch)
+    /// A row for a process group that is about to start. A full disk shows here, before anything has run.
+    pub fn reserve(&self) -> io::Result<Watch> {
+        let (unused, count) = &mut *self.table.rows.lock();
+        if unused.is_empty() {
+            self.table.write(*count, "")?;
+            unused.push(*count);
+            *count += 1;
+        }
+        Ok(Watch(self.table.clone(), unused.pop().expect("a row has just been added")))
     }
 
     /// For an agent that leaves with no task running.

@@ -8,12 +8,15 @@ mod directory;
 mod environment;
 mod guardian;
 mod handler;
+mod kept_output;
 pub(crate) mod ledger;
 mod node;
 mod output;
 mod probes;
 mod process;
 mod python;
+mod shortage;
+mod spawn;
 mod stream;
 mod tree;
 mod worker;
@@ -25,10 +28,13 @@ pub use handler::Call;
 pub use python::Python;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::{directory::Directory, guardian::Guardian, handler::Handler, node::Node, process::Launch};
+use self::{
+    directory::Directory, guardian::Guardian, handler::Handler, kept_output::KeptOutput, node::Node, process::Launch,
+};
 use crate::{
     client::Settings,
-    model::{Address, Labels, NodeSpec, Resources},
+    model::{Address, Labels, NodeSpec, Resources, limits},
+    system,
     wire::{self, api, listener::Listener},
 };
 
@@ -54,6 +60,9 @@ pub struct Agent {
     pub advertise: Option<String>,
     /// How long running tasks may go on once the agent is told to stop.
     pub drain_timeout: Duration,
+    /// The bytes of output that the data directory keeps for one detached task, and for all of them.
+    pub max_task_output: u64,
+    pub max_kept_output: u64,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
     /// How many interpreters of each Python wait for the next program, and at most one for each CPU.
@@ -82,6 +91,8 @@ impl Agent {
             data_dir: None,
             advertise: None,
             drain_timeout: Duration::from_secs(25),
+            max_task_output: limits::TASK_OUTPUT_BYTES,
+            max_kept_output: limits::KEPT_OUTPUT_BYTES,
             probe_listen: None,
             spare_interpreters: 4,
             handlers: BTreeMap::new(),
@@ -116,9 +127,12 @@ impl Agent {
 
     /// Runs until it has been drained. It waits for a server that is away, and fails only if the first one refuses it.
     pub async fn run(self, signals: Signals) -> anyhow::Result<()> {
+        spawn::check_system()?;
+        system::raise_descriptor_limit()?;
         let default_directory =
             || anyhow::Ok(wire::state_directory()?.join("agents").join(directory::file_name(&self.name)));
         let directory = Directory::open(self.data_dir.clone().map_or_else(default_directory, Ok)?)?;
+        let kept_output = KeptOutput::open(directory.path("output"), self.max_task_output, self.max_kept_output);
         let (resources, gpus) = detect::offer(&self.resources)?;
         let spec = NodeSpec {
             name: self.name,
@@ -140,7 +154,7 @@ impl Agent {
             spare_interpreters: self.spare_interpreters,
             has_gpus_in_bus_order: gpus.are_in_bus_order,
         };
-        let node = Node::new(Arc::new(spec), options, directory, guardian);
+        let node = Node::new(Arc::new(spec), options, directory, kept_output, guardian);
         let _probes = match &self.probe_listen {
             Some(address) => {
                 let listener = Listener::bind(address, None).await?;

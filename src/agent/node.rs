@@ -16,8 +16,10 @@ use super::{
     directory::Directory,
     guardian::Guardian,
     handler::Handler,
+    kept_output::KeptOutput,
     ledger::{Ledger, Order},
     process::{Pool, Process},
+    shortage,
     worker::Workers,
 };
 use crate::{
@@ -56,6 +58,7 @@ pub struct Node {
     pub handlers: BTreeMap<String, Handler>,
     pub has_gpus_in_bus_order: bool,
     pub directory: Directory,
+    pub kept_output: KeptOutput,
     pub guardian: Guardian,
     pub state: Mutex<State>,
     /// Signalled when a log may have room again, or a task is interrupted.
@@ -83,7 +86,13 @@ impl Drop for Retirement<'_> {
 }
 
 impl Node {
-    pub fn new(spec: Arc<NodeSpec>, options: Options, directory: Directory, guardian: Guardian) -> Arc<Self> {
+    pub fn new(
+        spec: Arc<NodeSpec>,
+        options: Options,
+        directory: Directory,
+        kept_output: KeptOutput,
+        guardian: Guardian,
+    ) -> Arc<Self> {
         let Options { settings, handlers, drain_timeout, spare_interpreters, has_gpus_in_bus_order } = options;
         let ledger = Ledger::new(NodeId(random_id()), spec.clone(), drain_timeout);
         let cpus = spec.resources.get(&Resource::Cpu).ceiling();
@@ -97,6 +106,7 @@ impl Node {
             handlers,
             has_gpus_in_bus_order,
             directory,
+            kept_output,
             guardian,
             state: Mutex::new(State {
                 ledger,
@@ -158,7 +168,10 @@ impl Node {
         while let Some(process) = state.processes.next_retired() {
             self.end_process(process);
         }
-        state.workers.rouse(state.ledger.runnable(), self);
+        if let Err(error) = state.workers.rouse(state.ledger.runnable(), self) {
+            // The leases that have a worker on its way keep their tasks.
+            state.ledger.give_back_runnable(state.workers.coming(), shortage::of(&error).unwrap_or("threads"));
+        }
         if state.ledger.next_tick < state.alarm {
             state.alarm = state.ledger.next_tick;
             self.timer.notify_one();
@@ -176,20 +189,19 @@ impl Node {
                 state.workers.interrupt(lease);
                 self.room.notify_all();
             }
-            Order::FindPort(lease) => {
+            Order::WakeWriters => _ = self.room.notify_all(),
+            Order::FindPort(lease) => drop(self.runtime.spawn_blocking(move || {
+                let address = shortage::wait_out(|| TcpListener::bind("0.0.0.0:0")?.local_addr());
                 // Port 0 makes the ranks fail with the system's own reason.
-                let port = TcpListener::bind("0.0.0.0:0")
-                    .and_then(|listener| listener.local_addr())
-                    .map_or(0, |address| address.port());
-                state.ledger.say(FromNode::Port { lease, port: port.into() });
-            }
+                let port = address.map_or(0, |address| address.port().into());
+                node.update(|ledger| ledger.say(FromNode::Port { lease, port }));
+            })),
             Order::Read { read, range } => drop(self.runtime.spawn_blocking(move || {
-                let data =
-                    node.directory.read_output(range).map_err(|error| format!("it cannot be read there: {error}"));
+                let data = node.kept_output.read(range).map_err(|error| format!("it cannot be read there: {error}"));
                 node.update(|ledger| ledger.say(FromNode::Data { read, data }));
             })),
-            Order::DeleteOutput(job) => self.clean_up(job, move || node.directory.delete_output(job)),
-            Order::DeleteRun(job, run) => self.clean_up(job, move || node.directory.delete_run(job, run)),
+            Order::DeleteOutput(job) => self.clean_up(job, move || node.kept_output.delete_job(job)),
+            Order::DeleteRun(job, run) => self.clean_up(job, move || node.kept_output.delete_run(job, run)),
             Order::EndWorkers(program) => {
                 state.processes.retire_unwanted(&state.ledger, self.now());
                 self.report_if_ended(program, state);
@@ -276,7 +288,7 @@ impl Node {
                     self.clone().start_spare(handler);
                 }
                 let ledger = &state.ledger;
-                let has_nothing_to_tell = ledger.is_draining() && ledger.heartbeat.is_none() && !ledger.holds_results();
+                let has_nothing_to_tell = ledger.heartbeat.is_none() && ledger.may_leave();
                 if has_nothing_to_tell || (ledger.is_overdue(now) && !ledger.is_running_tasks()) {
                     return;
                 }

@@ -1,19 +1,15 @@
 //! Where a task's output goes: with its result if it is short, and otherwise to its owner or to the data directory.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-};
-
 use bytes::Bytes;
 
 use super::{
     child::Outlet,
     handler::Call,
-    ledger::{Assignment, Outcome},
+    kept_output::RunFiles,
+    ledger::{Assignment, Context, Ledger, Outcome},
     worker::Worker,
 };
-use crate::model::{Channel, Failure, FailureKind, OutputChunk, limits, shorten};
+use crate::model::{Channel, Failure, FailureKind, OutputChunk, limits, messages::ValuePiece, shorten};
 
 /// An owned task's output is sent on once this much has gathered.
 const GATHERED_BYTES: usize = 64 << 10;
@@ -27,11 +23,12 @@ pub struct Sink<'a> {
     assignment: &'a Assignment,
     gathered: [Vec<u8>; 3],
     /// For a detached task, once its output is too long for the store.
-    files: Vec<File>,
+    files: Option<RunFiles>,
     has_overflowed: bool,
     /// The latest piece of standard error that has been passed on.
     last_complaint: Bytes,
-    problem: Option<io::Error>,
+    /// Why the output could not be kept.
+    problem: Option<Failure>,
 }
 
 /// How much output can go with the task's result.
@@ -49,7 +46,7 @@ impl<'a> Sink<'a> {
             worker,
             assignment,
             gathered: Default::default(),
-            files: Vec::new(),
+            files: None,
             has_overflowed: false,
             last_complaint: Bytes::new(),
             problem: None,
@@ -58,9 +55,13 @@ impl<'a> Sink<'a> {
 
     /// Waits while the owner is behind with reading. Returns false, at once, if there is no room and the task must end.
     pub fn wait_for_owner(&self) -> bool {
+        self.wait_until(Ledger::has_room)
+    }
+
+    fn wait_until(&self, is_ready: fn(&mut Ledger, &Context) -> bool) -> bool {
         let (context, node) = (&self.assignment.context, &self.worker.node);
         let (lease, mut state) = (context.grant.lease, node.state.lock());
-        while !state.ledger.has_room(context) {
+        while !is_ready(&mut state.ledger, context) {
             if state.ledger.is_stopped(lease) {
                 return false;
             }
@@ -104,18 +105,36 @@ impl<'a> Sink<'a> {
         if context.job.owner.is_some() {
             let chunk = OutputChunk { index: task.index, run: *run, channel, data };
             self.worker.node.update(|ledger| ledger.add_output(context, chunk));
-        } else if self.problem.is_none() {
-            self.problem = self.keep(channel, &data).err();
+        } else if self.problem.is_none()
+            && let Err(error) = self.keep(channel, &data)
+        {
+            let failure = self.cannot_keep(error);
+            self.worker.node.update(|ledger| ledger.stop_running(context.grant.lease, &failure));
+            self.problem = Some(failure);
         }
     }
 
-    /// Makes a file for every channel, so that one that is missing later was lost and not just empty.
-    fn keep(&mut self, channel: Channel, data: &[u8]) -> io::Result<()> {
-        let (job, node) = (self.assignment.context.job.job, &self.worker.node);
-        for channel in &Channel::ALL[self.files.len()..] {
-            self.files.push(node.directory.create_output(job, self.assignment.run, *channel)?);
+    fn keep(&mut self, channel: Channel, data: &[u8]) -> anyhow::Result<()> {
+        let kept = &self.worker.node.kept_output;
+        let files = match &mut self.files {
+            Some(files) => files,
+            None => self.files.insert(kept.create(self.assignment.context.job.job, self.assignment.run)?),
+        };
+        kept.append(files, channel, data)
+    }
+
+    fn cannot_keep(&self, error: anyhow::Error) -> Failure {
+        FailureKind::Failed.because(format!("node {} cannot keep its output: {error}", self.worker.node.spec.name))
+    }
+
+    fn send_value(&mut self, mut value: Bytes) {
+        let Assignment { context, task, run, .. } = self.assignment;
+        self.has_overflowed = true;
+        while !value.is_empty() && self.wait_until(Ledger::has_room_for_value) {
+            let data = value.split_to(value.len().min(limits::BATCH_BYTES));
+            let piece = ValuePiece { index: task.index, run: *run, data, remaining: value.len() };
+            self.worker.node.update(|ledger| ledger.add_value(context, piece));
         }
-        self.files[channel as usize].write_all(data)
     }
 
     /// Ends the output with a handler's value.
@@ -124,10 +143,11 @@ impl<'a> Sink<'a> {
             return self.finish(Some(FailureKind::Failed.because(error.message)));
         }
         if self.is_kept() || self.gathered_bytes() + value.len() > inline_bytes(self.assignment) {
-            while !value.is_empty() && self.wait_for_room() {
-                self.pass_on(Channel::Value, value.split_to(value.len().min(limits::BATCH_BYTES)));
+            match self.assignment.context.job.owner {
+                _ if value.is_empty() => {}
+                Some(_) => self.send_value(std::mem::take(&mut value)),
+                None => self.pass_on(Channel::Value, std::mem::take(&mut value)),
             }
-            value.clear();
         }
         let failure = failure.map(|failure| Failure { message: shorten(&failure.message, MESSAGE_BYTES), ..failure });
         Outcome { value, ..self.finish(failure) }
@@ -137,13 +157,12 @@ impl<'a> Sink<'a> {
         if self.is_kept() {
             self.flush();
             // The result is about to be stored, and must not outlast the output in a power cut.
-            self.problem = self.problem.take().or_else(|| self.files.iter().try_for_each(File::sync_data).err());
+            if let (None, Some(Err(error))) = (&self.problem, self.files.as_ref().map(RunFiles::sync)) {
+                self.problem = Some(self.cannot_keep(error.into()));
+            }
         }
-        let lost = self.problem.map(|error| {
-            FailureKind::Failed.because(format!("node {} cannot keep its output: {error}", self.worker.node.spec.name))
-        });
         let [stdout, stderr, value] = self.gathered.map(Bytes::from);
-        Outcome { failure: lost.or(failure), value, stdout, stderr, has_overflowed: self.has_overflowed }
+        Outcome { failure: self.problem.or(failure), value, stdout, stderr, has_overflowed: self.has_overflowed }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
         ErrorKind, NodeId, Result,
         messages::{FromNode, ToNode},
     },
-    wire::{self, api, values::random_id},
+    wire::{self, Token, api, values::random_id},
 };
 
 impl Node {
@@ -67,8 +67,12 @@ impl Session for Node {
 
     fn begin(&self, link: &Link) -> Result<()> {
         let mut token = self.token.lock();
+        let path = self.directory.token_file();
+        // Reading first saves a write, which a full disk would refuse.
+        if token.is_none() {
+            *token = Token::read(&path).ok();
+        }
         if token.as_ref().is_none_or(|token| token.text() != link.token.text()) {
-            let path = self.directory.token_file();
             wire::write_private(&path, link.token.text(), true)
                 .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))?;
             *token = Some(link.token.clone());
@@ -101,7 +105,7 @@ impl Session for Node {
                 if let ToNode::Welcome(welcome) = &message {
                     tracing::info!(node = %ledger.node(), cluster = %welcome.membership.cluster, "joined");
                     if ledger.membership().is_none() {
-                        ledger.kept_jobs = self.directory.enter(welcome.membership.cluster);
+                        ledger.kept_jobs = self.kept_output.enter(welcome.membership.cluster);
                     }
                     if let Some(joined) = self.joined.get() {
                         joined.cancel();

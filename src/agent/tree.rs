@@ -1,9 +1,14 @@
 //! The processes of one command or worker: its process group, their descendants, and any that left both but carry its mark.
 
-use std::{collections::BTreeSet, ffi::OsStr};
+use std::{collections::BTreeSet, ffi::OsStr, io};
 
-use procfs::process::{Process, all_processes};
+use procfs::{
+    ProcError, ProcResult,
+    process::{Process, Stat, all_processes},
+};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use super::shortage;
 
 /// A variable that every process of the tree inherits, with its value.
 #[derive(Clone)]
@@ -40,37 +45,55 @@ impl Tree {
 
     /// Whether every member found so far has ended.
     pub fn known_members_ended(&mut self) -> bool {
-        let lives = |(pid, started): &(i32, u64)| {
-            Process::new(*pid)
-                .and_then(|process| process.stat())
-                .is_ok_and(|stat| stat.starttime == *started && stat.state != 'Z')
-        };
-        self.members.retain(lives);
+        self.members.retain(|(pid, started)| {
+            let stat = shortage::wait_out(|| unless_gone(Process::new(*pid).and_then(|process| process.stat())));
+            stat.ok().flatten().is_some_and(|stat| stat.starttime == *started && is_alive(&stat))
+        });
         self.members.is_empty()
     }
 
     /// Updates the members, and returns those outside the group.
     fn find(&mut self) -> Vec<i32> {
-        let (group, agent) = (self.group.as_raw_nonzero().get(), Process::myself().and_then(|process| process.stat()));
-        let earliest = agent.map_or(0, |stat| stat.starttime);
-        let processes = all_processes().into_iter().flatten().flatten();
-        let stats = processes.filter_map(|process| {
-            let stat = process.stat().ok().filter(|stat| stat.state != 'Z' && stat.starttime >= earliest)?;
-            let is_marked = || {
-                process
-                    .environ()
-                    .is_ok_and(|env| env.get(OsStr::new(self.mark.name)).is_some_and(|mark| *mark == *self.mark.value))
-            };
-            let is_ours = stat.pgrp == group || self.members.contains(&(stat.pid, stat.starttime)) || is_marked();
-            Some((is_ours, stat))
-        });
-        let (mut ours, mut others): (Vec<_>, Vec<_>) = stats.partition(|(is_ours, _)| *is_ours);
+        let (mut ours, mut others) = shortage::wait_out(|| self.scan()).unwrap_or_default();
         let mut next = 0;
-        while let Some(parent) = ours.get(next).map(|(_, stat)| stat.pid) {
-            ours.extend(others.extract_if(.., |(_, stat)| stat.ppid == parent));
+        while let Some(parent) = ours.get(next).map(|stat| stat.pid) {
+            ours.extend(others.extract_if(.., |stat| stat.ppid == parent));
             next += 1;
         }
-        self.members = ours.iter().map(|(_, stat)| (stat.pid, stat.starttime)).collect();
-        ours.iter().filter(|(_, stat)| stat.pgrp != group).map(|(_, stat)| stat.pid).collect()
+        self.members = ours.iter().map(|stat| (stat.pid, stat.starttime)).collect();
+        ours.iter().filter(|stat| stat.pgrp != self.group.as_raw_nonzero().get()).map(|stat| stat.pid).collect()
+    }
+
+    /// The live processes that are younger than the agent: those that are plainly members, and the others.
+    fn scan(&self) -> io::Result<(Vec<Stat>, Vec<Stat>)> {
+        let earliest = unless_gone(Process::myself().and_then(|agent| agent.stat()))?.map_or(0, |stat| stat.starttime);
+        let (mut ours, mut others) = (Vec::new(), Vec::new());
+        for process in unless_gone(all_processes())?.into_iter().flatten() {
+            let Some(process) = unless_gone(process)? else { continue };
+            let Some(stat) = unless_gone(process.stat())?.filter(|stat| is_alive(stat) && stat.starttime >= earliest)
+            else {
+                continue;
+            };
+            let is_ours = stat.pgrp == self.group.as_raw_nonzero().get()
+                || self.members.contains(&(stat.pid, stat.starttime))
+                || unless_gone(process.environ())?.is_some_and(|env| {
+                    env.get(OsStr::new(self.mark.name)).is_some_and(|mark| *mark == *self.mark.value)
+                });
+            if is_ours { &mut ours } else { &mut others }.push(stat);
+        }
+        Ok((ours, others))
+    }
+}
+
+/// A process whose main thread has ended shows as a zombie while its other threads run on.
+fn is_alive(stat: &Stat) -> bool {
+    stat.state != 'Z' || stat.num_threads > 1
+}
+
+/// A shortage says nothing about the process. Any other error means that it is gone, or is another user's.
+fn unless_gone<T>(outcome: ProcResult<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(ProcError::Io(error, _)) if shortage::of(&error).is_some() => Err(error),
+        outcome => Ok(outcome.ok()),
     }
 }

@@ -22,6 +22,7 @@ use super::{
     ledger::{Assignment, Outcome},
     node::{Node, State},
     process::{self, Assigned},
+    shortage::Shortage,
 };
 use crate::model::{FailureKind, LeaseId, Program};
 
@@ -72,16 +73,20 @@ pub struct Workers {
 
 impl Workers {
     /// Makes sure that a worker is on its way for each of `wanted` leases.
-    pub fn rouse(&mut self, wanted: usize, node: &Node) {
+    pub fn rouse(&mut self, wanted: usize, node: &Node) -> io::Result<()> {
         while self.coming < wanted && !self.is_closed {
             match self.idle.pop() {
                 Some(worker) => worker.ring(),
-                // The leases stay in line, so the next change or tick tries again.
-                None if let Err(error) = Self::start(node) => return tracing::warn!(%error, "cannot start a worker"),
-                None => {}
+                None => Self::start(node)?,
             }
             self.coming += 1;
         }
+        Ok(())
+    }
+
+    /// How many workers are on their way to a lease.
+    pub fn coming(&self) -> usize {
+        self.coming
     }
 
     fn start(node: &Node) -> io::Result<()> {
@@ -146,7 +151,10 @@ impl Worker {
             self.node.follow_up(state);
             let outcome;
             (outcome, now) = MutexGuard::unlocked(state, || (self.run(&assignment, &mut process), self.node.now()));
-            state.ledger.finish(assignment, outcome, now);
+            match outcome {
+                Ok(outcome) => state.ledger.finish(assignment, outcome, now),
+                Err(Shortage(lacking)) => state.ledger.give_back_unstarted(assignment, lacking),
+            }
         }
         state.workers.busy.remove(&lease);
         if let Some(process) = process {
@@ -155,16 +163,16 @@ impl Worker {
         self.node.follow_up(state);
     }
 
-    fn run(&self, assignment: &Assignment, process: &mut Option<Box<Assigned>>) -> Outcome {
+    fn run(&self, assignment: &Assignment, process: &mut Option<Box<Assigned>>) -> Result<Outcome, Shortage> {
         let call = Call { worker: self, assignment };
         match &assignment.context.job.spec.program {
             Program::Command { args, append_item } => command::run(&call, args, *append_item),
             Program::Handler(name) => match self.node.handlers.get(name) {
-                Some(Handler::Function(function)) => handler::run(&call, function),
+                Some(Handler::Function(function)) => Ok(handler::run(&call, function)),
                 Some(Handler::Process(launch)) => process::run(&call, name, launch, process),
-                None => Outcome::failed(
+                None => Ok(Outcome::failed(
                     FailureKind::CannotStart.because(format!("node {} has no handler {name:?}", self.node.spec.name)),
-                ),
+                )),
             },
         }
     }

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use bytesize::ByteSize;
 use clap::Args;
 use humantime::parse_duration;
 
@@ -54,6 +55,12 @@ pub struct Node {
     /// How long running tasks may go on after SIGTERM or a drain. A second signal ends them at once
     #[arg(long, default_value = "25s", value_parser = parse_duration, value_name = "DURATION")]
     drain_timeout: Duration,
+    /// A detached task that prints more than this is ended
+    #[arg(long, default_value_t = ByteSize(limits::TASK_OUTPUT_BYTES), value_name = "SIZE")]
+    max_task_output: ByteSize,
+    /// How much of detached tasks' output the data directory keeps in all
+    #[arg(long, default_value_t = ByteSize(limits::KEPT_OUTPUT_BYTES), value_name = "SIZE")]
+    max_kept_output: ByteSize,
 }
 
 fn parse_worker(text: &str) -> anyhow::Result<(String, Vec<String>)> {
@@ -86,6 +93,8 @@ impl Node {
         agent.name = self.name.unwrap_or(agent.name);
         agent.resources = self.resources.unwrap_or_default();
         agent.drain_timeout = self.drain_timeout.min(limits::LONGEST_DURATION);
+        agent.max_task_output = self.max_task_output.as_u64();
+        agent.max_kept_output = self.max_kept_output.as_u64();
         agent.labels = self.label.into_iter().collect();
         Ok(agent)
     }
@@ -110,7 +119,8 @@ pub fn stop_on(mut interrupts: Interrupts) -> Signals {
 
 impl AgentCommand {
     pub async fn run(self, settings: Settings, python: Option<Python>, output: Output) -> anyhow::Result<ExitCode> {
-        let signals = stop_on(self.logs.start(output)?);
+        let signals = stop_on(Interrupts::catch()?);
+        self.logs.start(output)?;
         let mut agent = self.node.agent(settings, python)?;
         (agent.data_dir, agent.advertise, agent.probe_listen) = (self.data_dir, self.advertise, self.probe_listen);
         agent.run(signals).await.map(|()| SUCCESS)

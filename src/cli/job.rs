@@ -26,7 +26,8 @@ pub const EXAMPLES: &str = "\
 Examples:
   id=$(billet run --detach --array 1-1000 -- ./simulate {})
   billet job wait $id
-  billet job output $id";
+  billet job output $id
+  billet job delete $id";
 
 #[derive(Subcommand)]
 pub enum JobCommand {
@@ -38,6 +39,11 @@ pub enum JobCommand {
     Wait { id: JobId },
     /// End a job's unfinished tasks
     Cancel { id: JobId },
+    /// Delete detached jobs that have ended, with their results and the output that nodes keep
+    Delete {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<JobId>,
+    },
     /// Print the output of a detached job's finished tasks, each whole, in the order in which they finished
     Output {
         id: JobId,
@@ -85,6 +91,12 @@ impl JobCommand {
                 .print(&api::CancelResponse { job: Some(client.cancel_job(id).await?) }, |reply| {
                     describe(&reply.job)
                 })?,
+            Self::Delete { ids } => {
+                for id in ids {
+                    let reply = api::DeleteResponse { job: Some(client.delete_job(id).await?) };
+                    output.print(&reply, |_| format!("deleted {id}"))?;
+                }
+            }
             Self::Output { id, follow } => return print_output(client, id, follow, output).await.map(exit_with),
             Self::Items { id, failed, unfinished, null } => {
                 let filter = if failed {

@@ -1,12 +1,11 @@
-//! Logs, and the other set-up that every long-running command needs.
+//! The logs of long-running commands.
 
 use std::io::{self, IsTerminal};
 
 use clap::{Args, ValueEnum};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use super::{Interrupts, output::Output};
+use super::{log_queue::LogQueue, output::Output};
 
 #[derive(Args)]
 pub struct Logs {
@@ -26,13 +25,12 @@ impl Logs {
         output.json || self.log_format == LogFormat::Json
     }
 
-    /// Sets up what every long-running command needs.
-    pub fn start(&self, output: Output) -> io::Result<Interrupts> {
-        let interrupts = Interrupts::catch()?;
+    pub fn start(&self, output: Output) -> io::Result<()> {
         let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+        let queue = LogQueue::start()?;
         let logs = tracing_subscriber::fmt()
             .with_env_filter(filter)
-            .with_writer(io::stderr)
+            .with_writer(move || queue.clone())
             .with_target(false)
             .log_internal_errors(false);
         if self.are_json(output) {
@@ -40,10 +38,6 @@ impl Logs {
         } else {
             logs.with_ansi(io::stderr().is_terminal()).init();
         }
-        // Each node and each running command takes descriptors. Tasks inherit the limit, and some are slow with a huge one.
-        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        let wanted = maximum.unwrap_or(u64::MAX).min(1 << 16);
-        setrlimit(Resource::Nofile, Rlimit { current: current.map(|current| current.max(wanted)), maximum })?;
-        Ok(interrupts)
+        Ok(())
     }
 }

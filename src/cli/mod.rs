@@ -8,6 +8,7 @@ mod health;
 mod hints;
 mod interrupts;
 mod job;
+mod log_queue;
 mod logs;
 mod output;
 mod run;
@@ -18,11 +19,11 @@ use std::{ffi::OsString, io, path::PathBuf};
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use self::{interrupts::Interrupts, output::Output};
+use self::{interrupts::Interrupts, log_queue::LogQueue, output::Output};
 use crate::{
     agent::Python,
     client::{Client, Overrides, Settings, TokenSource, variables},
-    model::{Address, Error, ErrorKind},
+    model::{Address, Error, ErrorKind, limits},
     wire::dial::Security,
 };
 
@@ -58,7 +59,7 @@ struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 struct Common {
-    /// The server's HOST:PORT. Several, with commas, are tried in turn [env: BILLET_ADDRESS] [default: 127.0.0.1:7380]
+    /// The server's HOST:PORT. Of several, with commas, the first to answer is used [env: BILLET_ADDRESS] [default: 127.0.0.1:7380]
     #[arg(long, global = true, value_delimiter = ',', value_name = "ADDR")]
     address: Vec<Address>,
     /// A folder from `billet credentials`, for the token and TLS [env: BILLET_CREDENTIALS]
@@ -102,7 +103,7 @@ enum Command {
     Group(group::GroupCommand),
     /// Run a command on the cluster, once or for many items
     Run(Box<run::Run>),
-    /// Follow and cancel detached jobs
+    /// Follow, cancel and delete detached jobs
     #[command(subcommand, after_help = job::EXAMPLES)]
     Job(job::JobCommand),
     /// Make a token and certificates, for a cluster of several machines
@@ -139,13 +140,15 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
         }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
+    // While the system is short of threads, tokio queues blocking work if it has a thread left, and otherwise panics.
+    builder.thread_keep_alive(limits::LONGEST_DURATION);
     let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(execute(cli, python));
         // A look-up of a name that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| {
+    let status = outcome.unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return PIPE_CLOSED;
         }
@@ -153,7 +156,11 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
         let is_invalid =
             error.is::<Usage>() || error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::Invalid);
         if is_invalid { BAD_ARGUMENTS } else { FAILURE }
-    })
+    });
+    if let Some(logs) = LogQueue::running() {
+        logs.wait_until_written();
+    }
+    status
 }
 
 async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow::Result<ExitCode> {

@@ -12,6 +12,7 @@ use prost::Name;
 use prost_reflect::{DescriptorPool, DynamicMessage};
 use tabwriter::TabWriter;
 
+use super::log_queue::LogQueue;
 use crate::{model::Resource, wire};
 
 static DESCRIPTORS: LazyLock<DescriptorPool> =
@@ -48,7 +49,11 @@ pub fn write_json<M: Name>(mut writer: impl Write, message: &M) -> io::Result<()
 
 /// Says something on standard error. If that is closed, there is nowhere to say so.
 pub fn note(message: impl Display) {
-    _ = writeln!(io::stderr(), "billet: {}", printable(&message.to_string()));
+    let line = format!("billet: {}\n", printable(&message.to_string()));
+    match LogQueue::running() {
+        Some(logs) => logs.push(line.into()),
+        None => _ = io::stderr().write_all(line.as_bytes()),
+    }
 }
 
 /// Prints advice on standard output. If that is closed, the command has done its work all the same.

@@ -7,7 +7,7 @@ use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ExitCode, SUCCESS, Usage, hints,
+    ExitCode, Interrupts, SUCCESS, Usage, hints,
     logs::Logs,
     output::{Output, hint},
 };
@@ -88,11 +88,13 @@ impl Serve {
         credentials: Option<PathBuf>,
         output: Output,
     ) -> anyhow::Result<ExitCode> {
-        let (mut interrupts, shutdown) = (self.logs.start(output)?, CancellationToken::new());
+        let (mut interrupts, shutdown) = (Interrupts::catch()?, CancellationToken::new());
+        self.logs.start(output)?;
         let options = self.options(&settings, credentials)?;
         let server = Server::bind(options.clone()).await?;
         if !self.logs.are_json(output) {
-            hint(&hints::how_to_join(&options, &settings, server.address()?));
+            let hints = hints::how_to_join(&options, &settings, server.address()?);
+            tokio::task::spawn_blocking(move || hint(&hints));
         }
         tokio::spawn({
             let shutdown = shutdown.clone();

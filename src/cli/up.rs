@@ -6,7 +6,7 @@ use clap::Args;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ExitCode, SUCCESS,
+    ExitCode, Interrupts, SUCCESS,
     agent::{Node, stop_on},
     hints,
     output::{Output, hint},
@@ -33,7 +33,9 @@ impl Up {
         python: Option<Python>,
         output: Output,
     ) -> anyhow::Result<ExitCode> {
-        let (signals, options) = (stop_on(self.serve.logs.start(output)?), self.serve.options(&settings, credentials)?);
+        let signals = stop_on(Interrupts::catch()?);
+        self.serve.logs.start(output)?;
+        let options = self.serve.options(&settings, credentials)?;
         let mut server = Server::bind(options.clone()).await?;
         let (bound, uses_tls) = (server.address()?, options.tls.is_some());
         let (address, hints) = (hints::local_address(&options, bound), hints::first_steps(&options, &settings, bound));
@@ -48,7 +50,7 @@ impl Up {
         tokio::spawn(async move {
             joined.cancelled().await;
             if wants_hints {
-                hint(&hints);
+                tokio::task::spawn_blocking(move || hint(&hints));
             }
         });
         let shutdown = CancellationToken::new();

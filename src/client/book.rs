@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -9,14 +10,14 @@ use std::{
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::open_job::{Event, OpenJob};
-use crate::model::{
-    Failure, JobId, JobSpec, NodeId, OwnerId, Parent, Task, TaskResult, limits,
-    messages::{FromOwner, Membership, OwnerHello, Report, ToOwner, take_batch, take_task},
+use super::{
+    credit::Credit,
+    open_job::{Event, OpenJob},
 };
-
-/// Reports are acknowledged only while less than this waits to be read, which is what slows the tasks down.
-const UNREAD_BYTES: usize = 32 << 20;
+use crate::model::{
+    JobId, JobSpec, NodeId, OwnerId, Parent, limits,
+    messages::{FromOwner, Membership, OwnerHello, Report, ToOwner},
+};
 
 pub struct Book {
     id: OwnerId,
@@ -30,9 +31,11 @@ pub struct Book {
     jobs: BTreeMap<JobId, OpenJob>,
     /// Jobs with unsent tasks, which take turns at the credit.
     backlog: VecDeque<JobId>,
+    /// Jobs that cannot join those before there is credit for their large contexts.
+    large_jobs: VecDeque<JobId>,
+    backlog_bytes: usize,
     outgoing: Vec<FromOwner>,
-    credit: usize,
-    weight: usize,
+    credit: Credit,
     /// Each node's latest report.
     seen: FxHashMap<NodeId, u64>,
     /// Counts of the present stream's reports.
@@ -55,9 +58,10 @@ impl Book {
             is_leaving: false,
             jobs: BTreeMap::new(),
             backlog: VecDeque::new(),
+            large_jobs: VecDeque::new(),
+            backlog_bytes: 0,
             outgoing: Vec::new(),
-            credit: 0,
-            weight: 0,
+            credit: Credit::default(),
             seen: FxHashMap::default(),
             received: 0,
             acknowledged: 0,
@@ -90,39 +94,51 @@ impl Book {
         self.outgoing.extend(self.heartbeat.map(|_| message));
     }
 
-    /// A gang's tasks are sent at once, whatever the credit, so that a server never sees only some of them.
-    pub fn open(&mut self, id: JobId, spec: Arc<JobSpec>) {
-        let ranks: Vec<_> =
-            (0..spec.gang.map_or(0, |gang| gang.size.into())).map(|rank| Task::new(rank, Bytes::new())).collect();
-        self.weight += ranks.iter().map(Task::weight).sum::<usize>();
-        self.jobs.insert(id, OpenJob::new(spec.clone(), &ranks));
-        self.say(FromOwner::Open { job: id, spec: Ok(spec), ended: Default::default() });
-        if !ranks.is_empty() {
-            self.say(FromOwner::Submit { job: id, tasks: ranks });
+    /// Changes a job, and keeps the sums over all jobs in step with it.
+    fn change<T>(&mut self, id: JobId, change: impl FnOnce(&mut OpenJob, &mut Vec<FromOwner>) -> T) -> Option<T> {
+        let job = self.jobs.get_mut(&id)?;
+        self.credit.release(job.usage());
+        self.backlog_bytes -= job.backlog_bytes();
+        self.unread_bytes -= job.unread_bytes();
+        let had_events = job.has_events();
+        let outcome = change(job, &mut self.outgoing);
+        self.credit.charge(job.usage());
+        self.backlog_bytes += job.backlog_bytes();
+        self.unread_bytes += job.unread_bytes();
+        if job.has_events() && !had_events {
+            self.stirred.push(id);
         }
+        Some(outcome)
+    }
+
+    /// A gang comes with a task for each rank.
+    pub fn open(&mut self, id: JobId, spec: Arc<JobSpec>) {
+        let ranks = spec.gang.map_or(0, |gang| gang.size as usize);
+        self.jobs.insert(id, OpenJob::new(id, spec));
+        self.submit(id, std::iter::repeat_n(Bytes::new(), ranks));
     }
 
     /// Returns the indexes of the new tasks.
-    pub fn submit(&mut self, id: JobId, payloads: impl IntoIterator<Item = Bytes>) -> std::ops::Range<u64> {
-        let Some(job) = self.jobs.get_mut(&id) else { return 0..0 };
-        let (first, backlog) = (job.next_index, job.unsent.len());
-        job.unsent.extend((first..).zip(payloads).map(|(index, payload)| Task::new(index, payload)));
-        job.next_index += (job.unsent.len() - backlog) as u64;
-        self.backlog.extend((backlog == 0).then_some(id));
-        let indexes = first..job.next_index;
-        if job.is_cancelled {
-            self.cancel_unsent(id, None);
+    pub fn submit(&mut self, id: JobId, payloads: impl IntoIterator<Item = Bytes>) -> Range<u64> {
+        let submitted = self.change(id, |job, _| {
+            let had_unsent = job.has_unsent();
+            (job.submit(payloads), job.has_unsent() && !had_unsent, job.brings_large_context())
+        });
+        let Some((indexes, needs_turn, is_large)) = submitted else { return 0..0 };
+        if needs_turn {
+            if is_large { &mut self.large_jobs } else { &mut self.backlog }.push_back(id);
         }
         indexes
     }
 
     /// `None` cancels the whole job, with any tasks that are submitted later.
     pub fn cancel(&mut self, id: JobId, index: Option<u64>) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        match index {
-            None => job.is_cancelled = true,
-            Some(index) if job.unfinished.contains(index) => _ = job.cancelled.insert(index),
-            Some(index) => return self.cancel_unsent(id, Some(index)),
+        let cancel = |job: &mut OpenJob, _: &mut _| match index {
+            Some(index) => job.cancel(index),
+            None => job.cancel_all(),
+        };
+        if self.change(id, cancel) != Some(true) {
+            return;
         }
         // The server looks through the queue once for each message, so cancels in a row share one.
         match (self.outgoing.last_mut(), index) {
@@ -131,38 +147,23 @@ impl Book {
             }
             _ => self.say(FromOwner::Cancel { job: id, indexes: index.into_iter().collect() }),
         }
-        if index.is_none() {
-            self.cancel_unsent(id, None);
-        }
     }
 
     pub fn cancel_unstarted(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let (sent, others): (Vec<_>, Vec<_>) = indexes.into_iter().partition(|index| job.unfinished.contains(*index));
-        job.cancelled_unless_started.extend(&sent);
-        if !sent.is_empty() {
-            self.say(FromOwner::CancelUnstarted { job: id, indexes: sent });
+        let sent = self.change(id, |job, _| {
+            indexes.into_iter().filter(|index| job.cancel_unless_started(*index)).collect::<Vec<_>>()
+        });
+        if let Some(indexes) = sent.filter(|sent| !sent.is_empty()) {
+            self.say(FromOwner::CancelUnstarted { job: id, indexes });
         }
-        for index in others {
-            self.cancel_unsent(id, Some(index));
-        }
-    }
-
-    fn cancel_unsent(&mut self, id: JobId, index: Option<u64>) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let tasks = match index {
-            Some(index) => take_task(&mut job.unsent, index).into_iter().collect(),
-            None => std::mem::take(&mut job.unsent),
-        };
-        let indexes = tasks.into_iter().map(|task| task.index);
-        job.events.extend(TaskResult::all_failed(indexes, Failure::cancelled()).map(Event::Finished));
-        self.stirred.push(id);
     }
 
     pub fn close(&mut self, id: JobId) {
-        if let Some(job) = self.jobs.remove(&id) {
-            self.weight -= job.unfinished.tasks().map(|task| task.weight()).sum::<usize>();
-            self.unread_bytes -= job.unread_bytes;
+        let Some(job) = self.jobs.remove(&id) else { return };
+        self.credit.release(job.usage());
+        self.backlog_bytes -= job.backlog_bytes();
+        self.unread_bytes -= job.unread_bytes();
+        if job.is_announced() {
             self.say(FromOwner::Close(id));
         }
     }
@@ -174,27 +175,27 @@ impl Book {
 
     /// Swaps the job's events with `events`, which must be empty.
     pub fn take_events(&mut self, id: JobId, events: &mut VecDeque<Event>) {
-        if let Some(job) = self.jobs.get_mut(&id) {
-            std::mem::swap(&mut job.events, events);
-            self.unread_bytes -= std::mem::take(&mut job.unread_bytes);
-        }
+        self.change(id, |job, _| job.take_events(events));
     }
 
-    /// Whether the tasks that wait for credit weigh this much.
+    /// Whether the tasks and contexts that wait for credit weigh this much.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
-        let mut weight = 0;
-        self.backlog.iter().filter_map(|id| self.jobs.get(id)).flat_map(|job| &job.unsent).any(|task| {
-            weight += task.weight();
-            weight >= bytes
-        })
+        self.backlog_bytes >= bytes.max(1)
     }
 
+    /// Holding acknowledgements back is what slows the tasks of a reader that is behind.
     fn can_acknowledge(&self) -> bool {
-        self.received > self.acknowledged && self.unread_bytes < UNREAD_BYTES
+        self.received > self.acknowledged && self.unread_bytes < limits::UNREAD_BYTES
+    }
+
+    fn can_start_large_job(&self) -> bool {
+        !self.large_jobs.is_empty() && self.credit.allows_large_context()
     }
 
     fn can_submit(&self) -> bool {
-        self.heartbeat.is_some() && !self.backlog.is_empty() && self.weight < self.credit
+        self.heartbeat.is_some()
+            && self.credit.allows_tasks()
+            && (!self.backlog.is_empty() || self.can_start_large_job())
     }
 
     /// Whether `pull` has something that should not wait for the next heartbeat.
@@ -208,17 +209,16 @@ impl Book {
             (self.acknowledged, self.owes_acknowledgement) = (self.received, false);
             self.say(FromOwner::Acknowledge(self.received));
         }
-        let limit = self.weight + limits::FRAME_BYTES;
-        while self.can_submit()
-            && self.weight < limit
-            && let Some(id) = self.backlog.pop_front()
-        {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
-            let tasks = take_batch(&mut job.unsent, usize::MAX, usize::MAX);
-            self.weight += tasks.iter().map(Task::weight).sum::<usize>();
-            job.unfinished.insert(&tasks);
-            self.backlog.extend((!job.unsent.is_empty()).then_some(id));
-            self.outgoing.extend((!tasks.is_empty()).then_some(FromOwner::Submit { job: id, tasks }));
+        let mut bytes = 0;
+        while self.can_submit() && bytes < limits::FRAME_BYTES {
+            let line = if self.can_start_large_job() { &mut self.large_jobs } else { &mut self.backlog };
+            let id = line.pop_front().expect("one of the lines has a job");
+            // Its tasks may have been cancelled while it waited.
+            let sent = self.change(id, |job, outgoing| job.has_unsent().then(|| job.send_batch(outgoing)));
+            bytes += sent.flatten().unwrap_or(0);
+            if self.jobs.get(&id).is_some_and(OpenJob::has_unsent) {
+                self.backlog.push_back(id);
+            }
         }
         std::mem::take(&mut self.outgoing)
     }
@@ -230,7 +230,7 @@ impl Book {
                 self.resume();
             }
             ToOwner::Report(report) => self.take_report(report),
-            ToOwner::Credit(credit) => self.credit = credit,
+            ToOwner::Credit(credit) => self.credit.set_limit(credit),
             ToOwner::Waiting(id, reason) => self.tell(id, Event::Waiting(reason)),
             ToOwner::NodeAvoided(id, name) => self.tell(id, Event::NodeAvoided(name)),
             ToOwner::Dismissed(reason) => self.dismissal = Some(reason),
@@ -238,10 +238,7 @@ impl Book {
     }
 
     fn tell(&mut self, id: JobId, event: Event) {
-        if let Some(job) = self.jobs.get_mut(&id) {
-            job.events.push_back(event);
-        }
-        self.stirred.push(id);
+        self.change(id, |job, _| job.add_event(event));
     }
 
     /// All of this goes before any acknowledgement, so the server never gets a task whose result it has let go of.
@@ -249,7 +246,7 @@ impl Book {
         if self.is_leaving {
             return self.say(FromOwner::Goodbye);
         }
-        self.jobs.iter().for_each(|(id, job)| job.resume(*id, &mut self.outgoing));
+        self.jobs.values().for_each(|job| job.resume(&mut self.outgoing));
         self.outgoing.push(FromOwner::Resumed);
     }
 
@@ -260,10 +257,19 @@ impl Book {
             let seen = self.seen.entry(node).or_default();
             std::mem::replace(seen, sequence.max(*seen)) >= sequence
         });
-        let Some(job) = self.jobs.get_mut(&id).filter(|_| !is_repeat) else { return };
-        let before = job.unread_bytes;
-        self.weight -= job.take(body);
-        self.unread_bytes += job.unread_bytes - before;
-        self.stirred.push(id);
+        if !is_repeat {
+            self.change(id, |job, _| job.take(body));
+        }
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        let sum = |part: fn(&OpenJob) -> usize| self.jobs.values().map(part).sum::<usize>();
+        assert_eq!(self.credit.used(), sum(|job| job.usage().tasks + job.usage().context));
+        assert_eq!((self.backlog_bytes, self.unread_bytes), (sum(OpenJob::backlog_bytes), sum(OpenJob::unread_bytes)));
+        for (id, job) in &self.jobs {
+            job.check();
+            assert!(!job.has_unsent() || self.backlog.contains(id) || self.large_jobs.contains(id), "{id} has no turn");
+        }
     }
 }

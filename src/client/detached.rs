@@ -52,6 +52,13 @@ impl Client {
         Ok(response.await?.job.unwrap_or_default())
     }
 
+    /// Deletes a detached job that has ended, with its results and the output that nodes keep. Returns it as it was.
+    pub async fn delete_job(&self, id: JobId) -> Result<api::Job> {
+        let response =
+            self.call(|service| async move { stub(service).delete(api::DeleteRequest { id: id.to_string() }).await });
+        Ok(response.await?.job.unwrap_or_default())
+    }
+
     /// One page of a job's items. The first has an empty token.
     pub async fn items(&self, id: JobId, filter: Filter, page_token: String) -> Result<api::ListItemsResponse> {
         let request = &api::ListItemsRequest { id: id.to_string(), filter: filter.into(), page_token };

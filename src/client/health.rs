@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Settings;
+use super::{Settings, dialling::first_to_answer};
 use crate::{
     model::Result,
     wire::{
@@ -12,19 +12,16 @@ use crate::{
     },
 };
 
-/// Asks the addresses in turn whether a server there is ready, all within `timeout`.
+/// Asks whether a server at any of the addresses is ready.
 pub async fn check_alive(settings: &Settings, timeout: Duration) -> Result<CheckAliveResponse> {
-    let share = timeout / settings.addresses.len().max(1) as u32;
-    settings
-        .try_each(share, |address| async move {
-            let connection = Connection::open(address, &settings.security).await?;
-            match ClusterServiceClient::new(connection.channel.clone()).check_alive(CheckAliveRequest::default()).await
-            {
-                Ok(response) => Ok(response.into_inner()),
-                Err(status) => Err(connection.diagnose(status).await),
-            }
-        })
-        .await
+    first_to_answer(&settings.addresses, timeout, |address, round| async move {
+        let connection = Connection::open(address, &settings.security, round).await?;
+        match ClusterServiceClient::new(connection.channel.clone()).check_alive(CheckAliveRequest::default()).await {
+            Ok(response) => Ok(response.into_inner()),
+            Err(status) => Err(connection.diagnose(status).await),
+        }
+    })
+    .await
 }
 
 impl CheckAliveResponse {

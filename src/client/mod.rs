@@ -1,7 +1,9 @@
 //! The Rust client: unary calls that outlast a restart of the server, and owners.
 
 pub(crate) mod book;
+mod credit;
 mod detached;
+mod dialling;
 mod groups;
 mod health;
 mod job;

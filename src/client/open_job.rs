@@ -2,15 +2,19 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::Range,
     sync::Arc,
 };
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 
-use super::unfinished::Unfinished;
+use super::{
+    credit::{self, Usage},
+    unfinished::Unfinished,
+};
 use crate::model::{
-    Channel, Endings, FailureKind, JobId, JobSpec, OutputChunk, Task, TaskResult, WaitingReason, limits,
-    messages::{FromOwner, ReportBody, batches},
+    Endings, Failure, FailureKind, JobId, JobSpec, OutputChunk, Task, TaskResult, WaitingReason, limits,
+    messages::{FromOwner, ReportBody, ValuePiece, batches, take_batch, take_task},
 };
 
 /// What happens to a job.
@@ -27,32 +31,38 @@ pub enum Event {
 }
 
 pub struct OpenJob {
+    id: JobId,
     spec: Arc<JobSpec>,
-    pub next_index: u64,
-    /// Waiting for credit.
-    pub unsent: VecDeque<Task>,
-    pub unfinished: Unfinished,
+    /// The server hears of a job with its first tasks, so that its context waits for credit as they do.
+    is_announced: bool,
+    next_index: u64,
+    /// Tasks that wait for credit, and their weight.
+    unsent: VecDeque<Task>,
+    unsent_bytes: usize,
+    unfinished: Unfinished,
+    unfinished_bytes: usize,
     /// Cancels that may have to be sent again.
-    pub cancelled: BTreeSet<u64>,
-    pub cancelled_unless_started: BTreeSet<u64>,
-    pub is_cancelled: bool,
+    cancelled: BTreeSet<u64>,
+    cancelled_unless_started: BTreeSet<u64>,
+    is_cancelled: bool,
     ended: Endings,
     /// The starts of large values, by task and run.
     values: BTreeMap<(u64, u64), BytesMut>,
-    pub events: VecDeque<Event>,
-    pub unread_bytes: usize,
+    events: VecDeque<Event>,
+    unread_bytes: usize,
 }
 
 impl OpenJob {
-    /// A gang comes with its ranks, which count as sent.
-    pub fn new(spec: Arc<JobSpec>, ranks: &[Task]) -> Self {
-        let mut unfinished = Unfinished::default();
-        unfinished.insert(ranks);
+    pub fn new(id: JobId, spec: Arc<JobSpec>) -> Self {
         Self {
+            id,
             spec,
-            next_index: ranks.len() as u64,
+            is_announced: false,
+            next_index: 0,
             unsent: VecDeque::new(),
-            unfinished,
+            unsent_bytes: 0,
+            unfinished: Unfinished::default(),
+            unfinished_bytes: 0,
             cancelled: BTreeSet::new(),
             cancelled_unless_started: BTreeSet::new(),
             is_cancelled: false,
@@ -63,9 +73,122 @@ impl OpenJob {
         }
     }
 
+    pub fn is_announced(&self) -> bool {
+        self.is_announced
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Whether sending its next tasks would send a large context too.
+    pub fn brings_large_context(&self) -> bool {
+        !self.is_announced && credit::is_large(self.spec.context.len())
+    }
+
+    /// What waits for credit.
+    pub fn backlog_bytes(&self) -> usize {
+        self.unsent_bytes + if self.has_unsent() && !self.is_announced { self.spec.context.len() } else { 0 }
+    }
+
+    pub fn usage(&self) -> Usage {
+        let context = if self.unfinished_bytes > 0 { self.spec.context.len() } else { 0 };
+        Usage { tasks: self.unfinished_bytes, context }
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.unread_bytes
+    }
+
+    /// Returns the indexes of the new tasks.
+    pub fn submit(&mut self, payloads: impl IntoIterator<Item = Bytes>) -> Range<u64> {
+        let first = self.next_index;
+        for payload in payloads {
+            let task = Task::new(self.next_index, payload);
+            self.next_index += 1;
+            self.unsent_bytes += task.weight();
+            self.unsent.push_back(task);
+        }
+        if self.is_cancelled {
+            self.cancel_all_unsent();
+        }
+        first..self.next_index
+    }
+
+    /// Sends the next batch of tasks, and returns how many bytes that is.
+    pub fn send_batch(&mut self, outgoing: &mut Vec<FromOwner>) -> usize {
+        let before = self.backlog_bytes();
+        if !std::mem::replace(&mut self.is_announced, true) {
+            outgoing.push(self.opening());
+        }
+        let tasks = match self.spec.gang {
+            // A server must never see only some of a gang's ranks.
+            Some(_) => self.unsent.drain(..).collect(),
+            None => take_batch(&mut self.unsent, usize::MAX, usize::MAX),
+        };
+        let weight: usize = tasks.iter().map(Task::weight).sum();
+        self.unsent_bytes -= weight;
+        self.unfinished_bytes += weight;
+        self.unfinished.insert(&tasks);
+        outgoing.push(FromOwner::Submit { job: self.id, tasks });
+        before - self.backlog_bytes()
+    }
+
+    fn opening(&self) -> FromOwner {
+        FromOwner::Open { job: self.id, spec: Ok(self.spec.clone()), ended: self.ended }
+    }
+
+    /// Cancels the job, with any tasks that are submitted later. Returns whether the server must be told.
+    pub fn cancel_all(&mut self) -> bool {
+        self.is_cancelled = true;
+        self.cancel_all_unsent();
+        self.is_announced
+    }
+
+    /// Returns whether the server has the task, and so must be told.
+    pub fn cancel(&mut self, index: u64) -> bool {
+        let is_sent = self.unfinished.contains(index);
+        if is_sent {
+            self.cancelled.insert(index);
+        } else {
+            self.cancel_unsent(index);
+        }
+        is_sent
+    }
+
+    /// Returns whether the server has the task, and so must be told.
+    pub fn cancel_unless_started(&mut self, index: u64) -> bool {
+        let is_sent = self.unfinished.contains(index);
+        if is_sent {
+            self.cancelled_unless_started.insert(index);
+        } else {
+            self.cancel_unsent(index);
+        }
+        is_sent
+    }
+
+    fn cancel_unsent(&mut self, index: u64) {
+        let Some(task) = take_task(&mut self.unsent, index) else { return };
+        self.unsent_bytes -= task.weight();
+        self.events.extend(TaskResult::all_failed([index], Failure::cancelled()).map(Event::Finished));
+        if self.spec.gang.is_some() {
+            self.cancel_all_unsent();
+        }
+    }
+
+    fn cancel_all_unsent(&mut self) {
+        let indexes = std::mem::take(&mut self.unsent).into_iter().map(|task| task.index);
+        self.unsent_bytes = 0;
+        self.events.extend(TaskResult::all_failed(indexes, Failure::cancelled()).map(Event::Finished));
+    }
+
     /// What a new stream must be told of the job.
-    pub fn resume(&self, job: JobId, outgoing: &mut Vec<FromOwner>) {
-        outgoing.push(FromOwner::Open { job, spec: Ok(self.spec.clone()), ended: self.ended });
+    pub fn resume(&self, outgoing: &mut Vec<FromOwner>) {
+        if !self.is_announced {
+            return;
+        }
+        let job = self.id;
+        outgoing.push(self.opening());
         outgoing.extend(batches(self.unfinished.tasks(), Task::weight).map(|tasks| FromOwner::Submit { job, tasks }));
         if self.is_cancelled || !self.cancelled.is_empty() {
             let indexes = self.cancelled.iter().copied().filter(|_| !self.is_cancelled).collect();
@@ -77,36 +200,52 @@ impl OpenJob {
         }
     }
 
-    /// Returns the weight of the tasks that the report finishes.
-    pub fn take(&mut self, body: ReportBody) -> usize {
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub fn add_event(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    /// Swaps its events with `events`, which must be empty.
+    pub fn take_events(&mut self, events: &mut VecDeque<Event>) {
+        std::mem::swap(&mut self.events, events);
+        self.unread_bytes = 0;
+    }
+
+    pub fn take(&mut self, body: ReportBody) {
         match body {
             ReportBody::Results(results) => {
-                return Arc::unwrap_or_clone(results).into_iter().filter_map(|result| self.finish(result)).sum();
+                for result in Arc::unwrap_or_clone(results) {
+                    self.finish(result);
+                }
             }
-            ReportBody::Output(chunk) if !self.unfinished.contains(chunk.index) => {}
-            ReportBody::Output(chunk) if chunk.channel == Channel::Value => {
-                self.values.entry((chunk.index, chunk.run)).or_default().extend_from_slice(&chunk.data);
+            ReportBody::Value(ValuePiece { index, run, data, remaining }) if self.unfinished.contains(index) => {
+                let value = self.values.entry((index, run)).or_default();
+                value.reserve(data.len() + remaining);
+                value.extend_from_slice(&data);
             }
-            ReportBody::Output(chunk) => {
+            ReportBody::Output(chunk) if self.unfinished.contains(chunk.index) => {
                 self.unread_bytes += chunk.data.len() + limits::TASK_OVERHEAD_BYTES;
                 self.events.push_back(Event::Output(chunk));
             }
+            ReportBody::Value(_) | ReportBody::Output(_) => {}
         }
-        0
     }
 
-    /// Returns the task's weight, unless it has had a result already.
-    fn finish(&mut self, mut result: TaskResult) -> Option<usize> {
-        let task = self.unfinished.remove(result.index)?;
+    /// Only a task's first result counts.
+    fn finish(&mut self, mut result: TaskResult) {
+        let Some(task) = self.unfinished.remove(result.index) else { return };
+        self.unfinished_bytes -= task.weight();
         self.cancelled.remove(&result.index);
         self.cancelled_unless_started.remove(&result.index);
         self.ended.count([result.failure_kind()]);
-        if let Some(detail) = &result.detail {
+        if !self.values.is_empty() {
             for ((_, run), mut value) in self.values.extract_if((task.index, 0)..=(task.index, u64::MAX), |_, _| true) {
                 // Only a task that ran to its end, well or not, has sent all of its value.
-                if run == detail.run
-                    && detail.failure.as_ref().is_none_or(|failure| failure.kind == FailureKind::Failed)
-                {
+                let ran_to_end = result.failure_kind().is_none_or(|kind| kind == FailureKind::Failed);
+                if ran_to_end && result.detail.as_ref().is_some_and(|detail| detail.run == run) {
                     value.extend_from_slice(&result.value);
                     result.value = value.freeze();
                 }
@@ -114,6 +253,17 @@ impl OpenJob {
         }
         self.unread_bytes += result.weight();
         self.events.push_back(Event::Finished(result));
-        Some(task.weight())
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        assert_eq!(self.unsent_bytes, self.unsent.iter().map(Task::weight).sum::<usize>());
+        assert_eq!(self.unfinished_bytes, self.unfinished.tasks().map(|task| task.weight()).sum::<usize>());
+        let mut kept = self
+            .cancelled
+            .iter()
+            .chain(&self.cancelled_unless_started)
+            .chain(self.values.keys().map(|(index, _)| index));
+        assert!(kept.all(|index| self.unfinished.contains(*index)), "something is kept for a finished task");
     }
 }

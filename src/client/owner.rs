@@ -68,7 +68,7 @@ impl Owner {
         }
     }
 
-    /// Whether tasks of this weight are queued in this process because the server's credit is spent. A caller that can
+    /// Whether tasks and contexts of this weight are queued in this process because the server's credit is spent. A caller that can
     /// make tasks faster than they run should wait while that is so.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
         self.shared.update(|state| state.book.has_backlog_of(bytes))

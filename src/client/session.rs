@@ -17,8 +17,8 @@ use crate::{
     wire::link::{self, Decode, Frame, Inbox, Pulled},
 };
 
-/// Before its Welcome, a server may be waiting for a commit.
-const WELCOME_TIMEOUT: Duration = Duration::from_secs(15);
+/// The server is given up after this many heartbeats' worth of silence. That leaves two more to reach another in.
+const SILENT_HEARTBEATS: u32 = 2;
 
 /// The state that outlives each stream.
 pub trait Session: Send + Sync + 'static {
@@ -63,12 +63,13 @@ pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()
             PathAndQuery::from_static(S::PATH),
             ProstCodec::<S::Request, S::Response>::new(),
         );
-        let mut inbox = Inbox::new(timeout(WELCOME_TIMEOUT, call).await.map_err(|_| silent())??.into_inner());
+        // A server sends heartbeats before its Welcome too, while it waits for a commit.
+        let patience = || session.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT) * SILENT_HEARTBEATS;
+        let mut inbox = Inbox::new(timeout(patience(), call).await.map_err(|_| silent())??.into_inner());
         // Putting one timer off costs less than a new one for each frame.
-        let mut silence = pin!(sleep(WELCOME_TIMEOUT));
+        let mut silence = pin!(sleep(patience()));
         loop {
-            let patience = session.heartbeat().map_or(WELCOME_TIMEOUT, |heartbeat| heartbeat * 5 / 2);
-            silence.as_mut().reset(Instant::now() + patience);
+            silence.as_mut().reset(Instant::now() + patience());
             let messages = tokio::select! {
                 biased;
                 messages = inbox.next() => messages?,

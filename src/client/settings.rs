@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
 use itertools::Itertools;
 
-use super::Link;
+use super::{Link, dialling::first_to_answer};
 use crate::{
     model::{Address, Error, ErrorKind, GroupId, JobSpec, Parent, Result},
     wire::{
@@ -13,9 +13,8 @@ use crate::{
     },
 };
 
-/// How long one address gets to answer and prove itself, if it is the only one and if there are others to try.
+/// How long the servers get to answer and prove themselves.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT_AMONG_SEVERAL: Duration = Duration::from_secs(2);
 
 /// The names of the environment variables that clients read, and that agents set for tasks.
 pub mod variables {
@@ -72,7 +71,7 @@ pub struct Caller {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Tried in turn.
+    /// The first to answer is used.
     pub addresses: Vec<Address>,
     pub token: TokenSource,
     pub security: Security,
@@ -203,36 +202,18 @@ impl Settings {
         Ok(Self { addresses, token: given.token.or(found.token).unwrap_or_default(), security, caller })
     }
 
-    /// Connects to the first address whose server proves itself.
+    /// Connects to the first server that proves itself.
     pub(crate) async fn connect(&self) -> Result<Link> {
         self.addresses
             .iter()
             .try_for_each(|address| self.security.check(address, "--credentials, --tls-ca or https://"))?;
-        let timeout = if self.addresses.len() > 1 { CONNECT_TIMEOUT_AMONG_SEVERAL } else { CONNECT_TIMEOUT };
-        self.try_each(timeout, |address| async move {
-            let connection = Connection::open(address, &self.security).await?;
+        first_to_answer(&self.addresses, CONNECT_TIMEOUT, |address, round| async move {
+            let connection = Connection::open(address, &self.security, round).await?;
             // Read late and each time, since a server that starts after this process makes the file.
             let token = self.token.read()?;
             connection.prove(&token).await?;
             Ok(Link { connection, token })
         })
         .await
-    }
-
-    /// Tries the addresses in turn, each for this long. The error has every address's, and is passing if any is.
-    pub(super) async fn try_each<'a, T, F>(&'a self, timeout: Duration, attempt: impl Fn(&'a Address) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let mut errors = Vec::new();
-        for address in &self.addresses {
-            let silent = || ErrorKind::Unavailable.because(format!("no answer from {address} within {timeout:.1?}"));
-            match tokio::time::timeout(timeout, attempt(address)).await.unwrap_or_else(|_| Err(silent())) {
-                Ok(value) => return Ok(value),
-                Err(error) => errors.push(error),
-            }
-        }
-        let kind = errors.iter().map(|error| error.kind).find_or_first(|kind| *kind == ErrorKind::Unavailable);
-        Err(kind.map_or(Error::invalid("no address is given"), |kind| kind.because(errors.iter().join("; "))))
     }
 }

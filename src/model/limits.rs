@@ -37,6 +37,9 @@ pub const SUBMISSION_BYTES: usize = 256 * MIB;
 pub const STORED_BYTES: usize = 1024 * MIB;
 /// A detached task's value and output go to the store up to this size, and otherwise stay on the node.
 pub const STORED_OUTPUT_BYTES: usize = 4 * KIB;
+/// What a node keeps of longer output by default: for one task, and in all.
+pub const TASK_OUTPUT_BYTES: u64 = 4 << 30;
+pub const KEPT_OUTPUT_BYTES: u64 = 64 << 30;
 /// How long a finished detached job is kept if its results were never read to the end.
 pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long it is kept after they were, unless the store needs the room.
@@ -58,6 +61,10 @@ pub const TASK_OVERHEAD_BYTES: usize = 64;
 /// The unfinished tasks that the server holds for one owner, and for all of them.
 pub const OWNER_CREDIT_BYTES: usize = 256 * MIB;
 pub const ALL_OWNERS_CREDIT_BYTES: usize = 2048 * MIB;
+/// The contexts of one owner's open jobs. The credit holds back only those with tasks to run.
+pub const OWNER_CONTEXT_BYTES: usize = 2048 * MIB;
+/// What an owner holds of unread events, and again of large values that are still arriving.
+pub const UNREAD_BYTES: usize = 32 * MIB;
 /// The unacknowledged reports that one node may have for one owner: at first, at most, and for all nodes together.
 pub const LEAST_REPORT_CREDIT_BYTES: usize = 64 * KIB;
 pub const MOST_REPORT_CREDIT_BYTES: usize = 4 * MIB;
@@ -66,8 +73,10 @@ pub const ALL_NODES_REPORT_CREDIT_BYTES: usize = 32 * MIB;
 pub const PIPELINE_BYTES: usize = 4 * MIB;
 /// Tasks that take no CPU would otherwise all start at once.
 pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
+/// A worker that waits for its owner lends its CPU, and so may the borrower. This bounds the processes on one CPU.
+pub const LOANS_IN_A_ROW: usize = 4;
 /// Both ends of a stream send a frame at least this often.
-pub const LONGEST_HEARTBEAT: Duration = Duration::from_millis(2500);
+pub const LONGEST_HEARTBEAT: Duration = Duration::from_secs(2);
 /// Between TERM and KILL.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a Python worker gets to run `atexit` and flush its files, before TERM.

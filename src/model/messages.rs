@@ -78,20 +78,33 @@ pub enum ReportBody {
     /// Shared, since each hop keeps a report until it is acknowledged.
     Results(Arc<Vec<TaskResult>>),
     Output(OutputChunk),
+    Value(ValuePiece),
+}
+
+/// A piece of a large value. A node sends each owner one such value at a time, and then the task's result.
+#[derive(Clone, Debug)]
+pub struct ValuePiece {
+    pub index: u64,
+    pub run: u64,
+    pub data: Bytes,
+    /// How many bytes follow. A value that is broken off ends with an empty piece.
+    pub remaining: usize,
 }
 
 impl ReportBody {
     pub fn weight(&self) -> usize {
         match self {
             Self::Results(results) => results.iter().map(TaskResult::weight).sum(),
-            Self::Output(chunk) => chunk.data.len() + limits::TASK_OVERHEAD_BYTES,
+            Self::Output(OutputChunk { data, .. }) | Self::Value(ValuePiece { data, .. }) => {
+                data.len() + limits::TASK_OVERHEAD_BYTES
+            }
         }
     }
 
     pub fn results(&self) -> &[TaskResult] {
         match self {
             Self::Results(results) => results,
-            Self::Output(_) => &[],
+            Self::Output(_) | Self::Value(_) => &[],
         }
     }
 }
@@ -103,6 +116,8 @@ pub enum Cause {
     Recalled,
     Retry,
     CannotStart(Failure),
+    /// The node is short of this, such as "file descriptors", so none of them has started.
+    Shortage(String),
 }
 
 #[derive(Clone, Debug)]
@@ -233,7 +248,7 @@ pub fn take_batch(queue: &mut VecDeque<Task>, count: usize, bytes: usize) -> Vec
     let mut weight = 0;
     let fitting = queue.iter().take(count).take_while(|task| {
         weight += task.weight();
-        weight <= bytes.min(limits::BATCH_BYTES)
+        weight <= bytes.min(limits::BATCH_BYTES) && !task.must_run_alone()
     });
     queue.drain(..fitting.count().max(1).min(queue.len())).collect()
 }

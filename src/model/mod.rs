@@ -26,7 +26,7 @@ pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
 pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
 pub(crate) use task::Endings;
-pub use task::{Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
+pub use task::{Blame, Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
 
 /// This release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -12,11 +12,26 @@ pub struct Task {
     /// 1, plus the retries that it has been charged.
     pub attempt: u32,
     pub payload: Bytes,
+    /// Only the server knows this.
+    pub blame: Blame,
+}
+
+/// Whether a task may be what ended a node. One that may has a pipeline to itself, so that the next loss shows it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Blame {
+    None,
+    /// It was one of several in a pipeline whose node was lost, and has not been charged for that.
+    Suspected,
+    Charged,
 }
 
 impl Task {
     pub fn new(index: u64, payload: Bytes) -> Self {
-        Self { index, attempt: 1, payload }
+        Self { index, attempt: 1, payload, blame: Blame::None }
+    }
+
+    pub fn must_run_alone(&self) -> bool {
+        self.blame != Blame::None
     }
 
     /// What it counts for in batches and against credit.

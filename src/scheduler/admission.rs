@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Scheduler, groups::removed_error, leases::SchedulingKey, placement::Capacity, pool::Subject};
+use super::{
+    Scheduler, group_table::NodeNeeds, groups::removed_error, leases::SchedulingKey, placement::Capacity, pool::Subject,
+};
 use crate::model::{
     Bundle, ErrorKind, FailureKind, GroupId, GroupRequest, GroupSpec, JobId, JobSpec, OwnerId, Resource, Result,
     records::GroupRecord,
@@ -28,8 +30,9 @@ impl Scheduler {
                 request_id: Some(id.to_string()),
                 fail_if_infeasible: spec.fail_if_infeasible,
             };
-            let group =
-                self.groups.created_by(&id.to_string()).map_or_else(|| self.create_group(request, Some(id)), Ok)?;
+            let needs = NodeNeeds { handler: spec.program.handler().map(Into::into), ..NodeNeeds::default() };
+            let group = self.groups.created_by(&id.to_string());
+            let group = group.map_or_else(|| self.create_group(request, Some(id), needs), Ok)?;
             Arc::make_mut(&mut spec).group = Some(group);
         }
         match spec.group {
@@ -52,7 +55,7 @@ impl Scheduler {
         for id in self.groups.live[&group].jobs.clone() {
             let (Some(job), Some(record)) = (self.jobs.get(&id), self.groups.record(group)) else { continue };
             if let Err(error) = self.check_fits_group(&job.spec, job.owner, record) {
-                self.stop_job(id, FailureKind::Refused.because(error.message));
+                self.stop_job(id, FailureKind::Refused.because(error.message), self.effects.latest_commit());
             }
         }
     }

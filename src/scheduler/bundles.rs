@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::{
     Commit, Scheduler,
+    group_table::NodeNeeds,
     placement::{Capacity, Demand, Share, Slot},
     pool::{Booking, Host, Standing, Use, Waiter},
 };
@@ -30,7 +31,7 @@ impl Scheduler {
         let wanted =
             if lost.is_empty() { (record.reservations.len()..record.spec.bundles.len()).collect() } else { lost };
         if !wanted.is_empty() {
-            let demand = Arc::new(self.demand_of(record, &wanted));
+            let demand = Arc::new(self.demand_of(record, &wanted, &self.groups.live[&id].node_needs));
             self.pools.change_cluster().request(Waiter::Group(id), demand, standing);
         }
         if let Some(group) = self.groups.live.get_mut(&id) {
@@ -39,10 +40,12 @@ impl Scheduler {
     }
 
     /// The demand for these of a group's bundles, under the group's rules and beside those that are in place.
-    pub(super) fn demand_of(&self, record: &GroupRecord, wanted: &[usize]) -> Demand {
+    pub(super) fn demand_of(&self, record: &GroupRecord, wanted: &[usize], needs: &NodeNeeds) -> Demand {
         let (spec, anchor) = (&record.spec, record.reservations.iter().flatten().next());
         let mut demand = Demand::new(wanted.iter().map(|index| &spec.bundles[*index]), spec.strategy);
         demand.same_label = spec.same_label.clone();
+        demand.handler = needs.handler.clone();
+        demand.avoided = needs.avoided.clone();
         let Some(anchor) = anchor.map(|reservation| &self.nodes[&reservation.node]) else { return demand };
 
         if let Some((key, value)) = demand.same_label.take().and_then(|key| anchor.spec.labels.get_key_value(&key)) {
@@ -60,7 +63,7 @@ impl Scheduler {
             }
             Strategy::Spread | Strategy::StrictSpread => {
                 narrower.strategy = Strategy::StrictSpread;
-                narrower.avoided = record.reservations.iter().flatten().map(|reservation| reservation.node).collect();
+                narrower.avoided.extend(record.reservations.iter().flatten().map(|reservation| reservation.node));
             }
         }
         if narrower.strategy == spec.strategy {
@@ -80,26 +83,18 @@ impl Scheduler {
             let node = self.pools.cluster().hosts().get(*slot).expect("it has just been booked").node;
             record.reservations[*index] = Some(Reservation { node, devices: share.devices.clone() });
         }
-        let commit = self.store_group(id);
+        self.store_group(id);
         let record = self.groups.live[&id].record.clone();
         for (index, (_, share)) in wanted.into_iter().zip(booking) {
             let node = record.reservation(index).expect("it has just been set").node;
-            self.add_bundle_to_node(id, index as Slot, node, &share, commit);
+            self.add_bundle_to_node(id, index as Slot, node, &share);
         }
         self.request_bundles(id);
     }
 
-    pub(super) fn add_bundle_to_node(
-        &mut self,
-        group: GroupId,
-        index: Slot,
-        id: NodeId,
-        share: &Share,
-        commit: Commit,
-    ) {
+    pub(super) fn add_bundle_to_node(&mut self, group: GroupId, index: Slot, id: NodeId, share: &Share) {
         let node = self.nodes.get_mut(&id).expect("bundles are only on live nodes");
         node.bundles.insert((group, index));
-        node.changed_in = node.changed_in.max(commit);
         if let Some(pool) = self.pools.change(Some(group)) {
             pool.add_host(
                 index,
@@ -113,7 +108,7 @@ impl Scheduler {
         let Some(group) = self.groups.live.get(&id).filter(|_| self.pools.get(Some(id)).is_none()) else { return };
         let record = group.record.clone();
         self.pools.create(id);
-        record.shares().for_each(|(index, node, share)| self.add_bundle_to_node(id, index, node, &share, 0));
+        record.shares().for_each(|(index, node, share)| self.add_bundle_to_node(id, index, node, &share));
     }
 
     /// Takes many nodes at once, so that a large group is stored and put in line once and not for each of them.
@@ -133,16 +128,42 @@ impl Scheduler {
         }
     }
 
+    /// Has a gang's own group placed afresh if its ranks cannot run where it is. No lease may be in the group.
+    ///
+    /// It gives up all of its bundles, since two gangs that each kept some could wait for each other for ever.
+    pub(super) fn require_of_nodes(&mut self, id: GroupId, needs: NodeNeeds) {
+        let Some(group) = self.groups.live.get_mut(&id) else { return };
+        let placed = group.record.shares().collect_vec();
+        let fit = placed.iter().filter(|(_, node, _)| needs.are_met_by(*node, &self.nodes[node].spec)).count();
+        let has_changed = std::mem::replace(&mut group.node_needs, needs) != group.node_needs;
+        if fit == group.record.spec.bundles.len() || (placed.is_empty() && !has_changed) {
+            return;
+        }
+        Arc::make_mut(&mut group.record).reservations.fill(None);
+        let commit = self.store_group(id);
+        for (index, node, share) in placed {
+            if let Some(pool) = self.pools.change(Some(id)) {
+                pool.remove_host(index);
+            }
+            self.free_bundle(id, index, node, &share, commit);
+        }
+        self.request_bundles(id);
+    }
+
+    fn free_bundle(&mut self, group: GroupId, index: Slot, node: NodeId, share: &Share, commit: Commit) {
+        let node = self.nodes.get_mut(&node).expect("bundles are only on live nodes");
+        node.bundles.remove(&(group, index));
+        node.freed_in = commit;
+        self.pools.change_cluster().release(node.slot, share, Use::Bundle);
+    }
+
     /// Frees a removed group's bundles, except for what its leases hold until their processes are gone.
     pub(super) fn release_bundles(&mut self, record: &GroupRecord, commit: Commit) {
         let had_tasks = self.pools.remove(record.id);
-        let cluster = self.pools.change_cluster();
-        for (index, id, share) in record.shares() {
-            let node = self.nodes.get_mut(&id).expect("bundles are only on live nodes");
-            node.bundles.remove(&(record.id, index));
-            node.changed_in = commit;
-            cluster.release(node.slot, &share, Use::Bundle);
+        for (index, node, share) in record.shares() {
+            self.free_bundle(record.id, index, node, &share, commit);
         }
+        let cluster = self.pools.change_cluster();
         for node in
             record.reservations.iter().flatten().filter(|_| had_tasks).map(|reservation| reservation.node).unique()
         {

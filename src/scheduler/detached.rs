@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::{Commit, Scheduler};
 use crate::model::{
-    DirectoryId, ErrorKind, Failure, JobId, JobSpec, Result,
+    DirectoryId, ErrorKind, Failure, JobId, JobSpec, NodeId, Result,
     messages::{Report, ToNode, Urgency},
     records::JobRecord,
     views::{ItemFilter, JobView, Page, ResultsPage},
@@ -24,7 +24,7 @@ impl Scheduler {
         let dropped = self.archive.room_for(&record, &payloads)?;
         record.spec = self.admit(id, None, record.spec, false)?;
         for job in dropped {
-            self.delete_job(job);
+            self.remove_stored_job(job);
         }
         let stored_in = self.archive.add(record, payloads, &mut self.effects);
         self.start_detached(id, stored_in, false);
@@ -61,12 +61,24 @@ impl Scheduler {
         }
         self.dispatches.forget_finished(&report, &mut self.effects);
         if let Some(node) = report.node {
+            if report.body.results().iter().any(|result| result.detail.as_ref().is_some_and(|it| it.kept_in.is_some()))
+            {
+                self.note_kept_output(report.job, node);
+            }
             self.archive.unacknowledged.push_back((self.effects.latest_commit(), node, report.sequence));
             self.acknowledge_stored_reports(self.effects.durable_commit());
         }
         if let Some(job) = self.jobs.get_mut(&report.job).filter(|job| is_finished && job.owner.is_none()) {
             job.stopped.get_or_insert_with(Failure::cancelled);
             self.close_job(report.job);
+        }
+    }
+
+    /// A node may keep output that no stored result names, from a run that did not count. That goes with the job too.
+    pub(super) fn note_kept_output(&mut self, id: JobId, node: NodeId) {
+        match self.archive.jobs.get_mut(&id) {
+            Some(job) => _ = job.keepers.insert(self.nodes[&node].spec.directory),
+            None => self.effects.nodes.send_after(self.effects.latest_commit(), node, ToNode::DeleteOutput(id)),
         }
     }
 
@@ -78,12 +90,12 @@ impl Scheduler {
             latest.entry(node).and_modify(|latest: &mut u64| *latest = sequence.max(*latest)).or_insert(sequence);
         }
         for (node, sequence) in latest {
-            self.acknowledge(node, None, sequence, Urgency::Now);
+            self.acknowledge(0, node, None, sequence, Urgency::Now);
         }
     }
 
     pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {
-        self.stop_job(id, Failure::cancelled());
+        self.stop_job(id, Failure::cancelled(), 0);
         self.job(id)
     }
 
@@ -111,16 +123,26 @@ impl Scheduler {
 
     pub(super) fn expire_jobs(&mut self) {
         while let Some(id) = self.archive.next_expired(self.now) {
-            self.delete_job(id);
+            self.remove_stored_job(id);
         }
     }
 
+    pub fn delete_job(&mut self, id: JobId) -> Result<JobView> {
+        if self.archive.get(id)?.record.finished.is_none() {
+            return Err(
+                ErrorKind::Invalid.because(format!("{id} has unfinished tasks; cancel it, and wait for it to end"))
+            );
+        }
+        let view = self.job(id);
+        self.remove_stored_job(id);
+        view
+    }
+
     /// A keeper that is away is told when it reports.
-    fn delete_job(&mut self, id: JobId) {
+    fn remove_stored_job(&mut self, id: JobId) {
         let keepers = self.archive.remove(id, &mut self.effects).into_iter().flat_map(|job| job.keepers);
         for node in keepers.filter_map(|directory| self.directories.get(&directory)) {
-            self.effects.nodes.hold(*node, self.effects.latest_commit());
-            self.effects.nodes.post(*node, ToNode::DeleteOutput(id), Urgency::Later);
+            self.effects.nodes.send_after(self.effects.latest_commit(), *node, ToNode::DeleteOutput(id));
         }
     }
 }

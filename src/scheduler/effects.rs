@@ -1,10 +1,9 @@
 //! What the scheduler wants done. A message that depends on a write is held here until that write is durable.
 
-use std::collections::{BTreeMap, VecDeque};
-
+use super::outbox::Outbox;
 use crate::model::{
     GroupId, JobId, NodeId, OwnerId,
-    messages::{ToNode, ToOwner, Urgency},
+    messages::{ToNode, ToOwner},
     records::{Key, Record, Write},
     views::Loss,
 };
@@ -14,8 +13,8 @@ pub type Commit = u64;
 
 #[derive(Default)]
 pub struct Effects {
-    pub nodes: Post<NodeId, ToNode>,
-    pub owners: Post<OwnerId, ToOwner>,
+    pub nodes: Outbox<NodeId, ToNode>,
+    pub owners: Outbox<OwnerId, ToOwner>,
     /// Groups and detached jobs that someone may be watching.
     pub changed_groups: Vec<GroupId>,
     pub changed_jobs: Vec<JobId>,
@@ -42,7 +41,7 @@ impl Effects {
     }
 
     pub fn durable_commit(&self) -> Commit {
-        self.nodes.committed
+        self.nodes.durable_commit()
     }
 
     /// The next commit. Take one at a time: all that is written meanwhile is grouped into the next.
@@ -54,60 +53,5 @@ impl Effects {
     pub(super) fn committed(&mut self, commit: Commit) {
         self.nodes.release(commit);
         self.owners.release(commit);
-    }
-}
-
-/// Messages for one kind of peer, in order for each peer.
-pub struct Post<Peer, Message> {
-    pub ready: Vec<(Peer, Message, Urgency)>,
-    held: BTreeMap<Peer, Held<Message>>,
-    committed: Commit,
-}
-
-struct Held<Message> {
-    until: Commit,
-    messages: VecDeque<(Commit, Message, Urgency)>,
-}
-
-impl<Peer, Message> Default for Post<Peer, Message> {
-    fn default() -> Self {
-        Self { ready: Vec::new(), held: BTreeMap::new(), committed: 0 }
-    }
-}
-
-impl<Peer: Copy + Ord, Message> Post<Peer, Message> {
-    pub(super) fn send(&mut self, peer: Peer, message: Message) {
-        self.post(peer, message, Urgency::Now);
-    }
-
-    pub(super) fn post(&mut self, peer: Peer, message: Message, urgency: Urgency) {
-        match self.held.get_mut(&peer) {
-            Some(held) => held.messages.push_back((held.until, message, urgency)),
-            None => self.ready.push((peer, message, urgency)),
-        }
-    }
-
-    /// Holds the peer's further messages until the commit is durable.
-    pub(super) fn hold(&mut self, peer: Peer, commit: Commit) {
-        if commit > self.committed {
-            let held = self.held.entry(peer).or_insert_with(|| Held { until: commit, messages: VecDeque::new() });
-            held.until = held.until.max(commit);
-        }
-    }
-
-    /// Drops what was meant for the peer's previous stream.
-    pub(super) fn discard(&mut self, peer: Peer) {
-        self.ready.retain(|(addressee, ..)| *addressee != peer);
-        self.held.remove(&peer);
-    }
-
-    fn release(&mut self, commit: Commit) {
-        self.committed = commit;
-        self.held.retain(|peer, held| {
-            while let Some((_, message, urgency)) = held.messages.pop_front_if(|(needs, ..)| *needs <= commit) {
-                self.ready.push((*peer, message, urgency));
-            }
-            held.until > commit
-        });
     }
 }

@@ -8,7 +8,10 @@ use std::{
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::model::{Error, ErrorKind, GroupId, GroupRef, JobId, Outcome, Result, Time, limits, records::GroupRecord};
+use super::Commit;
+use crate::model::{
+    Error, ErrorKind, GroupId, GroupRef, JobId, NodeId, NodeSpec, Outcome, Result, Time, limits, records::GroupRecord,
+};
 
 const FORGOTTEN_AT_ONCE: usize = 100;
 
@@ -22,6 +25,22 @@ pub struct Group {
     /// How many scheduling keys have work in it, and when it was last in use.
     pub keys: usize,
     pub used_at: Time,
+    pub node_needs: NodeNeeds,
+    /// The commit that last changed its record. No lease starts in it before that is durable.
+    pub stored_in: Commit,
+}
+
+/// What the ranks of a gang need of a node beside its resources, for the group that was made for it.
+#[derive(Clone, Default, PartialEq)]
+pub struct NodeNeeds {
+    pub handler: Option<String>,
+    pub avoided: BTreeSet<NodeId>,
+}
+
+impl NodeNeeds {
+    pub fn are_met_by(&self, id: NodeId, node: &NodeSpec) -> bool {
+        !self.avoided.contains(&id) && self.handler.as_ref().is_none_or(|handler| node.handlers.contains(handler))
+    }
 }
 
 #[derive(Default)]
@@ -75,8 +94,19 @@ impl Groups {
             self.removal_order.push_back(id);
         } else {
             self.idle_checks.extend(record.spec.idle_timeout.map(|timeout| (now + timeout, id)));
-            self.live
-                .insert(id, Group { record, wanted: Vec::new(), outer, jobs: BTreeSet::new(), keys: 0, used_at: now });
+            self.live.insert(
+                id,
+                Group {
+                    record,
+                    wanted: Vec::new(),
+                    outer,
+                    jobs: BTreeSet::new(),
+                    keys: 0,
+                    used_at: now,
+                    node_needs: NodeNeeds::default(),
+                    stored_in: 0,
+                },
+            );
         }
     }
 

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{
     Commit, Scheduler,
-    group_table::Group,
+    group_table::{Group, NodeNeeds},
     jobs::Job,
     pool::{Subject, Waiter},
 };
@@ -39,7 +39,7 @@ impl Scheduler {
                     (id, outcome)
                 }
                 None => {
-                    let id = self.create_group(request, None)?;
+                    let id = self.create_group(request, None, NodeNeeds::default())?;
                     self.allot();
                     (id, Outcome::Created)
                 }
@@ -64,7 +64,12 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn create_group(&mut self, request: GroupRequest, gang: Option<JobId>) -> Result<GroupId> {
+    pub(super) fn create_group(
+        &mut self,
+        request: GroupRequest,
+        gang: Option<JobId>,
+        needs: NodeNeeds,
+    ) -> Result<GroupId> {
         let GroupRequest { spec, current, owner, request_id, fail_if_infeasible, .. } = request;
         if let Some(owner) = owner.filter(|owner| !self.owners.contains_key(owner)) {
             return Err(ErrorKind::OwnerEnded.because(format!("{owner} has ended, so it cannot own a group")));
@@ -86,10 +91,11 @@ impl Scheduler {
             removed: false,
         };
         if fail_if_infeasible {
-            self.refuse_if_infeasible(&record)?;
+            self.refuse_if_infeasible(&record, &needs)?;
         }
         let id = record.id;
         self.groups.insert(Arc::new(record), current, self.now);
+        self.groups.live.get_mut(&id).expect("it has just been added").node_needs = needs;
         if let Some(owner) = owner.and_then(|owner| self.owners.get_mut(&owner)) {
             owner.groups.insert(id);
         }
@@ -116,7 +122,7 @@ impl Scheduler {
             record.additions.extend(request_id);
             record.additions.drain(..record.additions.len().saturating_sub(REMEMBERED_ADDITIONS));
             if fail_if_infeasible {
-                self.refuse_if_infeasible(&record)?;
+                self.refuse_if_infeasible(&record, &self.groups.live[&id].node_needs)?;
             }
             if let Some(group) = self.groups.live.get_mut(&id) {
                 group.record = Arc::new(record);
@@ -143,10 +149,10 @@ impl Scheduler {
         self.group(&id.into())
     }
 
-    fn refuse_if_infeasible(&self, record: &GroupRecord) -> Result<()> {
+    fn refuse_if_infeasible(&self, record: &GroupRecord, needs: &NodeNeeds) -> Result<()> {
         let unplaced =
             (0..record.spec.bundles.len()).filter(|index| record.reservation(*index).is_none()).collect_vec();
-        match self.pools.cluster().refusal(&self.demand_of(record, &unplaced), Subject::Group, &unplaced) {
+        match self.pools.cluster().refusal(&self.demand_of(record, &unplaced, needs), Subject::Group, &unplaced) {
             Some(reason) => Err(ErrorKind::Infeasible.because(format!("the group {reason}"))),
             None => Ok(()),
         }
@@ -172,7 +178,7 @@ impl Scheduler {
             self.effects.delete(Key::Group(forgotten));
         }
         for job in jobs {
-            self.stop_job(job, Failure::group_removed());
+            self.stop_job(job, Failure::group_removed(), commit);
         }
     }
 
@@ -191,7 +197,9 @@ impl Scheduler {
 
     pub(super) fn store_group(&mut self, id: GroupId) -> Commit {
         self.effects.changed_groups.push(id);
-        self.effects.put(Record::Group(self.groups.live[&id].record.clone()))
+        let group = self.groups.live.get_mut(&id).expect("only live groups change");
+        group.stored_in = self.effects.put(Record::Group(group.record.clone()));
+        group.stored_in
     }
 
     pub(super) fn remove_idle_groups(&mut self) {

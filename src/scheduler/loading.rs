@@ -35,6 +35,8 @@ impl Scheduler {
             warm_gpus: Default::default(),
             awaited: BTreeSet::new(),
             unsettled: BTreeSet::new(),
+            avoiding: BTreeSet::new(),
+            shortages: Default::default(),
             explained: JobId(0),
             counters: Default::default(),
             effects: Effects::default(),
@@ -45,8 +47,10 @@ impl Scheduler {
         }
         scheduler.resume_detached_jobs();
         // A crash can come between a detached job's last result and the deletion of its dispatches.
-        for job in scheduler.dispatches.detached_jobs().filter(|job| !scheduler.jobs.contains_key(job)).collect_vec() {
-            scheduler.dispatches.forget_job(job, &mut scheduler.effects);
+        for job in
+            scheduler.dispatches.jobs_of(None).into_iter().filter(|job| !scheduler.jobs.contains_key(job)).collect_vec()
+        {
+            scheduler.dispatches.forget_job(None, job, &mut scheduler.effects);
         }
         for owner in scheduler.owners.keys().copied().collect_vec() {
             scheduler.attach_to_parent(owner);
@@ -73,7 +77,7 @@ impl Scheduler {
                         .map(|owner| owner.groups.insert(record.id));
                     for (index, node, share) in record.shares() {
                         self.pools.change_cluster().book(self.nodes[&node].slot, &share, Use::Bundle);
-                        self.add_bundle_to_node(record.id, index, node, &share, 0);
+                        self.add_bundle_to_node(record.id, index, node, &share);
                     }
                     self.request_bundles(record.id);
                 }

@@ -19,6 +19,7 @@ mod leases;
 mod loading;
 mod node_table;
 mod nodes;
+mod outbox;
 mod overview;
 mod owners;
 mod placement;
@@ -29,9 +30,11 @@ mod reads;
 mod reasons;
 mod recovery;
 mod reports;
+mod shortages;
 mod stored_job;
 mod suspects;
 mod tasks;
+mod transfers;
 mod warm_gpus;
 
 use std::{
@@ -43,7 +46,8 @@ pub use effects::{Commit, Effects};
 
 use self::{
     archive::Archive, counters::Counters, dispatches::Dispatches, group_table::Groups, jobs::Job, leases::LeaseManager,
-    node_table::Nodes, owners::Owner, pool::Waiter, pools::Pools, programs::Programs, warm_gpus::WarmGpus,
+    node_table::Nodes, owners::Owner, pool::Waiter, pools::Pools, programs::Programs, shortages::Shortages,
+    warm_gpus::WarmGpus,
 };
 use crate::model::{
     DirectoryId, ErrorKind, JobId, NodeId, OwnerId, Result, Time, limits,
@@ -77,7 +81,7 @@ impl Default for Config {
 impl Config {
     /// How often both ends of a stream send a frame, for peers with this time-out.
     pub(crate) fn heartbeat(timeout: Duration) -> Duration {
-        (timeout / 4).min(limits::LONGEST_HEARTBEAT)
+        (timeout / 5).min(limits::LONGEST_HEARTBEAT)
     }
 
     /// Silence is counted in ticks and not read off the clock, so the server's own pauses count against nobody.
@@ -108,6 +112,9 @@ pub struct Scheduler {
     awaited: BTreeSet<NodeId>,
     /// Jobs from before this server, whose tasks may be on those nodes.
     unsettled: BTreeSet<JobId>,
+    /// Jobs that avoid some node.
+    avoiding: BTreeSet<JobId>,
+    shortages: Shortages,
     /// The last job whose owner was told why it waits.
     explained: JobId,
     counters: Counters,
@@ -131,6 +138,9 @@ impl Scheduler {
             self.next_tick = self.now + self.config.tick();
             self.tick();
         }
+        while let Some(node) = self.shortages.next_to_resume(self.now) {
+            self.change_node(node, |node| node.is_paused = false);
+        }
         self.pools.wake(self.now);
         self.allot();
         // Only what is still waiting now is worth explaining.
@@ -141,7 +151,7 @@ impl Scheduler {
 
     /// When the next pass is due, if no event comes first.
     pub fn deadline(&self) -> Time {
-        self.pools.deadline().map_or(self.next_tick, |deadline| deadline.min(self.next_tick))
+        [self.pools.deadline(), self.shortages.deadline()].into_iter().flatten().fold(self.next_tick, Time::min)
     }
 
     /// The writes up to and including this commit are durable.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::model::{
     DirectoryId, ErrorKind, FailureKind, GroupId, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Result,
-    messages::{FromNode, NodeHello, ToNode},
+    messages::{FromNode, NodeHello, Report, ReportBody, ToNode},
     records::{Key, Record},
     views::{Loss, NodeView},
 };
@@ -27,6 +27,8 @@ pub struct Node {
     /// Whether it has told what it holds, on its present stream.
     pub has_reported: bool,
     pub is_draining: bool,
+    /// It gets no tasks for a moment, because of a shortage.
+    pub is_paused: bool,
     silence: Duration,
     pub round_trip: Duration,
     pub leases: BTreeSet<LeaseId>,
@@ -35,13 +37,15 @@ pub struct Node {
     pub jobs: BTreeSet<JobId>,
     /// Owners whose parent task should be here, until the node has reported.
     pub unconfirmed_children: Vec<OwnerId>,
-    /// The commit that last changed its bundles. No lease starts here before that is durable.
-    pub changed_in: Commit,
+    /// The owners that it has sent reports for.
+    pub owners: BTreeSet<OwnerId>,
+    /// The commit that last freed one of its bundles. No lease starts here before that is durable.
+    pub freed_in: Commit,
 }
 
 impl Node {
     pub fn presence(&self) -> Presence {
-        match (self.is_draining, self.has_reported) {
+        match (self.is_draining, self.has_reported && !self.is_paused) {
             (true, _) => Presence::Draining,
             (false, true) => Presence::Open,
             (false, false) => Presence::Away,
@@ -75,8 +79,7 @@ impl Scheduler {
                 ToNode::Welcome(self.welcome(self.config.node_timeout))
             }
         };
-        self.effects.nodes.hold(id, self.effects.latest_commit());
-        self.effects.nodes.send(id, greeting);
+        self.effects.nodes.send_after(self.effects.latest_commit(), id, greeting);
         Ok(())
     }
 
@@ -103,8 +106,11 @@ impl Scheduler {
             FromNode::HasWorkers(owner) => Programs::end_workers(owner, node, &mut self.effects),
             FromNode::WorkersEnded(owner) => self.programs.workers_ended(owner, node, &mut self.effects),
             FromNode::StartUp { lease, cost } => self.leases.set_start_up(node, lease, cost),
-            FromNode::Draining => self.change_node(node, |node| node.is_draining = true),
-            FromNode::Goodbye => self.remove_node(node, "its agent left", false),
+            FromNode::Draining => self.start_drain(node),
+            FromNode::Goodbye => {
+                self.remove_node(node, "its agent left", false);
+                self.pardon_nodes();
+            }
             FromNode::Hello(_) | FromNode::Data { .. } => {}
         }
     }
@@ -113,6 +119,9 @@ impl Scheduler {
     pub fn node_disconnected(&mut self, id: NodeId) {
         self.change_node(id, |node| node.has_reported = false);
         self.programs.node_disconnected(id, &mut self.effects);
+        for owner in self.nodes.get(&id).map(|node| node.owners.clone()).unwrap_or_default() {
+            self.end_transfer(owner, id);
+        }
         self.forget_definitions_on(id);
     }
 
@@ -126,9 +135,22 @@ impl Scheduler {
             }
             [] => Err(ErrorKind::NotFound.because(format!("there is no node {name_or_id:?}")))?,
         };
+        self.start_drain(id);
+        Ok(self.node_view(id, &self.nodes[&id]))
+    }
+
+    /// The agent leaves once its reports are acknowledged, so its owners are asked to do that now.
+    pub(super) fn start_drain(&mut self, id: NodeId) {
         self.change_node(id, |node| node.is_draining = true);
         self.effects.nodes.send(id, ToNode::Drain);
-        Ok(self.node_view(id, &self.nodes[&id]))
+        for owner in self.nodes[&id].owners.clone() {
+            let body = ReportBody::Results(Arc::default());
+            self.deliver_to_owner(
+                owner,
+                Report { job: JobId(0), node: None, sequence: 0, acknowledge_now: true, body },
+                0,
+            );
+        }
     }
 
     /// Asks a node for something that is none of the scheduler's business. Returns false if no node has the directory.
@@ -152,13 +174,15 @@ impl Scheduler {
             slot,
             has_reported: false,
             is_draining: false,
+            is_paused: false,
             silence: Duration::ZERO,
             round_trip: FIRST_ROUND_TRIP,
             leases: BTreeSet::new(),
             bundles: BTreeSet::new(),
             jobs: BTreeSet::new(),
             unconfirmed_children: Vec::new(),
-            changed_in: 0,
+            owners: BTreeSet::new(),
+            freed_in: 0,
         };
         self.nodes.insert(id, node);
     }
@@ -197,6 +221,9 @@ impl Scheduler {
         }
         self.lose_bundles_on(ids);
         ids.iter().for_each(|id| self.remove_node(*id, why, true));
+        if !ids.is_empty() {
+            self.pardon_nodes();
+        }
     }
 
     fn remove_node(&mut self, id: NodeId, why: &str, is_charged: bool) {
@@ -204,8 +231,7 @@ impl Scheduler {
         self.change_node(id, |node| node.is_draining = true);
         self.lose_bundles_on(&[id]);
         let commit = self.effects.delete(Key::Node(id));
-        self.effects.nodes.hold(id, commit);
-        self.effects.nodes.send(id, ToNode::Dismissed(why.into()));
+        self.effects.nodes.send_after(commit, id, ToNode::Dismissed(why.into()));
 
         let failure = FailureKind::NodeLost.because(format!("node {} was lost: {why}", self.nodes[&id].spec.name));
         // Newest first, so that borrowers go before their lenders.
@@ -217,9 +243,10 @@ impl Scheduler {
         self.pools.change_cluster().remove_host(node.slot);
         self.directories.remove(&node.spec.directory);
         self.warm_gpus.forget_node(id);
+        node.owners.iter().for_each(|owner| self.forget_sender(*owner, id));
         self.programs.node_disconnected(id, &mut self.effects);
         node.unconfirmed_children.iter().for_each(|child| self.end_owner(*child, "its parent task was lost"));
-        self.pardon_nodes();
+        self.shortages.forget(id);
         self.stop_awaiting(id);
     }
 }

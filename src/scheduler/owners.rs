@@ -7,10 +7,10 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::Scheduler;
+use super::{Commit, Scheduler, transfers::Transfers};
 use crate::model::{
     GroupId, JobId, NodeId, OwnerId, Parent, Result, limits,
-    messages::{FromOwner, OwnerHello, Report, ToNode, ToOwner, Urgency},
+    messages::{FromOwner, OwnerHello, Report, ReportBody, ToNode, ToOwner, Urgency},
     records::{Key, Record},
 };
 
@@ -28,6 +28,9 @@ pub struct Owner {
     /// How many reports it has acknowledged on its present stream.
     acknowledged: u64,
     sequences: FxHashMap<NodeId, Sequences>,
+    transfers: Transfers,
+    /// Of the contexts of its jobs.
+    pub context_bytes: usize,
     /// The weight of its unfinished tasks, and the credit that it was last given for them.
     pub weight: usize,
     credit: usize,
@@ -41,6 +44,11 @@ struct Sequences {
 }
 
 impl Owner {
+    #[cfg(test)]
+    pub fn senders(&self) -> impl Iterator<Item = NodeId> {
+        self.sequences.keys().copied()
+    }
+
     pub fn stored(parent: Option<Parent>) -> Self {
         Self { parent, is_recovering: true, reopened: Some(BTreeSet::new()), ..Self::default() }
     }
@@ -58,14 +66,14 @@ impl Scheduler {
             self.owners.insert(id, Owner { parent, ..Owner::default() });
             self.attach_to_parent(id);
         }
-        self.effects.owners.hold(id, self.effects.latest_commit());
+        let commit = self.effects.latest_commit();
         let (welcome, credit) = (self.welcome(self.config.owner_timeout), self.owner_credit());
         if let Some(reason) = objection {
-            self.effects.owners.send(id, ToOwner::Dismissed(reason));
+            self.effects.owners.send_after(commit, id, ToOwner::Dismissed(reason));
         } else if let Some(owner) = self.owners.get_mut(&id) {
             (owner.reopened, owner.acknowledged) = (Some(BTreeSet::new()), 0);
             (owner.silence, owner.credit) = (Duration::ZERO, credit);
-            self.effects.owners.send(id, ToOwner::Welcome(welcome));
+            self.effects.owners.send_after(commit, id, ToOwner::Welcome(welcome));
             self.effects.owners.send(id, ToOwner::Credit(credit));
         }
         Ok(())
@@ -111,7 +119,7 @@ impl Scheduler {
         let Some(reopened) = owner.reopened.take() else { return };
         owner.is_recovering = false;
         for report in &owner.unacknowledged {
-            self.effects.owners.send(id, ToOwner::Report(report.clone()));
+            self.effects.owners.send_after(self.effects.latest_commit(), id, ToOwner::Report(report.clone()));
         }
         let (jobs, groups) = (owner.jobs.clone(), owner.groups.clone());
         for job in jobs {
@@ -122,9 +130,16 @@ impl Scheduler {
 
     /// Whether the owner has not had this report yet. One that nobody will acknowledge is acknowledged here.
     pub(super) fn is_news_to(&mut self, id: OwnerId, node: NodeId, sequence: u64) -> bool {
-        let sequences = self.owners.get_mut(&id).map(|owner| owner.sequences.entry(node).or_default());
+        let sequences = self.owners.get_mut(&id).map(|owner| {
+            owner.sequences.entry(node).or_insert_with(|| {
+                self.nodes.get_mut(&node).expect("it has just reported").owners.insert(id);
+                Sequences::default()
+            })
+        });
         let Some(sequences) = sequences.filter(|sequences| sequence > sequences.acknowledged) else {
-            self.acknowledge(node, Some(id), sequence, Urgency::Now);
+            // Were the owner back after a crash, it would still need the report.
+            let commit = if self.owners.contains_key(&id) { 0 } else { self.effects.latest_commit() };
+            self.acknowledge(commit, node, Some(id), sequence, Urgency::Now);
             return false;
         };
         let is_news = sequence > sequences.received;
@@ -132,12 +147,35 @@ impl Scheduler {
         is_news
     }
 
-    pub(super) fn deliver_to_owner(&mut self, id: OwnerId, report: Report) {
+    pub(super) fn deliver_to_owner(&mut self, id: OwnerId, report: Report, after: Commit) {
         let Some(owner) = self.owners.get_mut(&id) else { return };
         if owner.reopened.is_none() {
-            self.effects.owners.send(id, ToOwner::Report(report.clone()));
+            self.effects.owners.send_after(after, id, ToOwner::Report(report.clone()));
         }
+        let piece =
+            if let ReportBody::Value(piece) = &report.body { report.node.zip(Some(piece.remaining)) } else { None };
         owner.unacknowledged.push_back(report);
+        match piece {
+            Some((node, 0)) => self.end_transfer(id, node),
+            Some((node, remaining)) => owner.transfers.note(node, remaining),
+            None => {}
+        }
+    }
+
+    pub(super) fn end_transfer(&mut self, id: OwnerId, node: NodeId) {
+        let Some(owner) = self.owners.get_mut(&id) else { return };
+        for next in owner.transfers.end(node) {
+            let sequence = self.owners[&id].sequences[&next].acknowledged;
+            self.acknowledge(0, next, Some(id), sequence, Urgency::Now);
+        }
+    }
+
+    /// For a node that is gone, and so needs no share of the owner's credit.
+    pub(super) fn forget_sender(&mut self, id: OwnerId, node: NodeId) {
+        self.end_transfer(id, node);
+        if let Some(owner) = self.owners.get_mut(&id) {
+            owner.sequences.remove(&node);
+        }
     }
 
     fn pass_on_acknowledgement(&mut self, id: OwnerId, count: u64) {
@@ -147,24 +185,35 @@ impl Scheduler {
         let mut by_node: FxHashMap<NodeId, (u64, bool)> = FxHashMap::default();
         for report in owner.unacknowledged.drain(..newly) {
             self.dispatches.forget_finished(&report, &mut self.effects);
-            if let Some(node) = report.node {
+            if let Some(node) = report.node
+                && let Some(sequences) = owner.sequences.get_mut(&node)
+            {
                 let (sequence, is_urgent) = by_node.entry(node).or_default();
                 (*sequence, *is_urgent) = (report.sequence, *is_urgent || report.acknowledge_now);
-                owner.sequences.entry(node).or_default().acknowledged = report.sequence;
+                sequences.acknowledged = report.sequence;
             }
         }
+        by_node.retain(|node, _| !owner.transfers.must_wait(*node));
         for (node, (sequence, is_urgent)) in by_node {
-            self.acknowledge(node, Some(id), sequence, if is_urgent { Urgency::Now } else { Urgency::Later });
+            let is_urgent = is_urgent || self.nodes[&node].is_draining;
+            self.acknowledge(0, node, Some(id), sequence, if is_urgent { Urgency::Now } else { Urgency::Later });
         }
     }
 
     /// Lets the node drop its reports up to `sequence`. `None` acknowledges for the store.
-    pub(super) fn acknowledge(&mut self, node: NodeId, owner: Option<OwnerId>, sequence: u64, urgency: Urgency) {
+    pub(super) fn acknowledge(
+        &mut self,
+        after: Commit,
+        node: NodeId,
+        owner: Option<OwnerId>,
+        sequence: u64,
+        urgency: Urgency,
+    ) {
         let senders = owner.and_then(|id| self.owners.get(&id)).map_or(self.nodes.len(), |owner| owner.sequences.len());
         let credit = (limits::ALL_NODES_REPORT_CREDIT_BYTES / senders.max(1))
             .clamp(limits::LEAST_REPORT_CREDIT_BYTES, limits::MOST_REPORT_CREDIT_BYTES);
         let keep_output = self.archive.is_short_of_room();
-        self.effects.nodes.post(node, ToNode::Acknowledge { owner, sequence, credit, keep_output }, urgency);
+        self.effects.nodes.post(after, node, ToNode::Acknowledge { owner, sequence, credit, keep_output }, urgency);
     }
 
     /// A power of two, so that it changes seldom as owners come and go.
@@ -181,7 +230,7 @@ impl Scheduler {
             if owner.silence > timeout {
                 silent.push(*id);
             } else if std::mem::replace(&mut owner.credit, credit) != credit {
-                self.effects.owners.post(*id, ToOwner::Credit(credit), Urgency::Later);
+                self.effects.owners.post(0, *id, ToOwner::Credit(credit), Urgency::Later);
             }
         }
         for id in silent {
@@ -198,10 +247,9 @@ impl Scheduler {
         owner.jobs.iter().for_each(|job| self.close_job(*job));
         for (node, sequences) in owner.sequences {
             // Were the owner back after a crash, it would still need those reports.
-            self.effects.nodes.hold(node, commit);
-            self.acknowledge(node, Some(id), sequences.received, Urgency::Now);
+            self.acknowledge(commit, node, Some(id), sequences.received, Urgency::Now);
+            self.nodes.get_mut(&node).expect("a lost node is no sender").owners.remove(&id);
         }
-        self.effects.owners.hold(id, commit);
         let is_connected = |node| self.nodes.get(&node).is_some_and(|node| node.has_reported);
         self.programs.end(id, why, is_connected, &mut self.effects);
     }

@@ -29,7 +29,7 @@ impl Programs {
             Self::end_workers(owner, *node, effects);
         }
         if nodes.is_empty() {
-            effects.owners.send(owner, ToOwner::Dismissed(reason.into()));
+            effects.owners.send_after(effects.latest_commit(), owner, ToOwner::Dismissed(reason.into()));
         } else {
             self.ending.insert(owner, (reason.into(), nodes));
         }
@@ -37,15 +37,14 @@ impl Programs {
 
     pub fn end_workers(owner: OwnerId, node: NodeId, effects: &mut Effects) {
         // The workers' state must not be lost to an end that a crash could undo.
-        effects.nodes.hold(node, effects.latest_commit());
-        effects.nodes.send(node, ToNode::EndWorkers(owner));
+        effects.nodes.send_after(effects.latest_commit(), node, ToNode::EndWorkers(owner));
     }
 
     pub fn workers_ended(&mut self, owner: OwnerId, node: NodeId, effects: &mut Effects) {
         let Some((reason, nodes)) = self.ending.get_mut(&owner) else { return };
         nodes.remove(&node);
         if nodes.is_empty() {
-            effects.owners.send(owner, ToOwner::Dismissed(std::mem::take(reason)));
+            effects.owners.send_after(effects.latest_commit(), owner, ToOwner::Dismissed(std::mem::take(reason)));
             self.ending.remove(&owner);
         }
     }

@@ -55,7 +55,15 @@ impl Scheduler {
         self.leases.entry(job.entry).filter(|entry| entry.queue.len_of(id) > 0)?;
         let (pool, waiter) = (job.spec.group, Waiter::Key(job.entry));
         let subject = if pool.is_some() { Subject::TaskInBundle } else { Subject::TaskOnNode };
-        let reason = self.pools.get(pool)?.explain(waiter, subject, &[])?;
+        let mut reason = self.pools.get(pool)?.explain(waiter, subject, &[])?;
+        if reason.kind == WaitingKind::Capacity {
+            if let Some(reason) = self.shortage_reason(job) {
+                return Some(reason);
+            }
+            if let Some(rest) = self.demand_beside_loan(job) {
+                reason = self.pools.get(pool)?.explain_instead(waiter, &rest, subject);
+            }
+        }
         let group =
             pool.and_then(|group| self.groups.live.get(&group)).filter(|_| reason.kind == WaitingKind::Infeasible);
         let has_bundles = self.pools.get(pool)?.hosts().len() > 0 && job.spec.bundle_index.is_none();
@@ -68,6 +76,34 @@ impl Scheduler {
             },
             None => self.with_holders(reason, pool, waiter, self.caller(job.owner, None)),
         })
+    }
+
+    fn shortage_reason(&self, job: &Job) -> Option<WaitingReason> {
+        let (pool, demand) = (self.pools.get(job.spec.group)?, &self.leases.entry(job.entry)?.demand);
+        let (node, lacking) = self.shortages.paused().find(|(node, _)| {
+            let mut hosts = pool.hosts().iter().filter(|(_, host)| host.node == *node);
+            hosts.any(|(slot, host)| demand.allows(slot, *node, &host.spec) && host.free.amounts.covers(&demand.floor))
+        })?;
+        let name = &self.nodes[&node].spec.name;
+        Some(WaitingKind::Capacity.because(format!("waiting for node {name}, which is short of {lacking}")))
+    }
+
+    /// What a task still needs on its ancestor's node, if that ancestor could lend it all of its CPU.
+    fn demand_beside_loan(&self, job: &Job) -> Option<Demand> {
+        let cpu = job.key.need.resources.get(&Resource::Cpu);
+        let can_lend = |id| job.key.takes_cpu() && job.spec.gang.is_none() && self.spare_cpu(id) >= cpu;
+        let mut lenders = self.ancestors(job.owner).filter(|(id, _)| can_lend(*id));
+        let slot = lenders.find_map(|(_, lender)| match job.spec.group {
+            None => Some(self.nodes[&lender.node].slot),
+            Some(_) => (lender.pool == job.spec.group).then_some(lender.slot),
+        })?;
+        let (host, demand) =
+            (self.pools.get(job.spec.group)?.hosts().get(slot)?, &self.leases.entry(job.entry)?.demand);
+        let mut rest = job.key.need.clone();
+        rest.resources.set(Resource::Cpu, Amount::ZERO);
+        rest.resources = rest.resources.trimmed();
+        let is_short = demand.allows(slot, host.node, &host.spec) && host.free.fit(&rest.resources).is_none();
+        is_short.then(|| Demand { only_host: Some(slot), ..Demand::new([&rest], demand.strategy) })
     }
 
     fn recovering(&self) -> WaitingReason {

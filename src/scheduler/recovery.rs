@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Scheduler;
+use super::{Scheduler, tasks::weight_of};
 use crate::model::{
     Failure, FailureKind, JobId, LeaseId, NodeId, Task,
     messages::{Cause, HeldPipeline, JobDefinition, ToNode},
@@ -59,12 +59,9 @@ impl Scheduler {
         self.change_node(node, |node| node.has_reported = true);
 
         if self.nodes[&node].is_draining {
-            self.effects.nodes.send(node, ToNode::Drain);
+            self.start_drain(node);
         }
-        for job in kept_jobs.into_iter().filter(|job| !self.archive.contains(*job)).collect_vec() {
-            self.effects.nodes.hold(node, self.effects.latest_commit());
-            self.effects.nodes.send(node, ToNode::DeleteOutput(job));
-        }
+        kept_jobs.into_iter().for_each(|job| self.note_kept_output(job, node));
         for job in self.nodes[&node].jobs.clone() {
             self.repeat_stops(job, node);
             self.tidy_up_job(job);
@@ -93,13 +90,15 @@ impl Scheduler {
     /// Says again what the node may have missed while it was away.
     fn repeat_stops(&mut self, id: JobId, node: NodeId) {
         let Some(job) = self.jobs.get(&id) else { return };
+        let leases = self.nodes[&node].leases.iter().filter(|lease| job.in_flight.contains_key(lease));
+        let held = leases.filter_map(|lease| self.leases.lease(*lease)).flat_map(|lease| lease.tasks_of(id));
+        let cancelled = held.map(|task| task.index).filter(|index| job.cancelled.contains(index)).collect_vec();
         let (indexes, failure) = match &job.stopped {
             Some(failure) => (Vec::new(), failure.clone()),
-            None if job.cancelled.is_empty() => return,
-            None => (job.cancelled.iter().copied().collect(), Failure::cancelled()),
+            None if cancelled.is_empty() => return,
+            None => (cancelled, Failure::cancelled()),
         };
-        self.effects.nodes.hold(node, self.effects.latest_commit());
-        self.effects.nodes.send(node, ToNode::Stop { job: id, indexes, failure });
+        self.effects.nodes.send_after(self.effects.latest_commit(), node, ToNode::Stop { job: id, indexes, failure });
     }
 
     pub(super) fn stop_awaiting(&mut self, node: NodeId) {
@@ -127,25 +126,29 @@ impl Scheduler {
         }
 
         // Held tasks get their payloads back, in case they must run again.
-        let (mut held, mut unwanted) = (FxHashSet::default(), Vec::new());
+        let (mut held, mut unwanted) = (FxHashSet::default(), FxHashSet::default());
+        let mut unwanted_weight = 0;
         for lease in job.in_flight.keys() {
             self.leases.touch(*lease);
             let pipeline = self.leases.lease_mut(*lease).into_iter().flat_map(|lease| &mut lease.pipeline);
             for (_, task) in pipeline.filter(|(job, _)| *job == id) {
                 match tasks.binary_search_by_key(&task.index, |task| task.index) {
-                    Ok(at) if !finished.contains_key(&task.index) => {
-                        held.insert(task.index);
+                    Ok(at) if !finished.contains_key(&task.index) && held.insert(task.index) => {
                         task.payload = tasks[at].payload.clone();
                     }
-                    _ => unwanted.push(task.index),
+                    _ => {
+                        unwanted.insert(task.index);
+                        unwanted_weight += task.weight() as isize;
+                    }
                 }
             }
         }
         job.cancelled.extend(&unwanted);
-        if !unwanted.is_empty() {
-            self.stop_in_flight(id, unwanted, &Failure::cancelled());
-        }
-        self.return_credit(owner, tasks.iter().filter(|task| finished.contains_key(&task.index)));
+        self.stop_in_flight(id, Some(&unwanted), &Failure::cancelled());
+        self.change_credit(
+            id,
+            unwanted_weight - weight_of(tasks.iter().filter(|task| finished.contains_key(&task.index))),
+        );
         tasks.retain(|task| !finished.contains_key(&task.index) && !held.contains(&task.index));
         tasks.iter_mut().for_each(|task| task.attempt = attempts.get(&task.index).copied().unwrap_or(task.attempt));
 

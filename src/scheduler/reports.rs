@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::Scheduler;
+use super::{Scheduler, tasks::weight_of};
 use crate::model::{
-    Failure, JobId, LeaseId, NodeId, OwnerId, Task, TaskResult,
+    Blame, Failure, JobId, LeaseId, NodeId, OwnerId, Task, TaskResult,
     messages::{Cause, Report},
 };
 
@@ -30,13 +30,14 @@ impl Scheduler {
             node.measure_round_trip(round_trip);
         }
         if self.jobs.get(&job).is_some_and(|job| job.unsettled.is_none()) {
-            self.return_credit(owner, &finished);
+            self.change_credit(job, -weight_of(&finished));
         }
         if !finished.is_empty() {
             self.judge_node(job, node, results.iter().map(|result| result.failure()));
         }
         if owner.is_none_or(|owner| self.is_news_to(owner, node, report.sequence)) {
-            self.deliver(owner, Report { node: Some(node), ..report });
+            let acknowledge_now = report.acknowledge_now || self.nodes[&node].is_draining;
+            self.deliver(owner, Report { node: Some(node), acknowledge_now, ..report });
         }
         self.tidy_up_job(job);
     }
@@ -61,7 +62,10 @@ impl Scheduler {
             }
         }
         match owner {
-            Some(owner) => self.deliver_to_owner(owner, report),
+            Some(owner) => {
+                let after = self.jobs.get(&id).filter(|_| has_failures).map_or(0, |job| job.stopped_in);
+                self.deliver_to_owner(owner, report, after);
+            }
             None => self.store_results(report),
         }
         if has_failures {
@@ -90,27 +94,38 @@ impl Scheduler {
                 self.fail_tasks(job, std::mem::take(&mut tasks), failure);
             }
             Cause::CannotStart(_) => {}
+            Cause::Shortage(lacking) => {
+                self.shortages.note(node, lacking, self.now);
+                self.change_node(node, |node| node.is_paused = true);
+            }
         }
         self.enqueue(job, tasks);
         self.tidy_up_job(job);
     }
 
-    /// Ends a lease whose node is gone. Only the oldest task can have been running.
+    /// Ends a lease whose node is gone.
+    ///
+    /// Any task of a pipeline may have been running, since an agent holds results back for a moment. So none is charged
+    /// yet, and each runs alone from now on. One that then loses its node again is charged for both.
     pub(super) fn lose_lease(&mut self, id: LeaseId, failure: &Failure, is_charged: bool) {
         let lease = self.leases.lease(id).expect("a node's leases exist");
         let (node, held) = (lease.node, lease.pipeline.iter().map(|(job, task)| (*job, task.index)).collect_vec());
-        let mut is_oldest = true;
+        let was_alone = held.len() == 1;
         for (job, indexes) in &held.into_iter().chunk_by(|(job, _)| *job) {
             let mut tasks = self.leave_pipeline(node, id, job, indexes.map(|(_, index)| index));
             let Some(spec) = self.jobs.get(&job).map(|job| job.spec.clone()) else { continue };
-            if std::mem::take(&mut is_oldest) && (is_charged || spec.is_at_most_once()) {
-                match spec.has_retry_after(tasks[0].attempt) {
-                    true => {
-                        self.counters.counts.retried += 1;
-                        tasks[0].attempt = tasks[0].attempt.saturating_add(1);
-                    }
-                    false => self.fail_tasks(job, vec![tasks.remove(0)], failure.clone()),
+            if was_alone && (is_charged || spec.is_at_most_once()) {
+                let task = &mut tasks[0];
+                let last_attempt = task.attempt.saturating_add(u32::from(task.blame == Blame::Suspected));
+                if spec.has_retry_after(last_attempt) {
+                    self.counters.counts.retried += 1;
+                    task.attempt = last_attempt.saturating_add(1);
+                    task.blame = Blame::Charged;
+                } else {
+                    self.fail_tasks(job, std::mem::take(&mut tasks), failure.clone());
                 }
+            } else if is_charged {
+                tasks.iter_mut().for_each(|task| task.blame = Blame::Suspected);
             }
             self.enqueue(job, tasks);
             self.tidy_up_job(job);

@@ -8,8 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{Scheduler, leases::KeyId};
-use crate::model::{Failure, FailureKind, JobId, NodeId, messages::ToOwner};
+use super::{Scheduler, group_table::NodeNeeds, leases::KeyId, placement::Demand};
+use crate::model::{Failure, FailureKind, JobId, NodeId, messages::ToOwner, records::GroupRecord};
 
 /// Failures in a row that put a node under suspicion, if it has never succeeded and if it has.
 const STREAK_WITHOUT_SUCCESS: u32 = 4;
@@ -94,7 +94,7 @@ impl Scheduler {
         }
         let is_suspicious = suspects.records.get(&node).is_some_and(Record::is_suspicious);
         if is_suspicious && !job.key.avoided.contains(&node) {
-            let can_do_without = self.can_do_without(id, node);
+            let can_do_without = self.can_also_do_without(id, &[node]);
             let suspects = &mut self.jobs.get_mut(&id).expect("it was just looked at").suspects;
             suspects.suspected.insert(node, 0);
             if !can_do_without {
@@ -117,7 +117,7 @@ impl Scheduler {
 
     /// Rules out a node that could not start a task. Returns false if no other is left to try.
     pub(super) fn avoid_node(&mut self, id: JobId, node: NodeId) -> bool {
-        let has_others = self.jobs.contains_key(&id) && self.can_do_without(id, node);
+        let has_others = self.jobs.contains_key(&id) && self.can_also_do_without(id, &[node]);
         if has_others {
             self.confirm(id, node);
             self.update_avoided(id);
@@ -127,10 +127,8 @@ impl Scheduler {
 
     /// After the loss of a node, gives the avoided ones another chance in jobs that have no other left.
     pub(super) fn pardon_nodes(&mut self) {
-        let avoiding = self.leases.entries().filter(|entry| !entry.key.avoided.is_empty());
-        let stuck = avoiding
-            .filter(|entry| self.pools.get(entry.key.group).is_some_and(|pool| pool.is_infeasible(&entry.demand)));
-        for id in stuck.flat_map(|entry| entry.queue.jobs()).collect::<Vec<_>>() {
+        let stuck = self.avoiding.iter().filter(|id| !self.can_do_without(**id, &self.jobs[*id].suspects.avoided()));
+        for id in stuck.copied().collect::<Vec<_>>() {
             if let Some(job) = self.jobs.get_mut(&id) {
                 job.suspects = Suspects::default();
             }
@@ -138,11 +136,53 @@ impl Scheduler {
         }
     }
 
-    fn can_do_without(&self, id: JobId, node: NodeId) -> bool {
+    /// Rules out nodes that could not start a gang's ranks. Returns false if there are none, or it would not fit without.
+    pub(super) fn avoid_nodes_for_gang(&mut self, id: JobId, nodes: &[NodeId]) -> bool {
+        let has_others = !nodes.is_empty() && self.can_also_do_without(id, nodes);
+        if has_others {
+            nodes.iter().for_each(|node| self.confirm(id, *node));
+        }
+        has_others
+    }
+
+    /// For a gang that has no leases. Its key can change only then, since the verdict is worked out for one key.
+    pub(super) fn move_gang_to_fit_nodes(&mut self, id: JobId) {
+        let avoided = self.jobs[&id].suspects.avoided();
+        // The other nodes may have been lost since the verdict.
+        if avoided != self.jobs[&id].key.avoided && !self.can_do_without(id, &avoided) {
+            self.jobs.get_mut(&id).expect("it was just looked at").suspects = Suspects::default();
+        }
+        self.update_avoided(id);
+        if let Some(group) = self.own_group(id) {
+            self.require_of_nodes(group.id, self.node_needs(id, self.jobs[&id].suspects.avoided()));
+        }
+    }
+
+    /// The group that was made for the job, if it is a gang with one.
+    fn own_group(&self, id: JobId) -> Option<&GroupRecord> {
+        let group = self.groups.live.get(&self.jobs.get(&id)?.spec.group?)?;
+        Some(&*group.record).filter(|record| record.gang == Some(id))
+    }
+
+    fn node_needs(&self, id: JobId, avoided: BTreeSet<NodeId>) -> NodeNeeds {
+        NodeNeeds { handler: self.jobs[&id].spec.program.handler().map(Into::into), avoided }
+    }
+
+    fn can_also_do_without(&self, id: JobId, nodes: &[NodeId]) -> bool {
+        let mut avoided = self.jobs[&id].suspects.avoided();
+        avoided.extend(nodes);
+        self.can_do_without(id, &avoided)
+    }
+
+    fn can_do_without(&self, id: JobId, nodes: &BTreeSet<NodeId>) -> bool {
+        if let Some(group) = self.own_group(id) {
+            let unplaced = GroupRecord { reservations: Vec::new(), ..group.clone() };
+            let bundles: Vec<_> = (0..group.spec.bundles.len()).collect();
+            let demand = self.demand_of(&unplaced, &bundles, &self.node_needs(id, nodes.clone()));
+            return !self.pools.cluster().is_infeasible(&demand);
+        }
         let key = &self.jobs[&id].key;
-        let mut demand = self.demand_for(key);
-        demand.avoided.insert(node);
-        demand.first_choice = None;
+        let demand = Demand { avoided: nodes.clone(), first_choice: None, ..self.demand_for(key) };
         self.pools.get(key.group).is_some_and(|pool| !pool.is_infeasible(&demand))
     }
 
@@ -159,7 +199,12 @@ impl Scheduler {
     fn update_avoided(&mut self, id: JobId) {
         let job = self.jobs.get_mut(&id).expect("callers have looked at it");
         let avoided = job.suspects.avoided();
-        if avoided != job.key.avoided {
+        if avoided != job.key.avoided && (job.spec.gang.is_none() || job.in_flight.is_empty()) {
+            if avoided.is_empty() {
+                self.avoiding.remove(&id)
+            } else {
+                self.avoiding.insert(id)
+            };
             let queued = self.leases.take_queued(job.entry, id, None);
             Arc::make_mut(&mut job.key).avoided = avoided;
             job.entry = KeyId::NONE;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::Scheduler;
 use crate::model::{
-    Failure, FailureKind, JobId, OwnerId, Task, TaskResult, limits,
+    Failure, FailureKind, JobId, Task, TaskResult, limits,
     messages::{Report, ReportBody, ToNode, batches},
 };
 
@@ -20,9 +20,8 @@ impl Scheduler {
         });
         job.tasks += tasks.len() as u64;
         self.counters.counts.submitted += tasks.len() as u64;
-        if let Some(owner) = job.owner.and_then(|owner| self.owners.get_mut(&owner)) {
-            owner.weight += tasks.iter().map(Task::weight).sum::<usize>();
-        }
+        self.change_credit(id, weight_of(&tasks));
+        let job = self.jobs.get_mut(&id).expect("it was just looked at");
         let ranks = job.spec.gang.map_or(u64::MAX, |gang| gang.size.into());
         let extra = tasks.split_off(tasks.partition_point(|task| task.index < ranks));
         match &mut job.unsettled {
@@ -63,17 +62,15 @@ impl Scheduler {
     pub(super) fn cancel_tasks(&mut self, id: JobId, indexes: Vec<u64>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         if indexes.is_empty() || job.spec.gang.is_some() {
-            return self.stop_job(id, Failure::cancelled());
+            return self.stop_job(id, Failure::cancelled(), 0);
         }
         let wanted: FxHashSet<u64> = indexes.into_iter().collect();
         let queued = self.leases.take_queued(job.entry, id, Some(&wanted));
         let pipelines = job.in_flight.keys().filter_map(|lease| self.leases.lease(*lease));
         let held = pipelines.flat_map(|lease| lease.tasks_of(id)).map(|task| task.index);
         let held: Vec<_> = held.filter(|index| wanted.contains(index)).collect();
-        job.cancelled.extend(if job.unsettled.is_some() { wanted } else { held.iter().copied().collect() });
-        if !held.is_empty() {
-            self.stop_in_flight(id, held, &Failure::cancelled());
-        }
+        job.cancelled.extend(if job.unsettled.is_some() { wanted.clone() } else { held.into_iter().collect() });
+        self.stop_in_flight(id, Some(&wanted), &Failure::cancelled());
         self.fail_tasks(id, queued, Failure::cancelled());
     }
 
@@ -82,7 +79,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         if job.spec.gang.is_some() {
             if job.in_flight.is_empty() && job.unsettled.is_none() {
-                self.stop_job(id, Failure::cancelled());
+                self.stop_job(id, Failure::cancelled(), 0);
             }
             return;
         }
@@ -106,7 +103,9 @@ impl Scheduler {
     pub(super) fn fail_tasks(&mut self, id: JobId, tasks: Vec<Task>, failure: Failure) {
         let Some(job) = self.jobs.get(&id) else { return };
         let (owner, is_closed) = (job.owner, job.is_closed);
-        self.return_credit(owner, tasks.iter().filter(|_| job.unsettled.is_none()).collect::<Vec<_>>());
+        if job.unsettled.is_none() {
+            self.change_credit(id, -weight_of(&tasks));
+        }
         if is_closed {
             return;
         }
@@ -120,10 +119,16 @@ impl Scheduler {
         }
     }
 
-    /// The server holds these tasks no longer.
-    pub(super) fn return_credit<'a>(&mut self, owner: Option<OwnerId>, tasks: impl IntoIterator<Item = &'a Task>) {
-        if let Some(owner) = owner.and_then(|owner| self.owners.get_mut(&owner)) {
-            owner.weight = owner.weight.saturating_sub(tasks.into_iter().map(Task::weight).sum());
+    /// Takes note that the server holds this many bytes more of the job's tasks, or fewer.
+    pub(super) fn change_credit(&mut self, id: JobId, bytes: isize) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_closed) else { return };
+        job.weight = job.weight.strict_add_signed(bytes);
+        if let Some(owner) = job.owner.and_then(|owner| self.owners.get_mut(&owner)) {
+            owner.weight = owner.weight.strict_add_signed(bytes);
         }
     }
+}
+
+pub fn weight_of<'a>(tasks: impl IntoIterator<Item = &'a Task>) -> isize {
+    tasks.into_iter().map(|task| task.weight() as isize).sum()
 }

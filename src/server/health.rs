@@ -8,15 +8,13 @@ use std::{
     time::Duration,
 };
 
-use tonic_health::server::HealthReporter;
-
 use super::role::{Role, Shared};
 use crate::wire::{
     api::{agent_service_server, cluster_service_server, job_service_server, placement_group_service_server},
-    health::{LIVENESS, READINESS, report},
+    health::{Reporter, State},
 };
 
-const SERVICES: [&str; 4] = [
+pub const SERVICES: [&str; 4] = [
     agent_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     job_service_server::SERVICE_NAME,
@@ -50,24 +48,12 @@ impl Health {
     pub fn is_ready(&self, role: &Role) -> bool {
         role.takes_calls() && !self.is_stuck()
     }
-
-    /// Has every name registered, since tonic-health starts out as serving.
-    pub async fn reporter(&self) -> HealthReporter {
-        let reporter = HealthReporter::new();
-        report(&reporter, &[LIVENESS], true).await;
-        report_readiness(&reporter, false).await;
-        reporter
-    }
-}
-
-async fn report_readiness(reporter: &HealthReporter, is_ready: bool) {
-    report(reporter, &[&READINESS[..], &SERVICES].concat(), is_ready).await;
 }
 
 /// Runs until shutdown begins, after which nothing can report the server as ready again.
-pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
+pub async fn watch(shared: Arc<Shared>, reporter: Reporter) {
     let (health, mut roles) = (&shared.health, shared.role.subscribe());
-    let (mut last_turns, mut looks_without_turn, mut was_ready) = (0, 0, false);
+    let (mut last_turns, mut looks_without_turn) = (0, 0);
     loop {
         let role = roles.borrow_and_update().clone();
         let turns = health.turns();
@@ -76,12 +62,8 @@ pub async fn watch(shared: Arc<Shared>, reporter: HealthReporter) {
         let is_stuck = looks_without_turn >= LOOKS_UNTIL_STUCK;
         if health.is_stuck.swap(is_stuck, Relaxed) != is_stuck {
             tracing::warn!("the loop {}", if is_stuck { "is stuck" } else { "turns again" });
-            report(&reporter, &[LIVENESS], !is_stuck).await;
         }
-        let is_ready = health.is_ready(&role);
-        if std::mem::replace(&mut was_ready, is_ready) != is_ready {
-            report_readiness(&reporter, is_ready).await;
-        }
+        reporter.report(State { is_live: !is_stuck, is_ready: health.is_ready(&role) });
         if matches!(role, Role::Stopping) {
             return;
         }

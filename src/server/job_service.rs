@@ -156,6 +156,12 @@ impl JobService for Jobs {
         Ok(Response::new(api::CancelResponse { job: Some(job.into()) }))
     }
 
+    async fn delete(&self, request: Request<api::DeleteRequest>) -> Result<Response<api::DeleteResponse>, Status> {
+        let id = request.get_ref().id.parse()?;
+        let job = self.0.call(move |driver| driver.scheduler.delete_job(id)).await?;
+        Ok(Response::new(api::DeleteResponse { job: Some(job.into()) }))
+    }
+
     async fn own(&self, request: Request<Streaming<api::OwnRequest>>) -> Result<Response<Self::OwnStream>, Status> {
         Ok(Response::new(streams::serve::<OwnerId>(&self.0, request.into_inner())?))
     }

@@ -111,7 +111,7 @@ async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
     let (address, options): (Address, _) = (address.parse()?, &shared.options);
     options.security.check(&address, "--tls-cert and --tls-key")?;
     let connect = async {
-        let connection = Connection::open(&address, &options.security).await?;
+        let connection = Connection::open(&address, &options.security, 0).await?;
         connection.prove(&options.token).await?;
         metadata(&connection).await.map(|metadata| (connection, metadata))
     };

@@ -38,6 +38,7 @@ use self::{
 };
 use crate::{
     model::{Address, VERSION, limits},
+    system,
     wire::{
         self, Token,
         api::{
@@ -45,6 +46,7 @@ use crate::{
             job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
         },
         dial::Security,
+        health::Reporter,
         listener::Listener,
         tls,
     },
@@ -94,6 +96,7 @@ pub struct Server {
 
 impl Server {
     pub async fn bind(options: Options) -> anyhow::Result<Self> {
+        system::raise_descriptor_limit()?;
         let uses_tls = options.tls.is_some();
         options.security.check(
             &Address { tls: Some(uses_tls), ..options.listen.clone() },
@@ -143,18 +146,17 @@ impl Server {
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
         let Self { listener, probe_listener, local_listener, shared } = self;
         tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
-        let (front, reporter) = (Front::start()?, shared.health.reporter().await);
-        let health = || wire::health::service(&reporter);
+        let (front, reporter) = (Front::start()?, Reporter::new(&health::SERVICES));
         let watchdog = front.spawn(health::watch(shared.clone(), reporter.clone()));
 
         let (closing, mut ports) = (CancellationToken::new(), Vec::new());
-        let gate = Gate::new(routes(&shared)?.add_service(health()), shared.clone());
+        let gate = Gate::new(routes(&shared)?.add_service(reporter.service()), shared.clone());
         for listener in [listener].into_iter().chain(local_listener) {
             ports.push(front.spawn(listener.serve(gate.clone(), Handle::current(), closing.clone())));
         }
         if let Some(listener) = probe_listener {
             tracing::info!(address = %listener.address, "listening for probes");
-            let routes = web::with_metrics(Routes::new(health()), shared.clone());
+            let routes = web::with_metrics(Routes::new(reporter.service()), shared.clone());
             ports.push(front.spawn(listener.serve(routes, Handle::current(), closing.clone())));
         }
 
@@ -175,7 +177,6 @@ fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     Ok(Routes::new(ClusterServiceServer::new(Cluster(shared.clone())).max_decoding_message_size(open))

@@ -9,10 +9,11 @@ use itertools::Itertools;
 use super::{
     World, group_of, job, ms,
     owners::{Behaviour, Work},
+    resources,
 };
 use crate::{
     fuzz::for_each_seed,
-    model::{FailureKind, Gang, GroupId, GroupRequest, JobId, JobSpec, Strategy, records::Key},
+    model::{Gang, GroupId, GroupRequest, JobId, JobSpec, Program, Strategy, records::Key},
     scheduler::{Commit, Config},
 };
 
@@ -37,12 +38,23 @@ struct Trial {
     is_gentle: bool,
 }
 
+/// Of the three kinds, one cannot start the handler "other", one can, and one does not offer it.
+fn add_node(world: &mut World, kind: usize) {
+    let drain_timeout = ms(world.random.choice([100, 60_000]).unwrap());
+    world.add_node_with(NODES[kind], &["work", "other"][..if kind == 2 { 1 } else { 2 }], drain_timeout);
+    world.nodes.last_mut().unwrap().cannot_start_other = kind == 0;
+}
+
 impl Trial {
     fn new(seed: u64) -> Self {
         let mut world = World::new(seed, Config { node_timeout: ms(600), owner_timeout: ms(900), ..Config::default() });
         world.delay = ms([0, 3, 20][seed as usize % 3]);
         world.hands_over = seed % 2 == 1;
-        NODES.into_iter().for_each(|offer| _ = world.add_node(offer));
+        world.overtakes = seed % 5 < 2;
+        (0..NODES.len()).for_each(|kind| add_node(&mut world, kind));
+        world.run_until(ms(200), |world| {
+            world.store.keys().filter(|key| matches!(key, Key::Node(_))).count() == NODES.len()
+        });
         let (promised, groups, lasting_groups, detached_jobs) = Default::default();
         Self { world, promised, groups, lasting_groups, detached_jobs, is_gentle: seed.is_multiple_of(4) }
     }
@@ -59,20 +71,23 @@ impl Trial {
     fn some_work(&mut self) -> Work {
         use Behaviour::*;
         let behaviours =
-            [Succeed, Succeed, Succeed, Succeed, Succeed, Succeed, Print(5), Parent(3), Flaky, Fail, Crash];
+            [Succeed, Succeed, Succeed, Succeed, Succeed, Return(6), Print(5), Parent(3), Flaky, Fail, Crash];
         let behaviour = self.pick(&behaviours[..if self.is_gentle { 8 } else { 11 }]).unwrap();
         Work { millis: self.pick(&[0, 0, 0, 0, 1, 1, 5, 60]).unwrap(), behaviour }
     }
 
     fn some_job(&mut self) -> (Arc<JobSpec>, Vec<Work>) {
         let need = self.pick(&["CPU=1", "CPU=1", "CPU=2", "CPU=0.5,GPU=0.5", "CPU=0"]).unwrap();
-        let is_gang = !self.is_gentle && need == "CPU=1" && self.world.random.u8(..4) == 0;
-        let rank = Work { behaviour: self.pick(&[Behaviour::Succeed, Behaviour::Flaky]).unwrap(), ..self.some_work() };
+        let is_gang = need == "CPU=1" && self.world.random.u8(..4) == 0;
+        let behaviour = if self.is_gentle || self.world.random.bool() { Behaviour::Succeed } else { Behaviour::Flaky };
+        let rank = Work { behaviour, ..self.some_work() };
         let group = self.pick(&self.groups.clone()).filter(|_| !self.is_gentle && self.world.random.bool());
         let spec = JobSpec {
             group,
             inherit_placement_group: self.world.random.bool(),
-            retries: self.pick(&[0, 1, 3, 3]).unwrap(),
+            program: Program::Handler(self.pick(&["work", "work", "other"]).unwrap().into()),
+            // A gang without retries fails if only some of its ranks start.
+            retries: self.pick(&[0, 1, 3, 3][usize::from(is_gang && self.is_gentle)..]).unwrap(),
             retry_failed: self.world.random.bool(),
             priority: self.world.random.i32(0..2),
             timeout: (!self.is_gentle && self.world.random.u8(..6) == 0).then_some(ms(40)),
@@ -133,6 +148,10 @@ impl Trial {
                     self.lasting_groups.extend((!is_owned).then_some(group.record.id));
                 }
             }
+            4 if has_server && let Some(group) = self.pick(&self.groups.clone()) => {
+                let bundle = resources(self.pick(&["CPU=1", "CPU=9"]).unwrap()).into();
+                _ = self.world.scheduler().add_bundles(&group.into(), vec![bundle], None, false);
+            }
             _ => {
                 let (spec, tasks) = self.some_job();
                 let job = self.world.open(owner, spec);
@@ -145,7 +164,7 @@ impl Trial {
         let owner = self.some_owner();
         let job = self.pick(&self.world.owners[owner].jobs.keys().copied().collect_vec());
         let (group, detached) = (self.pick(&self.groups.clone()), self.pick(&self.detached_jobs.clone()));
-        match (self.world.random.u8(..6), job, group, detached) {
+        match (self.world.random.u8(..8), job, group, detached) {
             (0 | 1, Some(job), ..) => {
                 (0..60).step_by(3).for_each(|index| self.world.owners[owner].book.cancel(job, Some(index)))
             }
@@ -160,6 +179,10 @@ impl Trial {
                 self.world.remove(group);
             }
             (5, .., Some(job)) if !self.world.servers.is_empty() => _ = self.world.scheduler().cancel_job(job).unwrap(),
+            (6, _, Some(group), _) if !self.world.servers.is_empty() => {
+                _ = self.world.scheduler().withdraw_bundles(&group.into());
+            }
+            (7, Some(job), ..) => self.world.owners[owner].book.cancel_unstarted(job, 0..30),
             _ => {}
         }
     }
@@ -170,14 +193,20 @@ impl Trial {
         let (node, any_owner) = (self.pick(&living).unwrap(), self.world.random.usize(..self.world.owners.len()));
         let world = &mut self.world;
         let away = world.now + ms(world.random.u64(..1200));
-        match world.random.u8(..if self.is_gentle { 8 } else { 15 }) {
-            0 | 1 => world.cut_node(node),
-            2 | 3 => world.cut_owner(any_owner),
+        let briefly = world.now + ms(world.random.u64(..300));
+        match world.random.u8(..if self.is_gentle { 8 } else { 18 }) {
+            0 => world.cut_node(node),
+            1 => world.nodes[node].short_until = briefly,
+            2 => world.cut_owner(any_owner),
+            3 if world.random.bool() => world.store_stalled_until = briefly,
+            3 => world.servers.iter_mut().for_each(|server| server.frozen_until = away),
             4..=6 => world.crash(),
             7 if world.servers.len() == 1 => {
                 world.depose();
                 world.start_server();
             }
+            15 => world.nodes[node].frozen_until = away,
+            16 => world.owners[owner].frozen_until = away,
             8 => {
                 world.cut_node(node);
                 world.nodes[node].cut_off_until = away;
@@ -191,11 +220,13 @@ impl Trial {
                     world.crash();
                 }
                 world.kill_node(node);
-                let offer = world.nodes[node].spec.resources.to_string();
-                world.add_node(&offer);
+                add_node(
+                    world,
+                    NODES.iter().position(|offer| resources(offer) == world.nodes[node].spec.resources).unwrap(),
+                );
             }
             11 => world.kill_owner(owner),
-            12 => world.nodes[node].ledger.drain(world.now),
+            12 | 17 => world.drain_node(node),
             13 => world.owners[owner].book.leave(),
             _ => {}
         }
@@ -221,7 +252,7 @@ impl Trial {
     fn run_until(&mut self, what: &str, condition: impl Fn(&mut Self) -> bool) {
         let started = self.world.now;
         while !condition(self) {
-            assert!(self.world.now - started < ms(120_000), "{what}: {:#?}", self.world.scheduler().totals());
+            assert!(self.world.now - started < ms(120_000), "{what}: {:#?}", self.world.leader().totals());
             self.world.step(ms(7));
             self.keep_promises();
         }
@@ -233,7 +264,7 @@ impl Trial {
             && self
                 .detached_jobs
                 .iter()
-                .all(|job| self.world.scheduler().job(*job).is_ok_and(|job| job.ended.total() == job.tasks))
+                .all(|job| self.world.leader().job(*job).is_ok_and(|job| job.ended.total() == job.tasks))
     }
 
     fn heal(&mut self) {
@@ -247,12 +278,14 @@ impl Trial {
         // Groups that wait for each other's capacity would wait for ever, as they should.
         let groups = self.world.scheduler().groups(None, 0, 0).items;
         groups.iter().filter(|group| group.record.gang.is_none()).for_each(|group| self.world.remove(group.record.id));
+        self.world.heartbeats_carry_messages = false;
         self.run_until("work does not finish", Self::is_finished);
+        self.world.heartbeats_carry_messages = true;
         self.check_results();
 
         self.world.owners.iter_mut().for_each(|owner| owner.book.leave());
         self.run_until("something stays booked or stored", |trial| {
-            let (status, world) = (trial.world.scheduler().totals(), &trial.world);
+            let (status, world) = (trial.world.leader().totals(), &trial.world);
             let counts = [
                 status.owners,
                 status.jobs,
@@ -264,6 +297,13 @@ impl Trial {
                 && counts == [0; 5]
                 && !world.store.keys().any(|key| matches!(key, Key::Owner(_) | Key::Dispatch(..)))
                 && world.nodes.iter().all(|node| node.is_dead || node.ledger.is_empty())
+        });
+
+        for job in self.world.leader().jobs(0, 0).items {
+            self.world.scheduler().delete_job(job.id).unwrap();
+        }
+        self.run_until("output stays on a node", |trial| {
+            trial.world.nodes.iter().all(|node| node.is_dead || node.kept.is_empty())
         });
     }
 
@@ -283,11 +323,14 @@ impl Trial {
                 (0..view.tasks).collect_vec()
             );
             assert!(page.results.iter().all(|(payload, result)| result.failure().is_some() || result.value == payload));
+            for detail in page.results.iter().filter_map(|(_, result)| result.detail.as_ref()) {
+                let keeper = self.world.nodes.iter().find(|node| Some(node.spec.directory) == detail.kept_in);
+                assert!(keeper.is_none_or(|node| node.kept.contains(&(*job, detail.run))), "kept output is gone");
+            }
             results.extend(page.results.into_iter().map(|(_, result)| result));
         }
         for failure in results.iter().filter_map(|result| result.failure()) {
             assert!(!self.is_gentle, "a task failed though only servers and streams did: {failure}");
-            assert!(failure.kind != FailureKind::CannotStart, "{failure}");
         }
     }
 }

@@ -359,3 +359,26 @@ fn a_gang_that_cannot_fit_beside_its_ancestor_is_refused() {
     world.finish(inner, ms(20));
     assert!(world.failures(inner)[0].1.ends_with("can ask for CPU=0"));
 }
+
+#[test]
+fn a_long_line_of_groups_costs_next_to_no_passes_while_nothing_changes() {
+    let mut world = World::with_nodes(&["CPU=1"; 4]);
+    for _ in 0..3000 {
+        world.pack(&["CPU=1"]);
+    }
+    let mut passes_in = |seconds: u64| {
+        let (start, scheduler) = (world.now, &mut world.servers[0].scheduler);
+        let mut passes = 0;
+        while world.now < start + ms(seconds * 1000) {
+            world.now = scheduler.deadline().max(world.now);
+            world.nodes.iter().for_each(|node| scheduler.heard_from_node(node.ledger.node()));
+            scheduler.advance(world.now);
+            scheduler.pass();
+            passes += 1;
+        }
+        passes
+    };
+    passes_in(20);
+    let (passes, ticks) = (passes_in(40), 40 * 4);
+    assert!(passes < 2 * ticks, "{passes}");
+}

@@ -9,7 +9,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
-    model::{Endings, FailureKind, Hint, JobSpec, Program},
+    model::{Endings, FailureKind, Gang, Hint, JobSpec, Program, Strategy, limits},
     scheduler::Config,
 };
 
@@ -197,7 +197,7 @@ fn only_the_task_that_crashes_its_worker_is_blamed() {
 }
 
 #[test]
-fn a_lost_node_charges_only_the_oldest_task_of_its_pipeline() {
+fn a_lost_node_charges_only_the_task_that_was_running() {
     let mut world = fixed(5, &["CPU=1"]);
     let job = world.run(JobSpec { retries: 1, ..job("CPU=1") }, Work::lasting(100).times(5));
     for node in 0..2 {
@@ -267,7 +267,7 @@ fn jobs_with_ever_new_keys_leave_nothing_behind() {
             world.finish(job, ms(200));
             world.owners[0].book.close(job);
         }
-        world.run_for(ms(5));
+        world.run_for(limits::LONGEST_HEARTBEAT + ms(5));
         let status = world.scheduler().totals();
         assert!(status.jobs + status.scheduling_keys == 0 && world.nodes[0].ledger.is_empty());
     }
@@ -407,4 +407,118 @@ fn a_task_without_retries_is_not_repeated_when_server_and_node_die_together() {
     world.start_server();
     world.finish(job, ms(11_000));
     assert_eq!(world.failures(job), [(0, "its node was lost while the server was away".into())]);
+}
+
+#[test]
+fn a_task_that_kills_its_node_from_the_middle_of_a_pipeline_is_charged_each_time() {
+    let mut world = World::with_nodes(&["CPU=1"; 8]);
+    let (killer, harmless) = (Work { millis: 0, behaviour: Behaviour::KillNode }, Work::lasting(0).times(3000));
+    let job = world.run(job("CPU=1"), harmless.clone().chain([killer]).chain(harmless));
+    world.finish(job, ms(50_000));
+    let failed = world.failures(job).into_iter().map(|(index, _)| index).collect_vec();
+    assert_eq!((failed, world.nodes.iter().filter(|node| node.is_dead).count()), (vec![3000], 4));
+}
+
+#[test]
+fn a_shortage_is_a_wait_with_a_reason_and_other_nodes_take_the_work() {
+    let mut world = World::with_nodes(&["CPU=2"]);
+    world.nodes[0].short_until = world.now + ms(3000);
+    let first = world.run(JobSpec { retries: 0, ..job("CPU=1") }, Work::lasting(1).times(20));
+    world.finish(first, ms(4200));
+    assert_eq!(world.owners[0].jobs[&first].reasons, ["waiting for node n0, which is short of file descriptors"]);
+
+    world.nodes[0].short_until = world.now + ms(60_000);
+    world.add_node("CPU=1");
+    let second = world.run(job("CPU=1"), Work::lasting(1).times(20));
+    world.finish(second, ms(100));
+    assert!(
+        [first, second]
+            .iter()
+            .all(|job| world.failures(*job).is_empty() && world.owners[0].jobs[job].avoided.is_empty())
+    );
+}
+
+#[test]
+fn a_stalled_store_holds_up_only_the_work_that_needs_it() {
+    let mut world = World::with_nodes(&["CPU=3"]);
+    world.store_stalled_until = world.now + ms(2000);
+    let careful = world.run(JobSpec { retries: 0, ..job("CPU=1") }, [Work::lasting(0)]);
+    world.pack(&["CPU=1"]);
+    for _ in 0..3 {
+        let plain = world.run(job("CPU=1"), Work::lasting(1).times(20).chain([Work::lasting(60_000)]));
+        world.run_until(ms(100), |world| world.results(plain).len() == 20);
+        world.owners[0].book.cancel(plain, None);
+        world.finish(plain, ms(20));
+    }
+    assert_eq!(world.starts_of(careful).count(), 0);
+    world.finish(careful, ms(2000));
+}
+
+#[test]
+fn many_stalled_readers_start_a_bounded_number_of_tasks() {
+    let mut world = World::with_nodes(&["CPU=2"]);
+    let noisy = Work { millis: 0, behaviour: Behaviour::Print(250) };
+    let jobs = (0..24).map(|_| {
+        let owner = world.add_owner(None);
+        let job = world.open(owner, Arc::new(job("CPU=1")));
+        world.submit(owner, job, [noisy]);
+        job
+    });
+    let jobs = jobs.collect_vec();
+    world.run_for(ms(10));
+    let thaw = world.now + ms(10_000);
+    world.owners.iter_mut().for_each(|owner| owner.frozen_until = thaw);
+    world.run_for(ms(9000));
+    assert_eq!(world.leader().totals().leases, 2 * (1 + limits::LOANS_IN_A_ROW));
+    jobs.into_iter().for_each(|job| _ = world.finish(job, ms(10_000)));
+}
+
+#[test]
+fn a_child_that_could_borrow_cpu_is_told_of_the_memory_that_its_ancestor_holds() {
+    let mut world = World::with_nodes(&["CPU=1,memory=1Gi"]);
+    let outer = world.run(job("CPU=1,memory=1Gi"), [Work { millis: 5000, ..parent_of(0) }]);
+    world.run_until(ms(10), |world| world.owners.len() == 2);
+    let inner = world.open(1, Arc::new(job("CPU=1,memory=1Gi")));
+    world.submit(1, inner, [Work::lasting(0)]);
+    world.run_until(ms(1000), |world| !world.owners[1].jobs[&inner].reasons.is_empty());
+    let reason = &world.owners[1].jobs[&inner].reasons[0];
+    assert!(
+        reason.contains("memory") && reason.ends_with(&format!("{outer}, which is the caller's ancestor")),
+        "{reason}"
+    );
+}
+
+#[test]
+fn a_gang_leaves_the_nodes_that_lack_its_handler_or_cannot_start_it() {
+    for strategy in [Strategy::Pack, Strategy::Spread, Strategy::StrictPack] {
+        let mut world = World::with_nodes(&[]);
+        world.add_node_with("CPU=2", &["work"], ms(100));
+        world.add_node("CPU=2");
+        world.nodes[1].cannot_start_other = true;
+        let sound = world.add_node("CPU=2");
+        world.run_for(ms(10));
+        let (program, gang) = (Program::Handler("other".into()), Some(Gang { size: 2, strategy }));
+        let job = world.run(JobSpec { program, gang, context: Work::lasting(1).payload(), ..job("CPU=1") }, []);
+        world.finish(job, ms(100));
+        assert!(world.failures(job).is_empty() && world.starts_of(job).all(|start| start.node == sound));
+        world.expect_idle();
+    }
+}
+
+#[test]
+fn a_draining_node_stays_until_its_results_have_been_acknowledged() {
+    let mut world = World::with_nodes(&[]);
+    world.add_node_with("CPU=1", &["work"], ms(25_000));
+    let job = world.run(job("CPU=1"), [Work::lasting(50)]);
+    world.run_for(ms(20));
+    world.drain_node(0);
+    world.run_for(ms(5));
+    world.servers[0].frozen_until = world.now + ms(1000);
+    world.run_for(ms(500));
+    world.crash();
+    world.run_for(ms(500));
+    world.start_server();
+    world.finish(job, ms(100));
+    assert_eq!(world.starts_of(job).count(), 1);
+    world.run_until(ms(20), |world| !world.left.is_empty());
 }

@@ -3,10 +3,13 @@
 
 mod faults;
 mod groups;
+mod history;
 mod leases;
 mod nodes;
 mod owners;
 mod servers;
+mod streams;
+mod tasks;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,9 +18,11 @@ use std::{
 };
 
 use self::{
-    nodes::{Node, Start},
+    history::History,
+    nodes::Node,
     owners::{Owner, Work},
     servers::Server,
+    tasks::Start,
 };
 use crate::{
     model::{
@@ -53,6 +58,8 @@ struct World {
     random: fastrand::Rng,
     config: Config,
     store: BTreeMap<Key, Record>,
+    store_stalled_until: Time,
+    history: History,
     /// The leader last, unless there is none. A deposed one may still be running before it.
     servers: Vec<Server>,
     nodes: Vec<Node>,
@@ -61,6 +68,12 @@ struct World {
     starts: BTreeMap<(JobId, u64), Vec<Start>>,
     /// The nodes that any server has given up for lost, even if a crash then undid that.
     lost: BTreeSet<NodeId>,
+    /// The nodes that have left at the end of a drain that had time enough. Nothing of theirs may run again.
+    left: BTreeSet<NodeId>,
+    /// Turned off, it shows whether any progress waits for a heartbeat.
+    heartbeats_carry_messages: bool,
+    /// Whether cancels also arrive early.
+    overtakes: bool,
     /// The longest that a message or a commit takes.
     delay: Duration,
     /// Whether workers are processes, which are handed the tasks behind the running one.
@@ -82,6 +95,11 @@ impl World {
             owners,
             starts,
             lost,
+            left: BTreeSet::new(),
+            store_stalled_until: Time::ZERO,
+            history: History::default(),
+            heartbeats_carry_messages: true,
+            overtakes: false,
             delay: Duration::ZERO,
             hands_over: false,
             last_id: 0,
@@ -143,8 +161,14 @@ impl World {
         self.now - started
     }
 
+    /// For a call, which wakes the leader.
     fn scheduler(&mut self) -> &mut Scheduler {
-        &mut self.servers.last_mut().expect("a server is running").scheduler
+        self.server(self.servers.last().expect("a server is running").id).unwrap()
+    }
+
+    /// For a look that does not.
+    fn leader(&self) -> &Scheduler {
+        &self.servers.last().expect("a server is running").scheduler
     }
 
     fn create(&mut self, request: GroupRequest) -> GroupId {
@@ -156,7 +180,7 @@ impl World {
     }
 
     fn group(&mut self, id: GroupId) -> GroupView {
-        self.scheduler().group(&id.into()).unwrap()
+        self.leader().group(&id.into()).unwrap()
     }
 
     fn is_ready(&mut self, id: GroupId) -> bool {
@@ -205,7 +229,7 @@ impl World {
     #[track_caller]
     fn expect_idle(&mut self) {
         self.run_until(ms(3000), |world| {
-            let status = world.scheduler().totals();
+            let status = world.leader().totals();
             status.free == status.total && status.scheduling_keys + status.queued_tasks + status.leases == 0
         });
     }

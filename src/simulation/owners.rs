@@ -7,15 +7,11 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{
-    World, job,
-    nodes::piece,
-    servers::{Stream, arrived},
-};
+use super::{World, job, streams::Stream, tasks::piece};
 use crate::{
     client::{Event, book::Book},
     model::{
-        JobId, JobSpec, OwnerId, Parent, TaskResult, Time,
+        JobId, JobSpec, OwnerId, Parent, TaskResult, Time, limits,
         messages::{FromOwner, ToOwner},
     },
 };
@@ -30,6 +26,9 @@ pub enum Behaviour {
     Print(u8),
     /// Submits this many tasks, and waits for them.
     Parent(u8),
+    /// Has a value of this many pieces.
+    Return(u8),
+    KillNode,
 }
 
 /// What a task does, which is its payload.
@@ -56,6 +55,8 @@ impl Work {
             Behaviour::Flaky => (3, 0),
             Behaviour::Print(count) => (4, count),
             Behaviour::Parent(count) => (5, count),
+            Behaviour::Return(count) => (6, count),
+            Behaviour::KillNode => (7, 0),
         };
         [self.millis.to_le_bytes(), [kind, count]].concat().into()
     }
@@ -72,6 +73,8 @@ impl Work {
             Behaviour::Flaky,
             Behaviour::Print(count),
             Behaviour::Parent(count),
+            Behaviour::Return(count),
+            Behaviour::KillNode,
         ];
         Self { millis: u16::from_le_bytes([low, high]), behaviour: kinds[usize::from(kind)] }
     }
@@ -101,7 +104,10 @@ impl Job {
             Event::Finished(result) => {
                 let payload = &self.payloads[result.index as usize];
                 if result.failure().is_none() {
-                    assert_eq!(&result.value, payload, "a task got another's result");
+                    let work = (!payload.is_empty()).then(|| Work::from_payload(payload, &[]).behaviour);
+                    let pieces = if let Some(Behaviour::Return(pieces)) = work { pieces } else { 0 };
+                    let value = (0..pieces).map(piece).chain([payload.to_vec()]).collect::<Vec<_>>().concat();
+                    assert!(result.value == value, "a task got another's result, or a part of its own");
                 }
                 if let (None, false) = (result.failure(), payload.is_empty())
                     && let Behaviour::Print(pieces @ 1..) = Work::from_payload(payload, &[]).behaviour
@@ -126,6 +132,7 @@ pub struct Owner {
     pub is_dead: bool,
     pub is_child: bool,
     pub cut_off_until: Time,
+    pub frozen_until: Time,
     pub is_reading: bool,
 }
 
@@ -147,6 +154,7 @@ impl World {
             is_dead: false,
             is_child,
             cut_off_until: Time::ZERO,
+            frozen_until: Time::ZERO,
             is_reading: true,
         });
         self.owners.len() - 1
@@ -187,10 +195,10 @@ impl World {
     }
 
     pub(super) fn deliver_from_owner(&mut self, at: usize, server: u64) {
-        let (id, now) = (self.owners[at].id, self.now);
-        let Some(said) = self.owners[at].stream.as_mut().and_then(|stream| stream.deliver_to(server, now)) else {
-            return;
-        };
+        let id = self.owners[at].id;
+        let Some(stream) = self.owners[at].stream.as_mut().filter(|stream| stream.server == server) else { return };
+        let Some(said) = stream.said.receive(self.now) else { return };
+        stream.is_greeted = true;
         for message in said {
             self.trace(format_args!("{id} to server {server}: {message:?}"));
             let scheduler = self.server(server).unwrap();
@@ -205,26 +213,13 @@ impl World {
     }
 
     pub(super) fn step_owner(&mut self, at: usize) {
-        if self.owners[at].has_ended() {
+        let (now, owner) = (self.now, &mut self.owners[at]);
+        if owner.has_ended() || now < owner.frozen_until {
             return;
         }
-        let now = self.now;
-        if self.owners[at]
-            .stream
-            .as_ref()
-            .map(|stream| stream.server)
-            .is_none_or(|server| self.server(server).is_none())
-        {
-            self.cut_owner(at);
-            if let Some(server) = self.some_server().filter(|_| now >= self.owners[at].cut_off_until) {
-                self.owners[at].book.connect();
-                self.owners[at].stream = Some(Stream::to(server));
-            }
-        }
-        let Owner { book, stream, jobs, is_reading, .. } = &mut self.owners[at];
-        while let Some(message) = stream.as_mut().and_then(|stream| arrived(&mut stream.told, now)) {
+        let Owner { book, stream, jobs, is_reading, .. } = owner;
+        for message in stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
             book.hear(message);
-            stream.take_if(|_| book.dismissal.is_some());
         }
         for id in if *is_reading { std::mem::take(&mut book.stirred) } else { Vec::new() } {
             let mut events = VecDeque::new();
@@ -233,11 +228,35 @@ impl World {
                 jobs.get_mut(&id).unwrap().take(event);
             }
         }
-        for message in book.pull() {
-            let arrival = self.arrival();
-            if let Some(stream) = &mut self.owners[at].stream {
-                stream.said.push_back((arrival, message));
+        if book.dismissal.is_some() {
+            return *stream = None;
+        }
+        let server =
+            stream.as_ref().filter(|stream| !stream.is_silent(book.heartbeat, now)).map(|stream| stream.server);
+        if server.is_none_or(|server| !self.has_server(server)) {
+            self.cut_owner(at);
+            if let Some(server) = self.some_server().filter(|_| now >= self.owners[at].cut_off_until) {
+                self.owners[at].book.connect();
+                self.owners[at].stream = Some(Stream::to(server, now));
             }
+        }
+        self.send_from_owner(at);
+    }
+
+    fn send_from_owner(&mut self, at: usize) {
+        let (arrival, Owner { book, stream, .. }) = (self.arrival(), &mut self.owners[at]);
+        let Some(Stream { said, is_greeted, .. }) = stream else { return };
+        let heartbeat = book.heartbeat.unwrap_or(limits::LONGEST_HEARTBEAT);
+        let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
+        if book.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
+            for message in book.pull() {
+                if self.overtakes && matches!(message, FromOwner::Cancel { .. }) {
+                    said.add_early(message.clone());
+                }
+                said.add([message]);
+            }
+            said.send(arrival);
+            book.check();
         }
     }
 }

@@ -1,14 +1,15 @@
-//! Servers, their commits, and the streams that lead to them.
+//! Servers and their commits. Each is driven as the real loop drives it: by events, and by its own deadline.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use super::World;
 use crate::{
     model::{
-        ClusterId, NodeId, Time,
-        records::{Key, Write},
+        ClusterId, Time,
+        messages::{ToNode, Urgency},
+        records::Write,
     },
-    scheduler::{Commit, Scheduler},
+    scheduler::{Commit, Config, Scheduler},
 };
 
 pub struct Server {
@@ -17,33 +18,9 @@ pub struct Server {
     commit: Option<(Time, Commit, Vec<Write>)>,
     /// Another has taken over, so none of its writes get through.
     pub is_deposed: bool,
-    known_nodes: BTreeSet<NodeId>,
-}
-
-/// Messages arrive in order, each after its own delay.
-pub struct Stream<Said, Told> {
-    pub server: u64,
-    pub said: VecDeque<(Time, Said)>,
-    pub told: VecDeque<(Time, Told)>,
-    pub is_greeted: bool,
-}
-
-impl<Said, Told> Stream<Said, Told> {
-    pub fn to(server: u64) -> Self {
-        Self { server, said: VecDeque::new(), told: VecDeque::new(), is_greeted: false }
-    }
-
-    /// What has reached the server by now. `None` unless the peer has got through to that server.
-    pub fn deliver_to(&mut self, server: u64, now: Time) -> Option<Vec<Said>> {
-        let said: Vec<_> =
-            std::iter::from_fn(|| (self.server == server).then(|| arrived(&mut self.said, now))?).collect();
-        self.is_greeted |= !said.is_empty();
-        (self.server == server && self.is_greeted).then_some(said)
-    }
-}
-
-pub fn arrived<M>(queue: &mut VecDeque<(Time, M)>, now: Time) -> Option<M> {
-    queue.pop_front_if(|(time, _)| *time <= now).map(|(_, message)| message)
+    pub frozen_until: Time,
+    /// It has had an event since its last pass.
+    pub is_woken: bool,
 }
 
 impl World {
@@ -53,16 +30,25 @@ impl World {
         let (commit, writes) = scheduler.effects.take_writes().unwrap();
         self.write(writes);
         scheduler.committed(commit);
-        let stored = self.store.keys().filter_map(|key| if let Key::Node(node) = key { Some(*node) } else { None });
-        let (known_nodes, id) = (stored.collect(), self.next_id());
+        let id = self.next_id();
         self.trace(format_args!("server {id} starts"));
-        self.servers.push(Server { id, scheduler, commit: None, is_deposed: false, known_nodes });
+        self.servers.push(Server {
+            id,
+            scheduler,
+            commit: None,
+            is_deposed: false,
+            frozen_until: Time::ZERO,
+            is_woken: true,
+        });
     }
 
     fn write(&mut self, writes: Vec<Write>) {
         for write in writes {
             match write {
-                Write::Put(record) => self.store.insert(record.key(), record),
+                Write::Put(record) => {
+                    self.history.note(&record);
+                    self.store.insert(record.key(), record)
+                }
                 Write::Delete(key) => self.store.remove(&key),
             };
         }
@@ -83,52 +69,118 @@ impl World {
         self.servers.clear();
     }
 
-    pub(super) fn server(&mut self, id: u64) -> Option<&mut Scheduler> {
-        self.servers.iter_mut().find(|server| server.id == id).map(|server| &mut server.scheduler)
+    pub(super) fn has_server(&self, id: u64) -> bool {
+        self.servers.iter().any(|server| server.id == id)
     }
 
-    /// The server that a new stream reaches.
+    /// For an event.
+    pub(super) fn server(&mut self, id: u64) -> Option<&mut Scheduler> {
+        let server = self.servers.iter_mut().find(|server| server.id == id)?;
+        server.is_woken = true;
+        Some(&mut server.scheduler)
+    }
+
+    /// The server that a new stream reaches. A frozen one never answers first.
     pub(super) fn some_server(&mut self) -> Option<u64> {
-        self.random.choice(&self.servers).map(|server| server.id)
+        let awake = self.servers.iter().filter(|server| server.frozen_until <= self.now);
+        self.random.choice(awake.map(|server| server.id).collect::<Vec<_>>())
     }
 
     pub(super) fn step_server(&mut self, at: usize) {
         let (now, id, arrival) = (self.now, self.servers[at].id, self.arrival());
+        if now < self.servers[at].frozen_until {
+            return;
+        }
         self.servers[at].scheduler.advance(now);
-        if let Some((_, commit, writes)) = self.servers[at].commit.take_if(|(time, ..)| *time <= now) {
+        let is_store_up = now >= self.store_stalled_until;
+        if let Some((_, commit, writes)) = self.servers[at].commit.take_if(|(time, ..)| *time <= now && is_store_up) {
             self.write(writes);
-            self.servers[at].scheduler.committed(commit);
+            self.server(id).unwrap().committed(commit);
         }
         (0..self.nodes.len()).for_each(|node| self.deliver_from_node(node, id));
         (0..self.owners.len()).for_each(|owner| self.deliver_from_owner(owner, id));
 
-        let Server { scheduler, commit, is_deposed, known_nodes, .. } = &mut self.servers[at];
+        let Server { scheduler, commit, is_deposed, is_woken, .. } = &mut self.servers[at];
+        let (is_due, written) =
+            (std::mem::take(is_woken) || scheduler.deadline() <= now, scheduler.effects.latest_commit());
         scheduler.pass();
-        scheduler.check();
-        self.lost.extend(known_nodes.extract_if(.., |node| !scheduler.is_alive(*node)));
-        known_nodes.extend(self.nodes.iter().map(|node| node.ledger.node()).filter(|node| scheduler.is_alive(*node)));
+        if is_due {
+            scheduler.check();
+            scheduler.check_counts();
+        } else {
+            let effects = &scheduler.effects;
+            let is_idle = effects.nodes.ready.is_empty() && effects.owners.ready.is_empty();
+            assert!(
+                is_idle && effects.latest_commit() == written,
+                "the server had work, and nothing would have woken it"
+            );
+        }
         if commit.is_none() && !*is_deposed {
             *commit = scheduler.effects.take_writes().map(|(commit, writes)| (arrival, commit, writes));
         }
         let effects = &mut scheduler.effects;
         (effects.changed_groups, effects.changed_jobs) = Default::default();
-        let (to_nodes, to_owners) =
-            (std::mem::take(&mut effects.nodes.ready), std::mem::take(&mut effects.owners.ready));
-        for (node, message, _) in to_nodes {
+        self.lost.extend(effects.losses.drain(..).map(|loss| loss.node).filter(|node| !self.left.contains(node)));
+        self.send_to_nodes(at);
+        self.send_to_owners(at);
+    }
+
+    fn send_to_nodes(&mut self, at: usize) {
+        let id = self.servers[at].id;
+        let mut urgent = BTreeSet::new();
+        for (node, message, urgency) in std::mem::take(&mut self.servers[at].scheduler.effects.nodes.ready) {
             self.trace(format_args!("server {id} to {node}: {message:?}"));
-            let arrival = self.arrival();
-            let stream =
-                self.nodes.iter_mut().find(|known| known.ledger.node() == node).and_then(|node| node.stream.as_mut());
-            if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
-                stream.told.push_back((arrival, message));
+            self.history.check_to_node(node, &message, &self.store);
+            let known = self.nodes.iter_mut().find(|known| known.ledger.node() == node);
+            let Some((is_welcome, Some(stream))) = known.map(|it| (it.ledger.heartbeat.is_some(), &mut it.stream))
+            else {
+                continue;
+            };
+            if stream.server == id && stream.is_greeted {
+                if is_welcome && self.overtakes && matches!(message, ToNode::Stop { .. }) {
+                    stream.told.add_early(message.clone());
+                }
+                stream.told.add([message]);
+                if urgency == Urgency::Now {
+                    urgent.insert(node);
+                }
             }
         }
-        for (owner, message, _) in to_owners {
+        let heartbeat = Config::heartbeat(self.config.node_timeout);
+        for position in 0..self.nodes.len() {
+            let (arrival, node) = (self.arrival(), &mut self.nodes[position]);
+            let Some(stream) = node.stream.as_mut().filter(|stream| stream.server == id) else { continue };
+            let has_beaten = stream.told.beat(heartbeat, self.now, arrival);
+            if urgent.contains(&node.ledger.node()) || (has_beaten && self.heartbeats_carry_messages) {
+                stream.told.send(arrival);
+            }
+        }
+    }
+
+    fn send_to_owners(&mut self, at: usize) {
+        let id = self.servers[at].id;
+        let mut urgent = BTreeSet::new();
+        for (owner, message, urgency) in std::mem::take(&mut self.servers[at].scheduler.effects.owners.ready) {
             self.trace(format_args!("server {id} to {owner}: {message:?}"));
-            let arrival = self.arrival();
+            self.history.check_to_owner(owner, &message, &self.store);
             let stream = self.owners.iter_mut().find(|known| known.id == owner).and_then(|owner| owner.stream.as_mut());
             if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
-                stream.told.push_back((arrival, message));
+                stream.told.add([message]);
+                if urgency == Urgency::Now {
+                    urgent.insert(owner);
+                }
+            }
+        }
+        let heartbeat = Config::heartbeat(self.config.owner_timeout);
+        for position in 0..self.owners.len() {
+            if self.owners[position].stream.as_ref().is_none_or(|stream| stream.server != id) {
+                continue;
+            }
+            let (arrival, owner) = (self.arrival(), &mut self.owners[position]);
+            let told = &mut owner.stream.as_mut().unwrap().told;
+            let has_beaten = told.beat(heartbeat, self.now, arrival);
+            if urgent.contains(&owner.id) || (has_beaten && self.heartbeats_carry_messages) {
+                told.send(arrival);
             }
         }
     }

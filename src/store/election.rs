@@ -34,7 +34,8 @@ const RENEWAL_INTERVAL: Duration = Duration::from_millis(300);
 const TRANSACTION_OPERATIONS: usize = 120;
 const TRANSACTION_BYTES: usize = 1 << 20;
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(2);
-const TRANSACTION_TRIES: usize = 100;
+/// While the lease can be renewed, another leader would do no better. This is for when only this server's writes fail.
+const RETRY_TIME: Duration = Duration::from_mins(2);
 
 const LEADER: &str = "leader";
 const SEQUENCE: &str = "sequence";
@@ -166,18 +167,18 @@ impl Term {
         let success = operations.chain([put(etcd.key(SEQUENCE), after.clone(), 0)]).collect();
         let request = TxnRequest { compare: vec![created_at(etcd.key(LEADER), self.revision), in_turn], success };
 
-        for tries_left in (0..TRANSACTION_TRIES).rev() {
+        let started = Instant::now();
+        loop {
             match self.try_to_apply(request.clone(), &after).await {
-                Ok(true) => break,
+                Ok(true) => return Ok(()),
                 Ok(false) => bail!("another server has become the leader"),
-                Err(status) if status.code() == Code::Unavailable && tries_left > 0 => {
+                Err(status) if status.code() == Code::Unavailable && started.elapsed() < RETRY_TIME => {
                     ensure!(Instant::now() < *self.tenure.borrow(), "the leader's lease ran out: {}", status.message());
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
                 Err(status) => return Err(described(status)).context("cannot write to the store"),
             }
         }
-        Ok(())
     }
 
     /// Whether the transaction is in, by this try or by an earlier one whose answer was lost.

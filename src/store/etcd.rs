@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use tonic::{
-    Response, Status,
+    Code, Response, Status,
     transport::{Channel, Identity},
 };
 
@@ -25,9 +25,15 @@ use crate::{
     },
 };
 
-/// Few enough that a page of the largest records still fits in memory, and many enough for etcd 3.4, where each page
-/// costs as much as all that follows it.
-const PAGE_KEYS: i64 = 20_000;
+/// Records range from bytes to a mebibyte, so the keys in a page follow from the size of the page before.
+const PAGE_BYTES: usize = 16 << 20;
+const FIRST_PAGE_KEYS: usize = 64;
+/// Many, because in etcd 3.4 each page costs as much as all that follows it.
+const MOST_PAGE_KEYS: usize = 20_000;
+/// A page can be larger than was planned, where large records follow small ones. It is then asked for in parts.
+const LARGEST_PAGE_BYTES: usize = 8 * PAGE_BYTES;
+/// etcd says this while it is behind with applying, and it passes by itself. A full disk has the same code.
+const BUSY: &str = "etcdserver: too many requests";
 pub(super) const QUICK: Duration = Duration::from_millis(700);
 
 #[derive(Clone, Debug)]
@@ -73,7 +79,8 @@ impl Etcd {
             .unwrap_or_else(|_| Err(Status::unavailable("no answer")));
         answer.map(Response::into_inner).map_err(|status| {
             _ = self.current.compare_exchange(current, current + 1, Ordering::Relaxed, Ordering::Relaxed);
-            let code = if is_transient(&status) { tonic::Code::Unavailable } else { status.code() };
+            let code =
+                if is_transient(&status) || status.message() == BUSY { Code::Unavailable } else { status.code() };
             let cause = std::error::Error::source(&status).map_or(status.message().to_owned(), root_cause);
             Status::new(code, format!("etcd at {address}: {cause}"))
         })
@@ -81,7 +88,7 @@ impl Etcd {
 
     async fn range(&self, request: RangeRequest, timeout: Duration) -> Result<RangeResponse, Status> {
         self.call(timeout, async |channel| {
-            KvClient::new(channel).max_decoding_message_size(usize::MAX).range(request).await
+            KvClient::new(channel).max_decoding_message_size(LARGEST_PAGE_BYTES).range(request).await
         })
         .await
     }
@@ -99,13 +106,23 @@ impl Etcd {
         // "0" is the character after "/".
         let (mut key, range_end, mut values) =
             (self.key(&format!("{folder}/")), self.key(&format!("{folder}0")), Vec::new());
+        let mut page_keys = FIRST_PAGE_KEYS;
         loop {
-            let request = RangeRequest { key, range_end: range_end.clone(), limit: PAGE_KEYS };
-            let page = self
-                .range(request, Duration::from_secs(60))
-                .await
-                .map_err(described)
-                .context("cannot read the store")?;
+            let request = RangeRequest { key: key.clone(), range_end: range_end.clone(), limit: page_keys as i64 };
+            let page = match self.range(request, Duration::from_secs(60)).await {
+                Ok(page) => page,
+                // The first is our own refusal of a large page, and the second is etcd's.
+                Err(status)
+                    if matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted)
+                        && page_keys > FIRST_PAGE_KEYS =>
+                {
+                    page_keys = FIRST_PAGE_KEYS;
+                    continue;
+                }
+                Err(status) => return Err(described(status)).context("cannot read the store"),
+            };
+            let bytes: usize = page.kvs.iter().map(|pair| pair.value.len()).sum();
+            page_keys = (page_keys * PAGE_BYTES / bytes.max(1)).clamp(1, MOST_PAGE_KEYS.min(2 * page_keys));
             let next = page.kvs.last().filter(|_| page.more).map(|last| [&last.key[..], b"\0"].concat());
             values.extend(page.kvs.into_iter().map(|pair| pair.value.into()));
             let Some(next) = next else { return Ok(values) };
@@ -116,7 +133,7 @@ impl Etcd {
 
 /// A status without the noise of its other fields.
 pub(super) fn described(status: Status) -> anyhow::Error {
-    let kind = if status.code() == tonic::Code::Unavailable { ErrorKind::Unavailable } else { ErrorKind::Other };
+    let kind = if status.code() == Code::Unavailable { ErrorKind::Unavailable } else { ErrorKind::Other };
     kind.because(status.message()).into()
 }
 

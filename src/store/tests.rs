@@ -218,3 +218,14 @@ async fn a_stuck_leader_is_succeeded_and_stores_nothing_more() {
     assert!(deposed.commit(owners(1..2).map(Write::Put).collect()).await.is_err());
     assert_eq!(successor.load().await.unwrap(), [CLUSTER]);
 }
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn large_records_behind_many_small_ones_are_read_in_pages_of_bounded_size() {
+    let (small, large) = (Arc::new(vec![Bytes::new()]), Arc::new(vec![Bytes::from(vec![1; 1 << 20])]));
+    let payloads = |first_index| if first_index < 460 { small.clone() } else { large.clone() };
+    let chunks =
+        (0..600).map(|first_index| Record::Payloads { job: JobId(6), first_index, payloads: payloads(first_index) });
+    let records: Vec<_> = [CLUSTER, job(600)].into_iter().chain(chunks).collect();
+    assert!(Place::new(1).after(records.iter().cloned().map(Write::Put)).await.unwrap() == records);
+}

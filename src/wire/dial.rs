@@ -107,8 +107,8 @@ impl Drop for Connection {
 }
 
 impl Connection {
-    /// Has no deadline of its own.
-    pub async fn open(address: &Address, security: &Security) -> Result<Self> {
+    /// Has no deadline of its own. If the host has several IP addresses, each `round` starts with another.
+    pub async fn open(address: &Address, security: &Security, round: usize) -> Result<Self> {
         let uses_tls = security.uses_tls(address);
         let tls = uses_tls.then(|| tls_config(address, security)).transpose()?;
         let endpoint = endpoint(address, tls)?
@@ -117,8 +117,10 @@ impl Connection {
 
         let unreachable = |message: String| ErrorKind::Unavailable.because(message);
         let resolved = tokio::net::lookup_host((address.host.as_str(), address.port)).await;
-        let sockets: Vec<_> =
+        let mut sockets: Vec<_> =
             resolved.map_err(|error| unreachable(format!("cannot resolve {}: {error}", address.host)))?.collect();
+        let first = round % sockets.len().max(1);
+        sockets.rotate_left(first);
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::ConnectionRefused => {
                 unreachable(format!("connection refused at {address}; is the server running?"))

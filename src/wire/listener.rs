@@ -7,6 +7,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use anyhow::Context;
+use futures_util::TryFutureExt;
 use http::{Method, Request, Response, header::AUTHORIZATION};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -26,8 +27,9 @@ use tower::{Service, ServiceExt};
 
 use super::{
     accepted::{Accepted, PING_INTERVAL},
+    deadline,
     home::Home,
-    link, tls,
+    link, status, tls,
 };
 use crate::model::{Address, limits};
 
@@ -126,7 +128,8 @@ async fn converse(
         if request.method() == Method::POST && request.headers().contains_key(AUTHORIZATION) {
             mover.move_to_busy_runtime();
         }
-        service.clone().oneshot(request.map(Body::new))
+        let deadline = deadline::of(request.headers());
+        deadline::enforce(deadline, service.clone().oneshot(request.map(Body::new))).map_ok(status::explain_oversized)
     });
     let connection = builder.serve_connection(TokioIo::new(stream), service).into_owned();
     home.follow(async move {

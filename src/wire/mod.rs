@@ -3,6 +3,7 @@
 mod accepted;
 mod cluster;
 pub mod codec;
+mod deadline;
 pub mod dial;
 mod files;
 mod groups;
@@ -35,6 +36,9 @@ mod generated {
     }
     pub mod store {
         tonic::include_proto!("billet.store");
+    }
+    pub mod health {
+        tonic::include_proto!("grpc.health.v1");
     }
     pub mod etcd {
         tonic::include_proto!("etcdserverpb");

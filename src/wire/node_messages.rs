@@ -12,8 +12,9 @@ use super::{
     values::*,
 };
 use crate::model::{
-    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Result,
+    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Result, limits,
     messages::{Cause, FromNode, Grant, HeldPipeline, JobDefinition, NodeHello, OutputRange, Rank, ToNode, Verdict},
+    shorten,
 };
 
 impl From<FromNode> for api::FromNode {
@@ -37,14 +38,15 @@ impl From<FromNode> for api::FromNode {
                 busy_nanos: busy.as_nanos() as u64,
             }),
             FromNode::GaveBack { lease, job, indexes, cause } => {
-                let (cause, failure) = match cause {
-                    Cause::Blameless => (gave_back::Cause::Unspecified, None),
-                    Cause::Recalled => (gave_back::Cause::Recalled, None),
-                    Cause::Retry => (gave_back::Cause::Retry, None),
-                    Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into())),
+                let (cause, failure, shortage) = match cause {
+                    Cause::Blameless => (gave_back::Cause::Unspecified, None, String::new()),
+                    Cause::Recalled => (gave_back::Cause::Recalled, None, String::new()),
+                    Cause::Retry => (gave_back::Cause::Retry, None, String::new()),
+                    Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into()), String::new()),
+                    Cause::Shortage(lacking) => (gave_back::Cause::Shortage, None, lacking),
                 };
-                let tasks = Some(api::TaskSet { job: job.0, indexes });
-                from::Message::GaveBack(from::GaveBack { lease: lease.0, tasks, cause: cause.into(), failure })
+                let (lease, tasks) = (lease.0, Some(api::TaskSet { job: job.0, indexes }));
+                from::Message::GaveBack(from::GaveBack { lease, tasks, cause: cause.into(), failure, shortage })
             }
             FromNode::Blocked(lease) => from::Message::Blocked(lease.0),
             FromNode::RankEnded { lease, failure } => {
@@ -98,6 +100,7 @@ impl Decode<FromNode> for api::FromNode {
                     gave_back::Cause::Recalled => Cause::Recalled,
                     gave_back::Cause::Retry => Cause::Retry,
                     gave_back::Cause::CannotStart => Cause::CannotStart(required(given.failure, "the failure")?.into()),
+                    gave_back::Cause::Shortage => Cause::Shortage(shorten(&given.shortage, limits::NAME_BYTES)),
                 };
                 let api::TaskSet { job, indexes } = required(given.tasks, "the set of tasks")?;
                 FromNode::GaveBack { lease: LeaseId(given.lease), job: JobId(job), indexes, cause }

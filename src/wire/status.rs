@@ -2,7 +2,8 @@
 
 use std::{collections::HashMap, error::Error as _};
 
-use tonic::{Code, Status};
+use http::Response;
+use tonic::{Code, Status, body::Body};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::model::{Error, ErrorKind, PROTOCOL_REVISION, Result, VERSION, shorten};
@@ -33,6 +34,16 @@ impl From<Error> for Status {
         let details = ErrorDetails::with_error_info(reason, DOMAIN, HashMap::new());
         Self::with_error_details(code, shorten(&error.message, MESSAGE_BYTES), details)
     }
+}
+
+/// tonic refuses a request of too many bytes before any service sees it, and gives no `ErrorInfo`.
+pub fn explain_oversized(response: Response<Body>) -> Response<Body> {
+    let Some(status) = Status::from_header_map(response.headers()).filter(|status| status.code() == Code::OutOfRange)
+    else {
+        return response;
+    };
+    let details = ErrorDetails::with_error_info("INVALID", DOMAIN, HashMap::new());
+    Status::with_error_details(Code::OutOfRange, status.message(), details).into_http()
 }
 
 impl From<Status> for Error {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{api, values::*};
 use crate::model::{
-    Detail, DirectoryId, Error, JobId, NodeId, OutputChunk, Result, Task, TaskResult,
-    messages::{Report, ReportBody},
+    Channel, Detail, DirectoryId, Error, JobId, NodeId, OutputChunk, Result, Task, TaskResult, limits,
+    messages::{Report, ReportBody, ValuePiece},
 };
 
 pub fn tasks_to(job: JobId, tasks: Vec<Task>) -> api::TaskBatch {
@@ -75,7 +75,17 @@ impl From<Report> for api::Report {
         let body = match body {
             ReportBody::Results(results) => api::report::Body::Results(results_to(&results)),
             ReportBody::Output(OutputChunk { index, run, channel, data }) => {
-                api::report::Body::Output(api::OutputChunk { index, run, channel: channel_to(channel), data })
+                api::report::Body::Output(api::OutputChunk {
+                    index,
+                    run,
+                    channel: channel_to(channel),
+                    data,
+                    remaining: 0,
+                })
+            }
+            ReportBody::Value(ValuePiece { index, run, data, remaining }) => {
+                let (channel, remaining) = (channel_to(Channel::Value), remaining as u64);
+                api::report::Body::Output(api::OutputChunk { index, run, channel, data, remaining })
             }
         };
         Self { job: job.0, node: node.map_or(0, |node| node.0), sequence, acknowledge_now, body: Some(body) }
@@ -90,7 +100,12 @@ impl TryFrom<api::Report> for Report {
             api::report::Body::Results(results) => ReportBody::Results(Arc::new(results_from(results)?)),
             api::report::Body::Output(chunk) => {
                 let channel = channel_from(chunk.channel());
-                ReportBody::Output(OutputChunk { index: chunk.index, run: chunk.run, channel, data: chunk.data })
+                let api::OutputChunk { index, run, data, remaining, .. } = chunk;
+                limits::check("bytes in a value", remaining as usize, limits::PAYLOAD_BYTES)?;
+                match channel {
+                    Channel::Value => ReportBody::Value(ValuePiece { index, run, data, remaining: remaining as usize }),
+                    _ => ReportBody::Output(OutputChunk { index, run, channel, data }),
+                }
             }
         };
         Ok(Self { job: JobId(job), node: NodeId::new(node), sequence, acknowledge_now, body })

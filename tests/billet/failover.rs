@@ -13,10 +13,10 @@ use crate::{
     security::{admitted_calls, assert_pages_need_a_key, make_certificate},
 };
 
-struct Replicas {
-    servers: Vec<(String, Process)>,
+pub struct Replicas {
+    pub servers: Vec<(String, Process)>,
     etcd: Etcd,
-    cluster: Cluster,
+    pub cluster: Cluster,
 }
 
 fn with_token() -> Cluster {
@@ -28,7 +28,12 @@ fn with_token() -> Cluster {
 
 impl Replicas {
     fn start(servers: usize, members: usize) -> Self {
+        Self::with_options(servers, members, &[])
+    }
+
+    pub fn with_options(servers: usize, members: usize, options: &[&str]) -> Self {
         let mut cluster = with_token();
+        cluster.options.extend(options.iter().map(|option| option.to_string()));
         let etcd = Etcd::start(members, cluster.home.path(), &[]);
         cluster.options.extend(["--etcd".into(), etcd.addresses.join(",")]);
         let addresses: Vec<_> = (0..servers).map(|_| new_address()).collect();
@@ -41,7 +46,7 @@ impl Replicas {
     }
 
     /// Waits until all servers are ready and agree.
-    fn leader(&self) -> usize {
+    pub fn leader(&self) -> usize {
         let mut leader = None;
         until("all agree on a leader", || {
             self.servers.iter().for_each(|(address, _)| self.cluster.until_healthy(address));

@@ -227,3 +227,27 @@ fn completions_work_in_bash_and_every_command_has_an_example() {
         assert!(cluster.billet(&format!("{command} --help")).ok().contains("Example"), "{command}");
     }
 }
+
+#[derive(prost::Message)]
+struct Statuses {
+    #[prost(map = "string, message", tag = 1)]
+    by_name: std::collections::HashMap<String, tonic_health::pb::HealthCheckResponse>,
+}
+
+#[tokio::test]
+async fn names_can_be_listed_and_an_unknown_one_watched_until_the_deadline() {
+    let cluster = Cluster::start("", &[]);
+    let mut raw = tonic::client::Grpc::new(cluster.channel().await);
+    raw.ready().await.unwrap();
+    let path = "/grpc.health.v1.Health/List".parse().unwrap();
+    let listed: Response<Statuses> =
+        raw.unary(Request::new(()), path, tonic_prost::ProstCodec::default()).await.unwrap();
+    assert_eq!(listed.get_ref().by_name["readiness"].status(), ServingStatus::Serving);
+
+    // tonic's client applies a deadline only to the start of a stream, so it is the server that ends this one.
+    let mut request = Request::new(HealthCheckRequest { service: "other".into() });
+    request.set_timeout(std::time::Duration::from_secs(2));
+    let mut watch = HealthClient::new(cluster.channel().await).watch(request).await.unwrap().into_inner();
+    assert_eq!(watch.message().await.unwrap().unwrap().status(), ServingStatus::ServiceUnknown);
+    assert_eq!(watch.message().await.unwrap_err().code(), tonic::Code::DeadlineExceeded);
+}

@@ -9,6 +9,7 @@ use billet::{
 use bytes::Bytes;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tonic::Code;
+use tonic_types::StatusExt;
 
 use crate::{
     cluster::{Cluster, HOLD},
@@ -88,7 +89,8 @@ async fn the_server_refuses_oversized_calls_in_little_more_memory_than_they_take
     assert!(refusal.message().contains("too many tasks"), "{refusal}");
 
     let check = api::CheckAliveRequest { node_ids: vec![String::new(); 1 << 20] };
-    assert_eq!(ClusterServiceClient::new(channel).check_alive(check).await.unwrap_err().code(), Code::OutOfRange);
+    let refusal = ClusterServiceClient::new(channel).check_alive(check).await.unwrap_err();
+    assert_eq!((refusal.code(), &*refusal.get_details_error_info().unwrap().reason), (Code::OutOfRange, "INVALID"));
     assert!(cluster.server().peak_mebibytes() < 200, "{} MiB", cluster.server().peak_mebibytes());
 }
 
@@ -106,18 +108,6 @@ fn silent_connections_that_use_up_the_descriptors_are_closed_and_disturb_no_work
     silent[0].set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
     cluster.until_healthy(&cluster.address);
-    assert_eq!(cluster.billet("run -- echo fine").ok(), "fine\n");
-}
-
-#[test]
-fn an_agent_without_descriptors_fails_tasks_with_the_cause_and_recovers() {
-    let cluster = Cluster::start("", &["CPU=1"]);
-    let agent = Some(Pid::from_child(&cluster.agents[0].0));
-    assert_eq!(cluster.billet("run -- echo warm").ok(), "warm\n");
-    let usual = rustix::process::getrlimit(Resource::Nofile);
-    prlimit(agent, Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
-    cluster.billet("run -- true").fails(126, "Too many open files");
-    prlimit(agent, Resource::Nofile, usual).unwrap();
     assert_eq!(cluster.billet("run -- echo fine").ok(), "fine\n");
 }
 

@@ -84,3 +84,29 @@ fn a_task_outlasts_many_time_outs_of_silence() {
     let cluster = Cluster::start("--node-timeout 2s --owner-timeout 2s", &["CPU=1"]);
     assert_eq!(cluster.billet("run --retries 0 -- sh -c 'sleep 12; echo alive'").ok(), "alive\n");
 }
+
+#[test]
+fn a_process_whose_main_thread_has_ended_is_ended_too() {
+    let cluster = Cluster::start("", &["CPU=1"]);
+    let script = "import ctypes, os, signal, threading, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+threading.Thread(target=time.sleep, args=[600]).start()
+print(os.getpid(), file=open('pid', 'w'), flush=True)
+ctypes.CDLL(None).pthread_exit(0)";
+    let run = cluster.spawn(cluster.command("run -- python3 -c").arg(script));
+    cluster.until_exists("pid");
+    let folder = format!("/proc/{}", read(cluster.path("pid")).trim());
+    until("it shows as a zombie", || read(format!("{folder}/status")).contains("zombie"));
+    run.process.signal(Signal::INT);
+    assert_eq!(cluster.billet(&format!("run -- test -e {folder}")).code, 1);
+}
+
+#[test]
+fn an_agent_without_a_path_leaves_no_tree_either() {
+    let cluster = Cluster::start("", &[]);
+    let agent = cluster.spawn(cluster.command("agent").env_remove("PATH"));
+    let _run = cluster.background("run -- /bin/sh -c 'echo $$ > pid; exec /bin/sleep 600'");
+    cluster.until_exists("pid");
+    drop(agent);
+    until("it has ended", || !read(format!("/proc/{}/cmdline", read(cluster.path("pid")).trim())).contains("sleep"));
+}

@@ -12,6 +12,8 @@ pub enum Phase {
     Serving,
     /// Running tasks may go on until then.
     Draining(Time),
+    /// The drain's time was up then. Running tasks are ended, and no acknowledgement is waited for.
+    Leaving(Time),
     /// The server has forgotten this node, for this reason.
     Dismissed(String),
 }
@@ -22,14 +24,23 @@ impl Ledger {
     }
 
     pub fn is_draining(&self) -> bool {
-        matches!(self.phase, Phase::Draining(_))
+        matches!(self.phase, Phase::Draining(_) | Phase::Leaving(_))
+    }
+
+    /// Whether a drain has nothing left to wait for.
+    pub fn may_leave(&self) -> bool {
+        match self.phase {
+            Phase::Draining(_) => !self.holds_results(),
+            Phase::Leaving(_) => !self.has_unsent_results(),
+            Phase::Serving | Phase::Dismissed(_) => false,
+        }
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.is_draining() && !self.has_said_goodbye && !self.holds_results()
+        !self.has_said_goodbye && self.may_leave()
     }
 
-    /// Starts nothing more, and says goodbye once the running tasks have ended.
+    /// Starts nothing more, and says goodbye once the running tasks have ended and their results are safe.
     pub fn drain(&mut self, now: Time) {
         self.was_asked_to_leave = true;
         if self.phase == Phase::Serving {
@@ -58,7 +69,7 @@ impl Ledger {
 
     /// Whether a drain has gone on for so long that no server can be waited for.
     pub fn is_overdue(&self, now: Time) -> bool {
-        matches!(self.phase, Phase::Draining(deadline) if now >= deadline + limits::STOP_GRACE)
+        matches!(self.phase, Phase::Leaving(since) if now >= since + limits::STOP_GRACE)
     }
 
     pub(super) fn abandon(&mut self, reason: String) {
@@ -69,11 +80,13 @@ impl Ledger {
     }
 
     pub(super) fn watch_drain(&mut self, now: Time) {
-        let Phase::Draining(deadline) = self.phase else { return };
-        if now >= deadline {
+        match self.phase {
+            Phase::Draining(deadline) if now >= deadline => self.phase = Phase::Leaving(now),
+            Phase::Draining(deadline) => self.next_tick = self.next_tick.min(deadline),
+            _ => {}
+        }
+        if matches!(self.phase, Phase::Leaving(_)) {
             self.interrupt_all(&FailureKind::NodeLost.because(format!("node {} was drained", self.spec.name)));
-        } else {
-            self.next_tick = self.next_tick.min(deadline);
         }
     }
 

@@ -30,6 +30,8 @@ struct Log {
     parked: Vec<LeaseId>,
     /// Leases whose running task waits to write.
     writers: BTreeSet<LeaseId>,
+    /// The lease that is sending a large value. Were several sent at once, the owner would hold a part of each.
+    value_sender: Option<LeaseId>,
     /// Whether it has been out of credit since the last tick.
     was_stalled: bool,
     /// How many of the owner's jobs the node knows.
@@ -47,6 +49,7 @@ impl Default for Log {
             credit: limits::LEAST_REPORT_CREDIT_BYTES,
             parked,
             writers,
+            value_sender: None,
             was_stalled: false,
             jobs: 0,
         }
@@ -93,6 +96,21 @@ impl Logs {
         self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.writers.insert(lease)).is_none()
     }
 
+    /// Whether the lease may send a large value. It keeps that turn until `end_value`.
+    pub fn take_value_turn(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
+        let Some(log) = self.logs.get_mut(&owner) else { return true };
+        let has_turn = *log.value_sender.get_or_insert(lease) == lease;
+        if !has_turn {
+            log.writers.insert(lease);
+        }
+        has_turn
+    }
+
+    /// Returns whether the lease had the turn.
+    pub fn end_value(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
+        self.logs.get_mut(&owner).is_some_and(|log| log.value_sender.take_if(|sender| *sender == lease).is_some())
+    }
+
     /// Without room, the lease is given back by the `send` that makes some.
     pub fn has_room_or_park(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
         self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.parked.push(lease)).is_none()
@@ -101,6 +119,27 @@ impl Logs {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.logs.is_empty()
+    }
+
+    #[cfg(test)]
+    pub fn is_parked(&self, lease: LeaseId) -> bool {
+        self.logs.values().any(|log| log.parked.contains(&lease))
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        let weight = |entries: &VecDeque<Entry>| entries.iter().map(|entry| entry.weight).sum::<usize>();
+        for (owner, log) in &self.logs {
+            assert_eq!((log.sent_bytes, log.unsent_bytes), (weight(&log.sent), weight(&log.unsent)));
+            assert!(!log.can_send() || self.sendable.contains(owner), "a report has credit and will not be sent");
+            assert!(log.parked.is_empty() || !log.has_room(), "a lease is parked although there is room");
+            assert!(log.sent_bytes <= limits::MOST_REPORT_CREDIT_BYTES + limits::FRAME_BYTES, "the credit is exceeded");
+            assert!(log.unsent_bytes <= 4 * UNSENT_BYTES, "tasks have not paused");
+        }
+    }
+
+    pub fn has_unacknowledged(&self) -> bool {
+        self.logs.values().any(|log| !log.sent.is_empty())
     }
 
     pub fn has_unsent(&self) -> bool {

@@ -14,7 +14,7 @@ use std::{
 };
 
 use itertools::Itertools;
-pub use pipeline::{Assignment, Outcome};
+pub use pipeline::{Assignment, Context, Outcome};
 
 use self::{leaving::Phase, log::Logs, pipeline::Pipeline};
 use crate::model::{
@@ -29,6 +29,8 @@ const TICK: Duration = Duration::from_millis(250);
 pub enum Order {
     /// Have the lease's worker look up: its running task must end, or its process must be asked to give tasks back.
     Interrupt(LeaseId),
+    /// Have the tasks that wait to write try again.
+    WakeWriters,
     FindPort(LeaseId),
     Read {
         read: u64,
@@ -140,9 +142,26 @@ impl Ledger {
         self.pipelines.get(&lease).is_some_and(Pipeline::is_stopped)
     }
 
-    /// Whether leaving now would lose a result.
-    pub fn holds_results(&self) -> bool {
+    /// Whether leaving now could lose a result. One that is sent and not acknowledged would go with the server.
+    fn holds_results(&self) -> bool {
+        self.has_unsent_results() || self.logs.has_unacknowledged()
+    }
+
+    fn has_unsent_results(&self) -> bool {
         self.pipelines.values().any(|pipeline| pipeline.held().next().is_some()) || self.logs.has_unsent()
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        self.logs.check();
+        for (lease, pipeline) in &self.pipelines {
+            let is_in_line = self.runnable.contains(lease) || self.logs.is_parked(*lease);
+            assert!(pipeline.waiting.is_empty() || pipeline.is_running() || is_in_line, "nobody will run {lease}");
+            assert!(pipeline.finished.is_none() || self.with_results.contains(lease), "nobody will log {lease}");
+            assert!(pipeline.waiting.iter().all(|batch| !batch.tasks.is_empty()));
+            assert!(pipeline.handed <= pipeline.waiting.iter().map(|batch| batch.tasks.len()).sum());
+            assert!(pipeline.timeout_at().is_none_or(|time| time >= self.next_tick), "a time-out has no tick");
+        }
     }
 
     #[cfg(test)]
@@ -250,7 +269,7 @@ impl Ledger {
             let finished = unsent.remove(lease).into_iter().flatten().map(|(job, index)| (job, index, 1));
             let tasks = finished
                 .chain(pipeline.held())
-                .map(|(job, index, attempt)| (job, Task { index, attempt, payload: Default::default() }));
+                .map(|(job, index, attempt)| (job, Task { attempt, ..Task::new(index, Default::default()) }));
             let tasks = tasks.collect_vec();
             let is_kept = !tasks.is_empty();
             pipelines.extend(is_kept.then(|| HeldPipeline { grant: pipeline.grant.as_ref().clone(), tasks }));

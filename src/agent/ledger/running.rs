@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::model::{
     Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Task, TaskResult, Time, limits,
-    messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, Verdict},
+    messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, ValuePiece, Verdict},
     shorten,
 };
 
@@ -112,7 +113,56 @@ impl Ledger {
         self.logs.append(&context.job, context.grant.lease, ReportBody::Output(chunk), Duration::ZERO);
     }
 
-    pub fn finish(&mut self, Assignment { context, task, run, .. }: Assignment, outcome: Outcome, now: Time) {
+    /// Whether the task's owner is ready for more of its value.
+    pub fn has_room_for_value(&mut self, context: &Context) -> bool {
+        self.logs.take_value_turn(context.job.owner, context.grant.lease) && self.has_room(context)
+    }
+
+    pub fn add_value(&mut self, context: &Context, piece: ValuePiece) {
+        self.logs.append(&context.job, context.grant.lease, ReportBody::Value(piece), Duration::ZERO);
+    }
+
+    /// Has the lease's running task end with this failure.
+    pub fn stop_running(&mut self, lease: LeaseId, failure: &Failure) {
+        if self.pipelines.get_mut(&lease).is_some_and(|pipeline| pipeline.interrupt(failure)) {
+            self.orders.push(Order::Interrupt(lease));
+        }
+    }
+
+    /// Gives back a task for which no process could be started just now, and those behind it.
+    pub fn give_back_unstarted(&mut self, Assignment { context, task, .. }: Assignment, lacking: &str) {
+        let (lease, cause) = (context.grant.lease, Cause::Shortage(lacking.into()));
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        pipeline.running = None;
+        pipeline.waiting.push_front(Batch { context, tasks: [task].into(), recall_at: None });
+        self.give_back_waiting(lease, cause);
+    }
+
+    /// Gives back the tasks of the leases for which no worker could be started, which are all but the first `kept`.
+    pub fn give_back_runnable(&mut self, kept: usize, lacking: &str) {
+        for lease in self.runnable.split_off(kept.min(self.runnable.len())) {
+            self.give_back_waiting(lease, Cause::Shortage(lacking.into()));
+            if let Some(pipeline) = self.pipelines.get_mut(&lease) {
+                pipeline.is_attended = false;
+            }
+        }
+    }
+
+    pub fn finish(&mut self, assignment: Assignment, outcome: Outcome, now: Time) {
+        let Assignment { context, task, run, .. } = assignment;
+        let had_value_turn = outcome.has_overflowed && self.logs.end_value(context.job.owner, context.grant.lease);
+        if had_value_turn && self.is_stopped(context.grant.lease) {
+            self.add_value(&context, ValuePiece { index: task.index, run, data: Bytes::new(), remaining: 0 });
+        }
+        self.end_run(&context, &task, run, outcome, now);
+        if had_value_turn {
+            // The owner holds the value until it has the result, so that goes before the next value.
+            self.log_results(context.grant.lease);
+            self.orders.push(Order::WakeWriters);
+        }
+    }
+
+    fn end_run(&mut self, context: &Context, task: &Task, run: u64, outcome: Outcome, now: Time) {
         let (lease, job) = (context.grant.lease, &context.job);
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
@@ -122,7 +172,7 @@ impl Ledger {
         }
         let kept_in = (has_overflowed && job.owner.is_none()).then_some(self.spec.directory);
         self.kept_jobs.extend(kept_in.map(|_| job.job));
-        if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, &task, failure)) {
+        if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, task, failure)) {
             self.orders.extend(kept_in.map(|_| Order::DeleteRun(job.job, run)));
             return self.say(FromNode::GaveBack { lease, job: job.job, indexes: vec![task.index], cause });
         }

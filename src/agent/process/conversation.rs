@@ -131,8 +131,11 @@ impl Conversation {
             if has_moved {
                 env.extend(call.changing_variables());
             }
-            let tasks =
-                batch.into_iter().map(|Task { index, attempt, payload }| to_worker::Task { index, attempt, payload });
+            let tasks = batch.into_iter().map(|Task { index, attempt, payload, .. }| to_worker::Task {
+                index,
+                attempt,
+                payload,
+            });
             self.say(to_worker::Message::Run(to_worker::Run { job: job.0, tasks: tasks.collect(), env }));
         }
     }

@@ -8,13 +8,14 @@ mod start_up;
 use std::{
     collections::BTreeMap,
     io,
-    os::fd::AsFd,
+    os::{fd::AsFd, unix::process::ExitStatusExt},
     process::ExitStatus,
     time::{Duration, Instant},
 };
 
 pub use launch::Launch;
 pub use pool::Pool;
+use rustix::process::Signal;
 
 use self::{
     conversation::{Conversation, Heard},
@@ -26,6 +27,7 @@ use super::{
     handler::Call,
     ledger::Outcome,
     output::Sink,
+    shortage::{self, Shortage},
 };
 use crate::model::{Amount, Devices, Failure, FailureKind, LeaseId, OwnerId, limits, messages::FromNode, shorten};
 
@@ -103,13 +105,14 @@ impl From<io::Error> for Breakdown {
 }
 
 /// `held` is the process that ran the lease's last task, and that may have this one already.
-pub fn run(call: &Call, handler: &str, launch: &Launch, held: &mut Option<Box<Assigned>>) -> Outcome {
+pub fn run(call: &Call, handler: &str, launch: &Launch, held: &mut Option<Box<Assigned>>) -> Result<Outcome, Shortage> {
     let started = (!call.assignment.is_handed_over).then(Instant::now);
     let mut assigned = match held.take() {
         Some(assigned) if call.assignment.is_handed_over => assigned,
         last => match find(call, handler, launch, last) {
             Ok(assigned) => assigned,
-            Err(error) => return Outcome::failed(cannot_start(call, handler, &error.to_string())),
+            Err(error) if let Some(lacking) = shortage::of(&error) => return Err(Shortage(lacking)),
+            Err(error) => return Ok(Outcome::failed(cannot_start(call, handler, &error.to_string()))),
         },
     };
     let (process, mut sink) = (&mut assigned.process, Sink::new(call));
@@ -119,17 +122,22 @@ pub fn run(call: &Call, handler: &str, launch: &Launch, held: &mut Option<Box<As
                 process.report_start_up(call, started.elapsed());
             }
             *held = Some(assigned);
-            sink.finish_with(result.value, result.error.map(|error| FailureKind::Failed.because(error)))
+            Ok(sink.finish_with(result.value, result.error.map(|error| FailureKind::Failed.because(error))))
         }
         Err(breakdown) => {
             let status = process.child.end_tree(&mut sink);
             call.worker.node.update(|ledger| ledger.confirm_recall(call.lease()));
+            // Nothing of the task has run, and what sends KILL unasked is the kernel when memory runs out.
+            let was_killed = status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
+            if was_killed && matches!(breakdown, Breakdown::Died) && !process.conversation.has_greeted() {
+                return Err(Shortage("memory"));
+            }
             let why = explain(breakdown, status);
             let failure = match process.conversation.has_greeted() {
                 true => Failure { message: format!("the worker process died: {}", why.message), ..why },
                 false => cannot_start(call, handler, &format!("{}{}", why.message, sink.last_words())),
             };
-            sink.finish(Some(failure))
+            Ok(sink.finish(Some(failure)))
         }
     }
 }

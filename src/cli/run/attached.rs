@@ -8,17 +8,19 @@ use std::{
 };
 
 use bytes::Bytes;
-use indicatif::{ProgressBar, ProgressStyle};
-use tokio::sync::mpsc;
+use indicatif::ProgressBar;
+use tokio::{sync::mpsc, time::timeout};
 
 use super::{
     items::Items,
+    print_queue::{self, PrintQueue},
     printer::{Mode, Print, Printer},
+    progress::{self, Counts, Progress},
     summary::Summary,
 };
 use crate::{
     cli::{
-        ExitCode, Interrupts, exit_with,
+        ExitCode, FAILURE, Interrupts, exit_with,
         output::{Output, note},
     },
     client::{Client, Event, Job, Owner},
@@ -41,8 +43,8 @@ struct Attached {
     /// `None` once the last item has been read, or no more are wanted.
     input: Option<mpsc::Receiver<anyhow::Result<Bytes>>>,
     unfinished_bytes: usize,
-    prints: mpsc::Sender<Print>,
-    bar: ProgressBar,
+    prints: PrintQueue,
+    progress: Progress,
     tally: Tally,
 }
 
@@ -67,13 +69,14 @@ pub async fn run(
     let mut interrupts = Interrupts::catch()?;
     // It would wipe out items that are being typed.
     let wants_bar = items.as_ref().is_some_and(|items| !items.are_typed) && io::stderr().is_terminal();
-    let bar = if wants_bar { progress_bar() } else { ProgressBar::hidden() };
-    let (mode, (prints, queued_prints)) = (mode_of(&spec, keep_order), mpsc::channel(64));
+    let bar = if wants_bar { progress::new_bar() } else { ProgressBar::hidden() };
+    let (mode, (prints, queued_prints)) = (mode_of(&spec, keep_order), print_queue::new());
+    let (progress, drawing) = Progress::start(bar.clone());
     let printing = tokio::task::spawn_blocking({
         let bar = bar.clone();
         move || Printer::new(mode, output.json).run(queued_prints, &bar)
     });
-    let mut run = match Attached::start(&owner, spec, items, mode, prints, bar.clone()) {
+    let mut run = match Attached::start(&owner, spec, items, mode, prints, progress.clone()) {
         Ok(run) => run,
         Err(error) => {
             owner.close().await;
@@ -84,21 +87,23 @@ pub async fn run(
     let outcome = tokio::select! {
         outcome = run.drive() => outcome.map(|()| None),
         status = interrupts.next() => Ok(Some(status)),
-        () = remark(&owner, &bar) => Ok(None),
+        () = remark(&owner, progress) => Ok(None),
     };
     owner.close().await;
     let tally = run.stop();
-    let patience = if matches!(outcome, Ok(Some(_))) { LAST_PRINTS } else { Duration::MAX };
-    let printed = tokio::select! {
-        printed = tokio::time::timeout(patience, printing) => printed,
-        status = interrupts.next() => return Ok(status),
+    let signal = outcome.as_ref().ok().copied().flatten();
+    let patience = if signal.is_some() { LAST_PRINTS } else { Duration::MAX };
+    let ending = async {
+        // A printer that is stuck on its reader has the bar locked.
+        if let Ok(printed) = timeout(patience, async { drawing.await.and(printing.await) }).await {
+            tokio::task::spawn_blocking(move || bar.finish_and_clear()).await?;
+            printed??;
+        }
+        // The summary may have a stuck reader too.
+        let concluding = tokio::task::spawn_blocking(move || tally.conclude(outcome));
+        timeout(patience, concluding).await.map_or(Ok(signal.unwrap_or(FAILURE)), |concluded| concluded?)
     };
-    // A printer that is stuck on its reader has the bar locked.
-    if let Ok(printed) = printed {
-        bar.finish_and_clear();
-        printed??;
-    }
-    tally.conclude(outcome)
+    tokio::select! { status = ending => status, status = interrupts.next() => Ok(status) }
 }
 
 fn mode_of(spec: &JobSpec, keep_order: bool) -> Mode {
@@ -137,14 +142,6 @@ fn status_of_single(summary: Summary) -> u8 {
     failure.exit_code.map_or(if failure.kind == FailureKind::TimedOut { 124 } else { 1 }, |code| code as u8)
 }
 
-fn progress_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}{elapsed_precise}, {eta} left")
-        .expect("the template is valid");
-    let bar = ProgressBar::new(0).with_style(style);
-    bar.enable_steady_tick(Duration::from_millis(250));
-    bar
-}
-
 /// On a thread of its own, since a pipe may block for any length of time.
 fn read_ahead(mut items: Items) -> mpsc::Receiver<anyhow::Result<Bytes>> {
     let (sender, receiver) = mpsc::channel(128);
@@ -153,18 +150,18 @@ fn read_ahead(mut items: Items) -> mpsc::Receiver<anyhow::Result<Bytes>> {
 }
 
 /// Says when the server is away or the run is long. Never ends.
-async fn remark(owner: &Owner, bar: &ProgressBar) {
+async fn remark(owner: &Owner, progress: Progress) {
     let mut long_run = pin!(async {
         tokio::time::sleep(LONG_RUN).await;
-        bar.suspend(|| note("this run ends if this process does; with --detach a job runs on by itself"));
+        progress.note("this run ends if this process does; with --detach a job runs on by itself");
         std::future::pending::<()>().await;
     });
     let outages = async {
         loop {
             let error = owner.outage(Duration::from_secs(2)).await;
-            bar.suspend(|| note(format_args!("lost the server, and trying again; running tasks go on ({error})")));
+            progress.note(format_args!("lost the server, and trying again; running tasks go on ({error})"));
             owner.connected().await;
-            bar.suspend(|| note("the server is back"));
+            progress.note("the server is back");
         }
     };
     tokio::select! { () = &mut long_run => {}, () = outages => {} }
@@ -176,8 +173,8 @@ impl Attached {
         spec: JobSpec,
         items: Option<Items>,
         mode: Mode,
-        prints: mpsc::Sender<Print>,
-        bar: ProgressBar,
+        prints: PrintQueue,
+        progress: Progress,
     ) -> anyhow::Result<Self> {
         let (ranks, max_failures) = (spec.gang.map(|gang| u64::from(gang.size)), spec.max_failures.unwrap_or(u64::MAX));
         let (job, is_single) = (owner.open(spec)?, items.is_none() && ranks.is_none());
@@ -190,7 +187,7 @@ impl Attached {
             submitted,
             summary: Summary::new(if ranks.is_some() { "rank" } else { "item" }),
         };
-        Ok(Self { job, mode, max_failures, input: items.map(read_ahead), unfinished_bytes: 0, prints, bar, tally })
+        Ok(Self { job, mode, max_failures, input: items.map(read_ahead), unfinished_bytes: 0, prints, progress, tally })
     }
 
     /// Lets the printer finish.
@@ -209,16 +206,19 @@ impl Attached {
                     None => std::future::pending().await,
                 }
             };
-            // Room is reserved first, so that an interruption cannot come between taking a result and printing it.
-            let next = async { (self.prints.clone().reserve_owned().await, self.job.next().await) };
+            // The wait for room comes first, so that an interruption cannot come between taking a result and printing it.
+            let next = async {
+                self.prints.wait_for_room().await;
+                self.job.next().await
+            };
             tokio::select! {
                 count = read => self.submit(count, &mut batch)?,
-                (room, event) = next => {
-                    let Ok(room) = room else { break };
-                    if let Some(print) = self.take(event?)? { room.send(print); }
-                }
+                event = next => if let Some(print) = self.take(event?)? { self.prints.push(print) },
                 () = self.prints.closed() => break,
             }
+            let Tally { submitted, unfinished, summary, .. } = &self.tally;
+            let finished = submitted - unfinished.len() as u64;
+            self.progress.set(Counts { submitted: *submitted, finished, failed: summary.failures() });
         }
         Ok(())
     }
@@ -241,23 +241,18 @@ impl Attached {
         self.tally.submitted = indexes.end;
         self.unfinished_bytes += items.iter().map(Bytes::len).sum::<usize>();
         self.tally.unfinished.extend(indexes.zip(items));
-        self.bar.set_length(self.tally.submitted);
         Ok(())
     }
 
     fn take(&mut self, event: Event) -> io::Result<Option<Print>> {
         match event {
             Event::Output(chunk) => return Ok(Some(Print::Output(chunk))),
-            Event::Waiting(reason) => self.bar.suspend(|| note(reason)),
+            Event::Waiting(reason) => self.progress.note(reason),
             Event::NodeAvoided(name) => self.tally.summary.avoided_nodes.push(name),
             Event::Finished(result) => {
                 let item = self.tally.unfinished.remove(&result.index).unwrap_or_default();
                 self.unfinished_bytes -= item.len();
                 self.tally.summary.add(&result, item.clone())?;
-                self.bar.inc(1);
-                if result.failure().is_some() {
-                    self.bar.set_message(format!("({} failed) ", self.tally.summary.failures()));
-                }
                 // Tasks are called off only with their whole job.
                 if self.tally.summary.interruption.is_some() || self.tally.summary.failures() >= self.max_failures {
                     self.input = None;

@@ -2,7 +2,9 @@
 
 mod attached;
 mod items;
+mod print_queue;
 mod printer;
+mod progress;
 mod spool;
 mod summary;
 

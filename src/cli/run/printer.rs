@@ -8,13 +8,15 @@ use std::{
 
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressDrawTarget};
-use tokio::sync::mpsc::Receiver;
 
-use super::spool::{Piece, Spool};
+use super::{
+    print_queue::QueuedPrints,
+    spool::{Piece, Spool},
+};
 use crate::{
     cli::output::{note, write_json},
     client::Lines,
-    model::{Channel, OutputChunk, TaskResult},
+    model::{Channel, OutputChunk, TaskResult, limits},
     wire::{api, stored_result},
 };
 
@@ -25,6 +27,13 @@ pub enum Print {
 }
 
 impl Print {
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Output(chunk) => chunk.data.len() + limits::TASK_OVERHEAD_BYTES,
+            Self::Finished(result, item) => result.weight() + item.len(),
+        }
+    }
+
     /// The ends of a finished task's output.
     fn ends(&self) -> impl Iterator<Item = &Bytes> {
         let detail = if let Self::Finished(result, _) = self { result.detail.as_deref() } else { None };
@@ -59,8 +68,8 @@ pub struct Printer {
     spool: Spool,
     /// Each task's output so far, with the run that wrote each piece.
     held: BTreeMap<u64, Vec<(u64, Channel, Piece)>>,
-    /// Finished tasks that wait for earlier ones.
-    finished: BTreeMap<u64, (TaskResult, Bytes)>,
+    /// All that is to be printed for each finished task that waits for earlier ones.
+    finished: BTreeMap<u64, Vec<(Channel, Piece)>>,
     next: u64,
     /// The run whose output each task has last printed live.
     live_runs: BTreeMap<u64, u64>,
@@ -73,24 +82,23 @@ impl Printer {
         Self { mode, json, stdout: BufWriter::new(io::stdout()), spool, held, finished, next: 0, live_runs, lines }
     }
 
-    pub fn run(mut self, mut prints: Receiver<Print>, bar: &ProgressBar) -> io::Result<()> {
+    pub fn run(mut self, mut prints: QueuedPrints, bar: &ProgressBar) -> io::Result<()> {
         let mut batch = Vec::new();
-        while prints.blocking_recv_many(&mut batch, 64) > 0 {
+        while prints.next_batch(&mut batch) {
             // The bar would be drawn into an unfinished line.
             if io::stdout().is_terminal() && batch.iter().any(Print::leaves_line_open) {
                 bar.finish_and_clear();
                 bar.set_draw_target(ProgressDrawTarget::hidden());
             }
 
-            let is_visible = self.json || !self.held.is_empty() || batch.iter().any(Print::has_output);
+            let is_visible =
+                self.json || !self.held.is_empty() || !self.finished.is_empty() || batch.iter().any(Print::has_output);
             let mut print =
                 || batch.drain(..).try_for_each(|print| self.take(print)).and_then(|()| self.stdout.flush());
             if is_visible { bar.suspend(print)? } else { print()? }
         }
         // After an interruption, what did finish is still printed.
-        std::mem::take(&mut self.finished)
-            .into_values()
-            .try_for_each(|(result, item)| self.print_task(result, item))?;
+        std::mem::take(&mut self.finished).into_values().try_for_each(|pieces| self.print_pieces(pieces))?;
         self.stdout.flush()
     }
 
@@ -114,13 +122,22 @@ impl Printer {
                 })?;
             }
         }
-        if self.mode != Mode::Ordered {
-            return self.print_task(result, item);
+        let index = result.index;
+        self.print_open_lines(index, result.detail.as_ref().map_or(0, |detail| detail.run))?;
+        let (mut pieces, ending) = self.text_of(result, item)?;
+        if self.mode == Mode::Ordered && index != self.next {
+            if !ending.is_empty() {
+                pieces.push((Channel::Stdout, self.spool.hold(ending)?));
+            }
+            self.finished.insert(index, pieces);
+            return Ok(());
         }
-        self.finished.insert(result.index, (result, item));
-        while let Some((result, item)) = self.finished.remove(&self.next) {
+        self.print_pieces(pieces)?;
+        self.stdout.write_all(&ending)?;
+        self.next += 1;
+        while let Some(pieces) = self.finished.remove(&self.next) {
+            self.print_pieces(pieces)?;
             self.next += 1;
-            self.print_task(result, item)?;
         }
         Ok(())
     }
@@ -156,21 +173,28 @@ impl Printer {
         Ok(())
     }
 
-    fn print_task(&mut self, result: TaskResult, item: Bytes) -> io::Result<()> {
-        self.print_open_lines(result.index, result.detail.as_ref().map_or(0, |detail| detail.run))?;
-        let (last_run, mut gathered) = (result.detail.as_ref().map(|detail| detail.run), [Vec::new(), Vec::new()]);
+    /// What to print for a finished task: the output of the run that counts, and then its value. Or else a line of JSON.
+    fn text_of(&mut self, result: TaskResult, item: Bytes) -> io::Result<(Vec<(Channel, Piece)>, Bytes)> {
+        let last_run = result.detail.as_ref().map(|detail| detail.run);
+        let (mut pieces, mut gathered) = (Vec::new(), [Vec::new(), Vec::new()]);
         for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {
             match channel {
                 _ if Some(run) != last_run => self.spool.release(piece, io::sink())?,
                 _ if self.json => self.spool.release(piece, &mut gathered[usize::from(channel == Channel::Stderr)])?,
-                _ => write_to(&mut self.stdout, channel, |writer| self.spool.release(piece, writer))?,
+                _ => pieces.push((channel, piece)),
             }
         }
-        if self.json {
-            let [stdout, stderr] = gathered.map(Bytes::from);
-            write_json(&mut self.stdout, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
-        } else {
-            self.stdout.write_all(&result.value)?;
+        if !self.json {
+            return Ok((pieces, result.value));
+        }
+        let ([stdout, stderr], mut line) = (gathered.map(Bytes::from), Vec::new());
+        write_json(&mut line, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
+        Ok((pieces, line.into()))
+    }
+
+    fn print_pieces(&mut self, pieces: Vec<(Channel, Piece)>) -> io::Result<()> {
+        for (channel, piece) in pieces {
+            write_to(&mut self.stdout, channel, |writer| self.spool.release(piece, writer))?;
         }
         Ok(())
     }

@@ -49,6 +49,15 @@ impl Backlog {
         self.pieces.push_front(earlier.into_iter().merge_by(tasks, |a, b| a.index < b.index).collect());
     }
 
+    #[cfg(test)]
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.pieces.iter().flatten()
+    }
+
+    pub fn first(&self) -> Option<&Task> {
+        self.pieces.front()?.front()
+    }
+
     pub fn pop(&mut self, count: usize, bytes: usize) -> Vec<Task> {
         let tasks = self.pieces.front_mut().map_or(Vec::new(), |piece| take_batch(piece, count, bytes));
         self.pieces.pop_front_if(|piece| piece.is_empty());

@@ -87,6 +87,10 @@ impl Scheduler {
             let entry = self.leases.entry_mut(key);
             let Some((id, share)) = entry.emptiest().filter(|_| !entry.queue.is_empty()) else { return };
             let lease = &entry.leases[&id];
+            if !lease.pipeline.is_empty() && entry.queue.first().is_some_and(Task::must_run_alone) {
+                entry.list(id, false);
+                continue;
+            }
             let window = entry.window(self.nodes[&lease.node].round_trip, &self.config);
             let (room, bytes) = (lease.room(window.tasks), lease.bytes_left());
             if let Some((job, tasks)) = (room > 0).then(|| entry.queue.pop(room.min(share), bytes)).flatten() {
@@ -122,18 +126,21 @@ impl Scheduler {
             if let Some(node) = self.nodes.get_mut(&node) {
                 node.jobs.insert(job_id);
             }
-            self.effects.nodes.hold(node, job.stored_in);
-            self.effects.nodes.send(
+            self.effects.nodes.send_after(
+                job.stored_in,
                 node,
                 ToNode::Define(JobDefinition { job: job_id, owner: job.owner, root_owner, spec: job.spec.clone() }),
             );
         }
-        if entry.key.is_at_most_once {
-            tasks
-                .iter()
-                .for_each(|task| self.dispatches.record(job_id, task.index, node, job.owner, &mut self.effects));
+        let mut recorded_in = 0;
+        for task in tasks.iter().filter(|_| entry.key.is_at_most_once) {
+            recorded_in = self.dispatches.record(job_id, task.index, node, job.owner, &mut self.effects);
         }
-        self.effects.nodes.send(node, ToNode::Run { lease: id, job: job_id, tasks, recall_after, rank });
+        self.effects.nodes.send_after(
+            recorded_in,
+            node,
+            ToNode::Run { lease: id, job: job_id, tasks, recall_after, rank },
+        );
     }
 
     /// Pipelines have just been filled, so a lease is left idle only if the queue is empty.

@@ -88,6 +88,9 @@ impl Scheduler {
         let ranks = entry.leases.iter_mut().filter(|(_, lease)| !lease.pipeline.is_empty());
         let mut ranks = ranks.sorted_by_key(|(id, _)| **id).collect_vec();
         if ranks.is_empty() {
+            if !is_spent && entry.leases.is_empty() {
+                return self.move_gang_to_fit_nodes(id);
+            }
             let left = if is_spent { entry.queue.remove(id, None) } else { Vec::new() };
             return self.fail_tasks(
                 id,
@@ -97,15 +100,15 @@ impl Scheduler {
         }
         let failures = ranks.iter().filter_map(|(_, lease)| match &lease.rank {
             RankState::Ended(Some(failure)) | RankState::Judged(Some(failure)) => {
-                Some((failure.kind, lease.pipeline[0].1.clone()))
+                Some((failure.kind, lease.pipeline[0].1.clone(), lease.node))
             }
             _ => None,
         });
-        let culprits = failures.filter(|(kind, _)| !kind.is_interruption()).collect_vec();
+        let culprits = failures.filter(|(kind, ..)| !kind.is_interruption()).collect_vec();
 
         if ranks.iter().any(|(_, lease)| lease.rank == RankState::Running) {
             let why = match culprits.first() {
-                Some((_, task)) => format!("stopped because rank {} failed", task.index),
+                Some((_, task, _)) => format!("stopped because rank {} failed", task.index),
                 None if is_short || job.ended.unsuccessful() > 0 => "stopped because its gang lost a rank".into(),
                 None => return,
             };
@@ -125,15 +128,25 @@ impl Scheduler {
         if ranks.iter().any(|(_, lease)| !self.nodes[&lease.node].has_reported) {
             return;
         }
-        let earns_retry =
-            culprits.iter().any(|(kind, task)| kind.is_retried_by(&job.spec) && job.spec.has_retry_after(task.attempt));
-        let may_retry = !is_spent && job.stopped.is_none() && !job.spec.is_at_most_once();
-        let verdict =
-            if may_retry && (is_short || earns_retry) { Verdict::Retry { charged: !is_short } } else { Verdict::Final };
-        for (id, lease) in ranks {
+        let earns_retry = culprits
+            .iter()
+            .any(|(kind, task, _)| kind.is_retried_by(&job.spec) && job.spec.has_retry_after(task.attempt));
+        let unstarted = culprits.iter().filter(|(kind, ..)| *kind == FailureKind::CannotStart);
+        let unfit_nodes = unstarted.map(|(.., node)| *node).collect_vec();
+        let has_run = unfit_nodes.len() < ranks.len();
+        let may_retry = !is_spent && job.stopped.is_none() && !(job.spec.is_at_most_once() && has_run);
+        let ranks = ranks.into_iter().map(|(id, _)| *id).collect_vec();
+        let verdict = match () {
+            _ if !may_retry => Verdict::Final,
+            _ if is_short || self.avoid_nodes_for_gang(id, &unfit_nodes) => Verdict::Retry { charged: false },
+            _ if earns_retry => Verdict::Retry { charged: true },
+            _ => Verdict::Final,
+        };
+        for id in ranks {
+            let lease = self.leases.lease_mut(id).expect("it is a lease of the gang");
             if let RankState::Ended(failure) = &mut lease.rank {
                 lease.rank = RankState::Judged(failure.take());
-                self.effects.nodes.send(lease.node, ToNode::Verdict(*id, verdict));
+                self.effects.nodes.send(lease.node, ToNode::Verdict(id, verdict));
             }
         }
     }

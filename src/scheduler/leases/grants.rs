@@ -63,10 +63,12 @@ impl Scheduler {
         let node = self.pools.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("it has just been booked").node;
         let (devices, lender) = (share.devices.clone(), borrowed.map(|(lender, _)| lender));
         self.insert_lease(key, id, Lease { borrowed, ..Lease::new(node, pool, slot, share, self.now) });
-        self.effects.nodes.hold(node, self.nodes[&node].changed_in);
-        self.effects
-            .nodes
-            .send(node, ToNode::Grant(Grant { lease: id, bundle_index: pool.map(|_| slot), devices, lender }));
+        let placed_in = pool.and_then(|group| self.groups.live.get(&group)).map_or(0, |group| group.stored_in);
+        self.effects.nodes.send_after(
+            placed_in.max(self.nodes[&node].freed_in),
+            node,
+            ToNode::Grant(Grant { lease: id, bundle_index: pool.map(|_| slot), devices, lender }),
+        );
         id
     }
 
@@ -108,7 +110,7 @@ impl Scheduler {
         }
         // Unless a worker process must let go of GPUs, the agent has nothing to do about it.
         let urgency = if lease.share.devices.is_empty() { Urgency::Later } else { Urgency::Now };
-        self.effects.nodes.post(lease.node, ToNode::Return(id), urgency);
+        self.effects.nodes.post(0, lease.node, ToNode::Return(id), urgency);
     }
 
     /// Books a lease that an earlier server granted.
@@ -139,6 +141,10 @@ impl Scheduler {
         for (job, task) in
             tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(if is_gang { 1 } else { usize::MAX })
         {
+            // An unsettled job's credit is for its owner's copies.
+            if self.jobs[&job].unsettled.is_none() {
+                self.change_credit(job, task.weight() as isize);
+            }
             lease.push(job, &[task]);
             if let Some(job) = self.jobs.get_mut(&job) {
                 *job.in_flight.entry(grant.lease).or_default() += 1;

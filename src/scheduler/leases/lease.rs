@@ -89,7 +89,8 @@ impl Lease {
     /// How many more tasks the pipeline takes.
     pub fn room(&self, window: usize) -> usize {
         let is_closed = self.is_retiring || self.lent > Amount::ZERO || self.bytes_left() == 0;
-        let window = if self.is_stuck || !self.children.is_empty() { 1 } else { window };
+        let runs_alone = self.pipeline.front().is_some_and(|(_, task)| task.must_run_alone());
+        let window = if self.is_stuck || runs_alone || !self.children.is_empty() { 1 } else { window };
         if is_closed { 0 } else { window.saturating_sub(self.pipeline.len()) }
     }
 

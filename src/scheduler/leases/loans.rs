@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{KeyId, Lease};
 use crate::{
-    model::{Amount, LeaseId, OwnerId, Resource, Resources},
+    model::{Amount, LeaseId, OwnerId, Resource, Resources, limits},
     scheduler::{
         Scheduler,
         placement::Share,
@@ -84,7 +84,8 @@ impl Scheduler {
             let of_others = |lease: &&LeaseId| {
                 self.leases.entry_of(**lease).is_some_and(|lender| lender.key.owner != entry.key.owner)
             };
-            let blocked = self.leases.blocked.iter().filter(of_others).take(BLOCKED_LENDERS).copied();
+            let may_lend = |lease: &&LeaseId| self.loans_in_a_row(**lease) < limits::LOANS_IN_A_ROW;
+            let blocked = self.leases.blocked.iter().filter(of_others).filter(may_lend).take(BLOCKED_LENDERS).copied();
             let lenders = self.ancestors(entry.key.owner).map(|(id, _)| id).chain(blocked).collect_vec();
             if lenders.iter().any(|lender| self.borrow(key, *lender).is_some()) {
                 return true;
@@ -97,6 +98,11 @@ impl Scheduler {
             }
         }
         false
+    }
+
+    /// How many leases the CPU has passed through on its way to this one.
+    fn loans_in_a_row(&self, lease: LeaseId) -> usize {
+        std::iter::successors(Some(lease), |lease| Some(self.leases.lease(*lease)?.borrowed?.0)).count() - 1
     }
 
     /// Puts the key in line for CPU that the lender has lent to others.
@@ -131,7 +137,7 @@ impl Scheduler {
         has_lent
     }
 
-    pub(super) fn spare_cpu(&self, lender: LeaseId) -> Amount {
+    pub(in crate::scheduler) fn spare_cpu(&self, lender: LeaseId) -> Amount {
         let Some(entry) = self.leases.entry_of(lender) else { return Amount::ZERO };
         Amount(entry.key.need.resources.get(&Resource::Cpu).0 - entry.leases[&lender].lent.0)
     }

@@ -41,6 +41,16 @@ impl Queue {
         queued.push(tasks);
     }
 
+    #[cfg(test)]
+    pub fn tasks_of(&self, job: JobId) -> impl Iterator<Item = &Task> {
+        self.tasks.get(&job).into_iter().flat_map(Backlog::tasks)
+    }
+
+    /// The first task of the next batch.
+    pub fn first(&self) -> Option<&Task> {
+        self.turns.iter().find_map(|job| self.tasks[job].first())
+    }
+
     /// A batch of the job whose turn it is.
     pub fn pop(&mut self, count: usize, bytes: usize) -> Option<(JobId, Vec<Task>)> {
         loop {

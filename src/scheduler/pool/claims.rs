@@ -12,6 +12,8 @@ use crate::{
 };
 
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// A review has every waiting request tried again. While nothing is booked or freed, each waits twice as long as the last.
+const QUIET_DOUBLINGS: u32 = 6;
 
 #[derive(Default)]
 pub(super) struct Claim {
@@ -27,6 +29,9 @@ pub(super) struct Claim {
     moves: u32,
     wants_to_move: bool,
     let_through: u64,
+    /// The pool's count of activity at its last review, and how many reviews in a row have found that unchanged.
+    activity: u64,
+    quiet_reviews: u32,
     /// Until then it asks no lease to end, so that those it let through can get work done.
     gives_way_until: Time,
 }
@@ -37,7 +42,7 @@ impl Claim {
     }
 
     fn patience(&self) -> Duration {
-        FIRST_PATIENCE * (1 << self.doublings.min(24))
+        FIRST_PATIENCE * (1 << self.doublings.min(24).max(self.quiet_reviews.min(QUIET_DOUBLINGS)))
     }
 
     fn slots(&self) -> impl Iterator<Item = Slot> {
@@ -138,6 +143,8 @@ impl Pool {
         let is_holding_back = self.is_holding_back_others(waiter);
         let request = self.requests.get_mut(&waiter).expect("a claim is dropped with its request");
         let claim = &mut request.claim;
+        let is_quiet = std::mem::replace(&mut claim.activity, self.activity) == self.activity;
+        claim.quiet_reviews = if is_quiet { claim.quiet_reviews + 1 } else { 0 };
         let gathered = claim.measure(&self.hosts);
         let has_gained = gathered > std::mem::replace(&mut claim.gathered, gathered);
         let gives_way = !has_gained && gathered > 0.0 && is_holding_back;

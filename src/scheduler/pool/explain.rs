@@ -35,6 +35,11 @@ impl Pool {
         })
     }
 
+    /// Why another demand would not fit in the waiter's place in line.
+    pub fn explain_instead(&self, waiter: Waiter, demand: &Demand, subject: Subject) -> WaitingReason {
+        Examiner::new(&self.hosts, demand, View::Free(self.asker(waiter)), subject, &[]).reason()
+    }
+
     /// Why the demand would not fit even if the hosts were idle, if there is proof of that.
     pub fn refusal(&self, demand: &Demand, subject: Subject, indexes: &[usize]) -> Option<WaitingReason> {
         self.is_infeasible(demand).then(|| Examiner::new(&self.hosts, demand, View::Idle, subject, indexes).reason())
@@ -135,7 +140,7 @@ impl<'a> Examiner<'a> {
             _ if !nodes().any(|node| bundle.selector.matches(&node.labels)) => {
                 format!("{who} needs labels that match \"{}\", and no {place} has them", bundle.selector)
             }
-            _ if self.subject == Subject::Group && !self.demand.avoided.is_empty() => {
+            _ if self.demand.strategy == Strategy::StrictSpread && !self.demand.avoided.is_empty() => {
                 format!(
                     "STRICT_SPREAD needs another node for {who}, and the group is already on each that it could use"
                 )

@@ -101,6 +101,8 @@ pub struct Pool {
     sweep: Sweep,
     heads_due: bool,
     arrivals: u64,
+    /// Counts bookings and releases.
+    activity: u64,
     /// Where the next lease that prefers to spread starts looking.
     spread_from: Slot,
 }
@@ -177,10 +179,12 @@ impl Pool {
 
     /// Books what is known to be in use, whether or not it is free.
     pub fn book(&mut self, slot: Slot, share: &Share, usage: Use) {
+        self.activity += 1;
         self.hosts.adjust(slot, share, usage, -1);
     }
 
     pub fn release(&mut self, slot: Slot, share: &Share, usage: Use) {
+        self.activity += 1;
         self.hosts.adjust(slot, share, usage, 1);
         if usage == Use::Bundle || share.resources.iter().any(|(resource, _)| self.changes.awaited.contains(resource)) {
             self.note_freed(&share.resources);

@@ -1,0 +1,186 @@
+//! Workers that only pretend to run tasks, and the check that no task runs again without cause.
+
+use itertools::Itertools;
+
+use super::{
+    World, ms,
+    nodes::Node,
+    owners::{Behaviour, Work},
+};
+use crate::{
+    agent::ledger::{Assignment, Outcome},
+    model::{
+        Channel, FailureKind, JobId, LeaseId, NodeId, OutputChunk, Parent, Time,
+        messages::{Rank, ValuePiece},
+    },
+};
+
+/// What each piece of a large value claims to be followed by, so that a few of them fill an owner's budget.
+const CLAIMED_BYTES: usize = 8 << 20;
+
+pub struct Start {
+    pub node: NodeId,
+    pub lease: LeaseId,
+    pub at: Time,
+    pub rank: Option<Box<Rank>>,
+    pub devices: Vec<u16>,
+    /// It ended in a way that allows another.
+    was_cut_off: bool,
+}
+
+pub struct Running {
+    pub assignment: Assignment,
+    work: Work,
+    started: Time,
+    ends: Time,
+    pieces_written: u8,
+    pub child: Option<(usize, JobId)>,
+    is_interrupted: bool,
+}
+
+impl Running {
+    pub fn interrupt(&mut self, ends: Time) {
+        self.ends = ends;
+        self.is_interrupted = true;
+    }
+}
+
+/// A piece of the output or the value of a task.
+pub fn piece(number: u8) -> Vec<u8> {
+    vec![number; 20_000]
+}
+
+impl World {
+    pub(super) fn work(&mut self, at: usize) {
+        while let Some(lease) = self.nodes[at].ledger.attend() {
+            self.start_next(at, lease, self.now);
+        }
+        let mut position = 0;
+        while position < self.nodes[at].running.len() {
+            if self.nodes[at].running[position].work.behaviour == Behaviour::KillNode {
+                return self.kill_node(at);
+            }
+            if self.advance_task(at, position) {
+                let running = self.nodes[at].running.remove(position);
+                self.end_task(at, running);
+            } else {
+                position += 1;
+            }
+        }
+    }
+
+    fn end_task(&mut self, at: usize, running: Running) {
+        let Running { assignment, work, started, ends, child, is_interrupted, pieces_written } = running;
+        let (lease, job) = (assignment.context.grant.lease, assignment.context.job.job);
+        let failure = match work.behaviour {
+            _ if self.nodes[at].is_broken => Some(FailureKind::Failed.because("no mount")),
+            Behaviour::Fail => Some(FailureKind::Failed.because("failed")),
+            Behaviour::Crash => Some(FailureKind::Crashed.because("crashed")),
+            Behaviour::Flaky => self.random.bool().then(|| FailureKind::Crashed.because("crashed")),
+            _ => None,
+        };
+        let is_stopped = self.nodes[at].ledger.is_stopped(lease);
+        let mut starts = self.starts.get_mut(&(job, assignment.task.index)).unwrap().iter_mut();
+        starts.rfind(|start| start.lease == lease).unwrap().was_cut_off = failure.is_some() || is_stopped;
+        match child {
+            Some((owner, _)) if is_interrupted => self.kill_owner(owner),
+            Some((owner, _)) => self.owners[owner].book.leave(),
+            None => {}
+        }
+        if is_interrupted || failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Crashed) {
+            // A process that is gone has no tasks.
+            self.nodes[at].ledger.confirm_recall(lease);
+        }
+        let value = assignment.task.payload.clone();
+        let is_value = matches!(work.behaviour, Behaviour::Return(_)) && assignment.context.job.owner.is_some();
+        let outcome = Outcome { failure, value, has_overflowed: pieces_written > 0 || is_value, ..Outcome::default() };
+        // Tasks that take no time follow each other within one step.
+        let end = if ends == started { ends } else { self.now };
+        self.nodes[at].ledger.finish(assignment, outcome, end);
+        self.start_next(at, lease, end);
+    }
+
+    /// Returns whether the task is over.
+    fn advance_task(&mut self, at: usize, position: usize) -> bool {
+        let Node { ledger, running, kept, .. } = &mut self.nodes[at];
+        let Running { assignment, work, ends, pieces_written, child, is_interrupted, .. } = &mut running[position];
+        let (context, index, run) = (&assignment.context, assignment.task.index, assignment.run);
+        if self.hands_over && self.random.bool() {
+            match ledger.wants_recall(context.grant.lease) {
+                true => ledger.confirm_recall(context.grant.lease),
+                false => drop(ledger.hand_over(context.grant.lease)),
+            }
+        }
+        let pieces = if let Behaviour::Print(pieces) | Behaviour::Return(pieces) = work.behaviour { pieces } else { 0 };
+        if *pieces_written < pieces {
+            let data = || piece(*pieces_written).into();
+            match work.behaviour {
+                _ if context.job.owner.is_none() => _ = kept.insert((context.job.job, run)),
+                Behaviour::Print(_) if ledger.has_room(context) => {
+                    ledger.add_output(context, OutputChunk { index, run, channel: Channel::Stdout, data: data() });
+                }
+                Behaviour::Return(_) if ledger.has_room_for_value(context) => {
+                    let remaining = usize::from(pieces - *pieces_written - 1).min(3) * CLAIMED_BYTES;
+                    ledger.add_value(context, ValuePiece { index, run, data: data(), remaining });
+                }
+                _ => return *is_interrupted && self.now >= *ends,
+            }
+            *pieces_written += 1;
+        }
+        let has_child_ended =
+            child.is_none_or(|(owner, job)| self.owners[owner].has_ended() || self.owners[owner].jobs[&job].is_done());
+        self.now >= *ends && (*is_interrupted || (*pieces_written == pieces && has_child_ended))
+    }
+
+    fn start_next(&mut self, at: usize, lease: LeaseId, now: Time) {
+        let node = &mut self.nodes[at];
+        let assignment = loop {
+            let Some(assignment) = node.ledger.start(lease, now) else { return };
+            let is_other = assignment.context.job.spec.program.handler() == Some("other");
+            if self.now < node.short_until && !assignment.is_handed_over {
+                node.ledger.give_back_unstarted(assignment, "file descriptors");
+            } else if is_other && node.cannot_start_other {
+                node.ledger.finish(assignment, Outcome::failed(FailureKind::CannotStart.because("cannot start")), now);
+            } else {
+                break assignment;
+            }
+        };
+        let (context, index, ledger) = (assignment.context.clone(), assignment.task.index, &node.ledger);
+        let cluster = ledger.membership().unwrap().cluster;
+        let parent = Parent { cluster, node: ledger.node(), lease, job: context.job.job, index };
+        self.note_start(&assignment, parent);
+        if let Some(program) = context.job.root_owner.filter(|_| self.hands_over) {
+            self.nodes[at].ledger.add_program(program);
+        }
+        let work = Work::from_payload(&assignment.task.payload, &context.job.spec.context);
+        let child = match work.behaviour {
+            Behaviour::Parent(children) => Some(self.spawn_children(parent, &context.job.spec, children)),
+            _ => None,
+        };
+        let ends = now + if self.nodes[at].is_broken { ms(0) } else { ms(work.millis.into()) };
+        let running = Running { assignment, work, started: now, ends, pieces_written: 0, child, is_interrupted: false };
+        self.nodes[at].running.push(running);
+    }
+
+    /// A task runs again only if its last run was cut off, or either run is on a node that was given up for lost. A rank
+    /// does only if no round of its gang was free of those.
+    fn note_start(&mut self, assignment: &Assignment, Parent { node, lease, job, index, .. }: Parent) {
+        let (context, earlier) = (&assignment.context, self.starts.get(&(job, index)).map_or(&[][..], Vec::as_slice));
+        let spec = &context.job.spec;
+        assert!(earlier.is_empty() || !spec.is_at_most_once(), "task {index} of {job} ran twice, with no retries");
+        let was_lost = |start: &Start| self.lost.contains(&start.node);
+        let may_repeat = match spec.gang {
+            _ if self.lost.contains(&node) => true,
+            Some(gang) => {
+                let sound = self.starts_of(job).filter(|start| !start.was_cut_off && !was_lost(start));
+                let rounds = sound.counts_by(|start| start.rank.as_ref().unwrap().master_port);
+                rounds.values().all(|ranks| *ranks < gang.size as usize)
+            }
+            None => earlier.last().is_none_or(|last| last.was_cut_off) || earlier.iter().any(was_lost),
+        };
+        assert!(may_repeat, "task {index} of {job} ran twice for no reason");
+        let (rank, devices) = (context.rank.clone(), context.grant.devices.to_vec());
+        let start = Start { node, lease, at: self.now, rank, devices, was_cut_off: false };
+        self.starts.entry((job, index)).or_default().push(start);
+    }
+}
