@@ -261,7 +261,7 @@ class MapJob(Job):
             self.future.set_result(None)
 
     def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
-        """In the order of the tasks. Those that are left when this is abandoned are cancelled."""
+        """In the order of the tasks. A time-out or Ctrl-C while it waits ends those that are left."""
         index, values = 0, self._values
         try:
             while index < self.submitted:
@@ -271,15 +271,24 @@ class MapJob(Job):
                     submit_another()
                 yield _load(values.pop(index))
                 index += 1
-        finally:
+        except KeyboardInterrupt:
             self.abort(None)
+            raise
+        finally:
+            # Running tasks finish, as in the standard executors. Ending them would cost their workers' state.
+            if self.unfinished and not self._error:
+                self._expects_cancels = True
+                self.native.cancel_unstarted(list(range(index, self.submitted)))
+            self.finish_submitting()
 
     def _wait_for(self, index: int, deadline: float | None) -> None:
         with self._arrived:
             timeout = None if deadline is None else deadline - time.monotonic()
             self._arrived.wait_for(lambda: index in self._values or self._error, timeout)
         if index not in self._values:
-            raise self._error or concurrent.futures.TimeoutError()
+            error = self._error or concurrent.futures.TimeoutError()
+            self.abort(None)
+            raise error
 
 
 class GangJob(Job):

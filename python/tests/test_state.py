@@ -1,9 +1,11 @@
 """Module-level things exist once in each worker, everything else is a fresh copy, and the caller's settings travel."""
 
+import os
 import sys
 from functools import partial
 
 import pytest
+from harness import hold, holder, until
 
 
 @pytest.fixture
@@ -345,3 +347,18 @@ def test_settings_travel_that_were_made_indirectly_before_billet_could_record_th
         with billet.connect() as cluster: print(cluster.submit(config.read).result())
     """
     assert run(script, config=config) == "('worker', 'c', 2, {'size': 2}, 2)\n"
+
+
+def fail_or_hold(path):
+    return hold(path) if path else 1 / 0
+
+
+def test_an_exception_in_a_map_lets_the_running_task_finish_and_keeps_its_worker(single, tmp_path):
+    results = single.map(fail_or_hold, [None, tmp_path / "held", tmp_path / "never"])
+    worker = holder(tmp_path / "held")
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    single.options(resources={"CPU": 0}).submit(int).result()
+    (tmp_path / "held").unlink()
+    until(lambda: worker in {future.result() for future in [single.submit(os.getpid) for _ in range(3)]})
+    assert not (tmp_path / "never").exists()
