@@ -28,6 +28,7 @@ impl Scheduler {
         }
         let stored_in = self.archive.add(record, payloads, &mut self.effects);
         self.start_detached(id, stored_in, false);
+        self.clean_up();
         self.job(id)
     }
 
@@ -70,7 +71,7 @@ impl Scheduler {
         }
         if let Some(job) = self.jobs.get_mut(&report.job).filter(|job| is_finished && job.owner.is_none()) {
             job.stopped.get_or_insert_with(Failure::cancelled);
-            self.close_job(report.job);
+            self.cleanups.push_back(super::cleanup::Cleanup::CloseJob(report.job));
         }
     }
 
@@ -96,6 +97,7 @@ impl Scheduler {
 
     pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {
         self.stop_job(id, Failure::cancelled(), 0);
+        self.clean_up();
         self.job(id)
     }
 

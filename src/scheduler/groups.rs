@@ -144,6 +144,7 @@ impl Scheduler {
             self.pools.change_cluster().withdraw(Waiter::Group(id));
             self.request_bundles(id);
             self.refuse_jobs_without_room(id);
+            self.clean_up();
             self.allot();
         }
         self.group(&id.into())
@@ -161,6 +162,7 @@ impl Scheduler {
     pub fn remove_group(&mut self, reference: &GroupRef) -> Result<GroupView> {
         let id = self.groups.find(reference)?.id;
         self.dissolve_group(id);
+        self.clean_up();
         self.group(&id.into())
     }
 

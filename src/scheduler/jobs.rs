@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Commit, Scheduler,
+    cleanup::Cleanup,
     leases::{KeyId, SchedulingKey},
     recovery::Unsettled,
     suspects::Suspects,
@@ -147,7 +148,8 @@ impl Scheduler {
         let limit = self.jobs.get(&id).and_then(|job| job.spec.max_failures.filter(|limit| job.ended.failed >= *limit));
         if let Some(limit) = limit {
             let tasks = if limit == 1 { "a task".into() } else { format!("{limit} tasks") };
-            self.stop_job(id, FailureKind::Cancelled.because(format!("cancelled after {tasks} had failed")), 0);
+            let failure = FailureKind::Cancelled.because(format!("cancelled after {tasks} had failed"));
+            self.cleanups.push_back(Cleanup::StopJob(id, failure));
         }
     }
 
@@ -186,8 +188,12 @@ impl Scheduler {
         self.tidy_up_job(id);
     }
 
-    /// Lets go of what the job no longer needs: the group that was made for it, and in the end its own record.
     pub(super) fn tidy_up_job(&mut self, id: JobId) {
+        self.cleanups.push_back(Cleanup::ForgetJob(id));
+    }
+
+    /// Lets go of what the job no longer needs: the group that was made for it, and in the end its own record.
+    pub(super) fn forget_job_if_done(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get(&id).filter(|job| job.is_finished_gang()) {
             self.remove_groups_of_ended_gangs(job.spec.group);
         }

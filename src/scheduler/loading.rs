@@ -38,6 +38,7 @@ impl Scheduler {
             avoiding: BTreeSet::new(),
             shortages: Default::default(),
             explained: JobId(0),
+            cleanups: Default::default(),
             counters: Default::default(),
             effects: Effects::default(),
         };
@@ -57,6 +58,7 @@ impl Scheduler {
         }
         let detached = scheduler.groups.live.values().filter(|group| group.record.owner.is_none());
         scheduler.remove_groups_of_ended_gangs(detached.map(|group| group.record.id).collect_vec());
+        scheduler.clean_up();
         scheduler
     }
 

@@ -7,6 +7,7 @@
 mod admission;
 mod archive;
 mod bundles;
+mod cleanup;
 mod counters;
 mod detached;
 mod dispatches;
@@ -118,6 +119,7 @@ pub struct Scheduler {
     /// The last job whose owner was told why it waits.
     explained: JobId,
     counters: Counters,
+    cleanups: std::collections::VecDeque<cleanup::Cleanup>,
     pub effects: Effects,
 }
 
@@ -137,6 +139,7 @@ impl Scheduler {
         if is_tick_due {
             self.next_tick = self.now + self.config.tick();
             self.tick();
+            self.clean_up();
         }
         while let Some(node) = self.shortages.next_to_resume(self.now) {
             self.change_node(node, |node| node.is_paused = false);
@@ -175,6 +178,7 @@ impl Scheduler {
         loop {
             while let Some(key) = self.leases.pop_due() {
                 self.attend_to_key(key);
+                self.clean_up();
             }
             let mut has_granted = false;
             while let Some((pool, waiter, booking)) = self.pools.serve(self.now, &mut steps, PASS_STEPS) {
@@ -183,6 +187,7 @@ impl Scheduler {
                     Waiter::Group(group) => self.reserve(group, booking),
                     Waiter::Key(key) => self.grant(key, pool, booking),
                 }
+                self.clean_up();
             }
             if !has_granted && !self.arrange_loans() {
                 return;

@@ -74,12 +74,13 @@ impl Scheduler {
                     self.effects.put(Record::Node(id, spec.clone()));
                     self.add_node(id, spec);
                 }
-                self.node_disconnected(id);
+                self.mark_away(id);
                 self.heard_from_node(id);
                 ToNode::Welcome(self.welcome(self.config.node_timeout))
             }
         };
         self.effects.nodes.send_after(self.effects.latest_commit(), id, greeting);
+        self.clean_up();
         Ok(())
     }
 
@@ -113,10 +114,16 @@ impl Scheduler {
             }
             FromNode::Hello(_) | FromNode::Data { .. } => {}
         }
+        self.clean_up();
     }
 
     /// The node keeps what it has and gets nothing more, until it reports again or is lost.
     pub fn node_disconnected(&mut self, id: NodeId) {
+        self.mark_away(id);
+        self.clean_up();
+    }
+
+    fn mark_away(&mut self, id: NodeId) {
         self.change_node(id, |node| node.has_reported = false);
         self.programs.node_disconnected(id, &mut self.effects);
         for owner in self.nodes.get(&id).map(|node| node.owners.clone()).unwrap_or_default() {

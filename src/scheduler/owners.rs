@@ -76,6 +76,7 @@ impl Scheduler {
             self.effects.owners.send_after(commit, id, ToOwner::Welcome(welcome));
             self.effects.owners.send(id, ToOwner::Credit(credit));
         }
+        self.clean_up();
         Ok(())
     }
 
@@ -112,6 +113,7 @@ impl Scheduler {
             | FromOwner::CancelUnstarted { .. }
             | FromOwner::Close(_) => {}
         }
+        self.clean_up();
     }
 
     fn resume_owner(&mut self, id: OwnerId) {

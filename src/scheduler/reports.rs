@@ -149,7 +149,7 @@ impl Scheduler {
             };
         }
         for owner in orphans {
-            self.end_owner(owner, "its parent task ended");
+            self.cleanups.push_back(super::cleanup::Cleanup::EndOwner(owner, "its parent task ended"));
         }
         tasks
     }

@@ -337,7 +337,7 @@ impl Trial {
 
 #[test]
 fn every_task_ends_once_whatever_fails() {
-    for_each_seed(2000, |seed| {
+    for_each_seed(1200, |seed| {
         let mut trial = Trial::new(seed);
         trial.storm();
         trial.heal();

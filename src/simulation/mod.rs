@@ -34,6 +34,8 @@ use crate::{
     scheduler::{Config, Scheduler},
 };
 
+/// With `BILLET_TRACE` set, the simulation prints what happens.
+static IS_TRACING: LazyLock<bool> = LazyLock::new(|| std::env::var_os("BILLET_TRACE").is_some());
 const START: Time = Duration::from_secs(1_000_000);
 
 fn ms(millis: u64) -> Duration {
@@ -126,11 +128,16 @@ impl World {
         self.last_id
     }
 
-    /// With `BILLET_TRACE` set, prints what happens.
     fn trace(&self, event: std::fmt::Arguments) {
-        static IS_ON: LazyLock<bool> = LazyLock::new(|| std::env::var_os("BILLET_TRACE").is_some());
-        if *IS_ON {
+        if *IS_TRACING {
             println!("{:?} {event}", self.now - START);
+        }
+    }
+
+    /// In its form on the wire, so that the traces of two versions can be compared.
+    fn trace_message<Wire: std::fmt::Debug>(&self, route: std::fmt::Arguments, message: &(impl Clone + Into<Wire>)) {
+        if *IS_TRACING {
+            self.trace(format_args!("{route}: {:?}", message.clone().into()));
         }
     }
 

@@ -9,6 +9,7 @@ use crate::{
         DirectoryId, JobId, NodeId, NodeSpec, Resource, Time, limits,
         messages::{FromNode, ToNode},
     },
+    wire::api,
 };
 
 pub struct Node {
@@ -100,7 +101,7 @@ impl World {
         let Some(said) = stream.said.receive(self.now) else { return };
         stream.is_greeted = true;
         for message in said {
-            self.trace(format_args!("{id} to server {server}: {message:?}"));
+            self.trace_message::<api::FromNode>(format_args!("{id} to server {server}"), &message);
             let scheduler = self.server(server).unwrap();
             match message {
                 FromNode::Hello(hello) if scheduler.node_hello(hello.clone()).is_err() => {

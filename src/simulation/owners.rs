@@ -14,6 +14,7 @@ use crate::{
         JobId, JobSpec, OwnerId, Parent, TaskResult, Time, limits,
         messages::{FromOwner, ToOwner},
     },
+    wire::api,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -200,7 +201,7 @@ impl World {
         let Some(said) = stream.said.receive(self.now) else { return };
         stream.is_greeted = true;
         for message in said {
-            self.trace(format_args!("{id} to server {server}: {message:?}"));
+            self.trace_message::<api::FromOwner>(format_args!("{id} to server {server}"), &message);
             let scheduler = self.server(server).unwrap();
             match message {
                 FromOwner::Hello(hello) if scheduler.owner_hello(hello.clone()).is_err() => {

@@ -10,6 +10,7 @@ use crate::{
         records::Write,
     },
     scheduler::{Commit, Config, Scheduler},
+    wire::api,
 };
 
 pub struct Server {
@@ -129,7 +130,7 @@ impl World {
         let id = self.servers[at].id;
         let mut urgent = BTreeSet::new();
         for (node, message, urgency) in std::mem::take(&mut self.servers[at].scheduler.effects.nodes.ready) {
-            self.trace(format_args!("server {id} to {node}: {message:?}"));
+            self.trace_message::<api::ToNode>(format_args!("server {id} to {node}"), &message);
             self.history.check_to_node(node, &message, &self.store);
             let known = self.nodes.iter_mut().find(|known| known.ledger.node() == node);
             let Some((is_welcome, Some(stream))) = known.map(|it| (it.ledger.heartbeat.is_some(), &mut it.stream))
@@ -161,7 +162,7 @@ impl World {
         let id = self.servers[at].id;
         let mut urgent = BTreeSet::new();
         for (owner, message, urgency) in std::mem::take(&mut self.servers[at].scheduler.effects.owners.ready) {
-            self.trace(format_args!("server {id} to {owner}: {message:?}"));
+            self.trace_message::<api::ToOwner>(format_args!("server {id} to {owner}"), &message);
             self.history.check_to_owner(owner, &message, &self.store);
             let stream = self.owners.iter_mut().find(|known| known.id == owner).and_then(|owner| owner.stream.as_mut());
             if let Some(stream) = stream.filter(|stream| stream.server == id && stream.is_greeted) {
