@@ -135,7 +135,7 @@ impl Node {
     /// Names a running task to the clients that it starts.
     pub fn parent(&self, lease: LeaseId, job: JobId, index: u64) -> Parent {
         let ledger = &self.state.lock().ledger;
-        let cluster = ledger.membership().expect("tasks come only after a welcome").cluster;
+        let cluster = ledger.epoch().expect("tasks come only after a welcome").cluster;
         Parent { cluster, node: ledger.node(), lease, job, index }
     }
 

@@ -9,7 +9,7 @@ use super::{
     ledger::{Assignment, Context, Ledger, Outcome},
     worker::Worker,
 };
-use crate::model::{Channel, Failure, FailureKind, OutputChunk, limits, messages::ValuePiece, shorten};
+use crate::model::{Channel, Failure, FailureKind, OutputChunk, Recipient, limits, messages::ValuePiece, shorten};
 
 /// An owned task's output is sent on once this much has gathered.
 const GATHERED_BYTES: usize = 64 << 10;
@@ -33,10 +33,10 @@ pub struct Sink<'a> {
 
 /// How much output can go with the task's result.
 fn inline_bytes(assignment: &Assignment) -> usize {
-    match assignment.context.job.owner {
-        Some(_) => GATHERED_BYTES,
-        None if assignment.keeps_all_output => 0,
-        None => limits::STORED_OUTPUT_BYTES,
+    match assignment.context.job.recipient {
+        Recipient::Owner(_) => GATHERED_BYTES,
+        Recipient::Store if assignment.keeps_all_output => 0,
+        Recipient::Store => limits::STORED_OUTPUT_BYTES,
     }
 }
 
@@ -85,7 +85,7 @@ impl<'a> Sink<'a> {
 
     /// Whether the output goes to the data directory, in which case all of it does.
     fn is_kept(&self) -> bool {
-        self.has_overflowed && self.assignment.context.job.owner.is_none()
+        self.has_overflowed && self.assignment.context.job.recipient == Recipient::Store
     }
 
     fn flush(&mut self) {
@@ -102,7 +102,7 @@ impl<'a> Sink<'a> {
         if channel == Channel::Stderr {
             self.last_complaint = data.clone();
         }
-        if context.job.owner.is_some() {
+        if context.job.recipient != Recipient::Store {
             let chunk = OutputChunk { index: task.index, run: *run, channel, data };
             self.worker.node.update(|ledger| ledger.add_output(context, chunk));
         } else if self.problem.is_none()
@@ -143,10 +143,10 @@ impl<'a> Sink<'a> {
             return self.finish(Some(FailureKind::Failed.because(error.message)));
         }
         if self.is_kept() || self.gathered_bytes() + value.len() > inline_bytes(self.assignment) {
-            match self.assignment.context.job.owner {
+            match self.assignment.context.job.recipient {
                 _ if value.is_empty() => {}
-                Some(_) => self.send_value(std::mem::take(&mut value)),
-                None => self.pass_on(Channel::Value, std::mem::take(&mut value)),
+                Recipient::Owner(_) => self.send_value(std::mem::take(&mut value)),
+                Recipient::Store => self.pass_on(Channel::Value, std::mem::take(&mut value)),
             }
         }
         let failure = failure.map(|failure| Failure { message: shorten(&failure.message, MESSAGE_BYTES), ..failure });
@@ -174,7 +174,9 @@ impl Outlet for Sink<'_> {
     fn write(&mut self, channel: Channel, data: &[u8]) {
         self.gathered[channel as usize].extend_from_slice(data);
         let job = &self.assignment.context.job;
-        if (job.owner.is_some() && job.spec.live_output) || self.gathered_bytes() > inline_bytes(self.assignment) {
+        if (job.recipient != Recipient::Store && job.spec.live_output)
+            || self.gathered_bytes() > inline_bytes(self.assignment)
+        {
             self.flush();
         }
     }

@@ -103,9 +103,9 @@ impl Session for Node {
                     tracing::info!("the server has this node drain");
                 }
                 if let ToNode::Welcome(welcome) = &message {
-                    tracing::info!(node = %ledger.node(), cluster = %welcome.membership.cluster, "joined");
-                    if ledger.membership().is_none() {
-                        ledger.kept_jobs = self.kept_output.enter(welcome.membership.cluster);
+                    tracing::info!(node = %ledger.node(), cluster = %welcome.epoch.cluster, "joined");
+                    if ledger.epoch().is_none() {
+                        ledger.kept_jobs = self.kept_output.enter(welcome.epoch.cluster);
                     }
                     if let Some(joined) = self.joined.get() {
                         joined.cancel();

@@ -15,14 +15,14 @@ use super::{
     open_job::{Event, OpenJob},
 };
 use crate::model::{
-    JobId, JobSpec, NodeId, OwnerId, Parent, limits,
-    messages::{FromOwner, Membership, OwnerHello, Report, ToOwner},
+    JobId, JobSpec, NodeId, OwnerId, Parent, Selection, limits,
+    messages::{ClusterEpoch, FromOwner, OwnerHello, Report, ToOwner},
 };
 
 pub struct Book {
     id: OwnerId,
     parent: Option<Parent>,
-    membership: Option<Membership>,
+    epoch: Option<ClusterEpoch>,
     /// Set from the present stream's Welcome on.
     pub heartbeat: Option<Duration>,
     /// Why the server has forgotten this owner, once it has.
@@ -52,7 +52,7 @@ impl Book {
         Self {
             id,
             parent,
-            membership: None,
+            epoch: None,
             heartbeat: None,
             dismissal: None,
             is_leaving: false,
@@ -72,16 +72,12 @@ impl Book {
     }
 
     pub fn was_ever_welcomed(&self) -> bool {
-        self.membership.is_some()
+        self.epoch.is_some()
     }
 
     pub fn connect(&mut self) {
         self.disconnect();
-        self.outgoing.push(FromOwner::Hello(OwnerHello {
-            owner: self.id,
-            membership: self.membership,
-            parent: self.parent,
-        }));
+        self.outgoing.push(FromOwner::Hello(OwnerHello { owner: self.id, epoch: self.epoch, parent: self.parent }));
     }
 
     pub fn disconnect(&mut self) {
@@ -131,21 +127,21 @@ impl Book {
         indexes
     }
 
-    /// `None` cancels the whole job, with any tasks that are submitted later.
-    pub fn cancel(&mut self, id: JobId, index: Option<u64>) {
-        let cancel = |job: &mut OpenJob, _: &mut _| match index {
-            Some(index) => job.cancel(index),
-            None => job.cancel_all(),
-        };
-        if self.change(id, cancel) != Some(true) {
+    /// Cancels the whole job, with any tasks that are submitted later.
+    pub fn cancel_all(&mut self, id: JobId) {
+        if self.change(id, |job, _| job.cancel_all()) == Some(true) {
+            self.say(FromOwner::Cancel { job: id, tasks: Selection::All });
+        }
+    }
+
+    pub fn cancel(&mut self, id: JobId, index: u64) {
+        if self.change(id, |job, _| job.cancel(index)) != Some(true) {
             return;
         }
         // The server looks through the queue once for each message, so cancels in a row share one.
-        match (self.outgoing.last_mut(), index) {
-            (Some(FromOwner::Cancel { job, indexes }), Some(index)) if *job == id && !indexes.is_empty() => {
-                indexes.push(index)
-            }
-            _ => self.say(FromOwner::Cancel { job: id, indexes: index.into_iter().collect() }),
+        match self.outgoing.last_mut() {
+            Some(FromOwner::Cancel { job, tasks: Selection::Only(indexes) }) if *job == id => indexes.push(index),
+            _ => self.say(FromOwner::Cancel { job: id, tasks: Selection::Only(vec![index]) }),
         }
     }
 
@@ -226,7 +222,7 @@ impl Book {
     pub fn hear(&mut self, message: ToOwner) {
         match message {
             ToOwner::Welcome(welcome) => {
-                (self.membership, self.heartbeat) = (Some(welcome.membership), Some(welcome.heartbeat));
+                (self.epoch, self.heartbeat) = (Some(welcome.epoch), Some(welcome.heartbeat));
                 self.resume();
             }
             ToOwner::Report(report) => self.take_report(report),

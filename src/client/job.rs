@@ -57,7 +57,7 @@ impl Submitter {
 
     /// Cancels one task. It still gets a result, which is its own if it had just finished.
     pub fn cancel(&self, index: u64) {
-        self.lifetime.0.update(|state| state.book.cancel(self.id, Some(index)));
+        self.lifetime.0.update(|state| state.book.cancel(self.id, index));
     }
 
     /// Cancels those of the tasks that have not started, and lets the others finish.
@@ -67,7 +67,7 @@ impl Submitter {
 
     /// Cancels every unfinished task, and any that are submitted later.
     pub fn cancel_all(&self) {
-        self.lifetime.0.update(|state| state.book.cancel(self.id, None));
+        self.lifetime.0.update(|state| state.book.cancel_all(self.id));
     }
 }
 

@@ -13,7 +13,8 @@ use super::{
     unfinished::Unfinished,
 };
 use crate::model::{
-    Endings, Failure, FailureKind, JobId, JobSpec, OutputChunk, Task, TaskResult, WaitingReason, limits,
+    Failure, FailureKind, JobId, JobSpec, OutcomeCounts, OutputChunk, Selection, Task, TaskResult, WaitingReason,
+    limits,
     messages::{FromOwner, ReportBody, ValuePiece, batches, take_batch, take_task},
 };
 
@@ -45,7 +46,7 @@ pub struct OpenJob {
     cancelled: BTreeSet<u64>,
     cancelled_unless_started: BTreeSet<u64>,
     is_cancelled: bool,
-    ended: Endings,
+    ended: OutcomeCounts,
     /// The starts of large values, by task and run.
     values: BTreeMap<(u64, u64), BytesMut>,
     events: VecDeque<Event>,
@@ -66,7 +67,7 @@ impl OpenJob {
             cancelled: BTreeSet::new(),
             cancelled_unless_started: BTreeSet::new(),
             is_cancelled: false,
-            ended: Endings::default(),
+            ended: OutcomeCounts::default(),
             values: BTreeMap::new(),
             events: VecDeque::new(),
             unread_bytes: 0,
@@ -190,9 +191,10 @@ impl OpenJob {
         let job = self.id;
         outgoing.push(self.opening());
         outgoing.extend(batches(self.unfinished.tasks(), Task::weight).map(|tasks| FromOwner::Submit { job, tasks }));
-        if self.is_cancelled || !self.cancelled.is_empty() {
-            let indexes = self.cancelled.iter().copied().filter(|_| !self.is_cancelled).collect();
-            outgoing.push(FromOwner::Cancel { job, indexes });
+        if self.is_cancelled {
+            outgoing.push(FromOwner::Cancel { job, tasks: Selection::All });
+        } else if !self.cancelled.is_empty() {
+            outgoing.push(FromOwner::Cancel { job, tasks: Selection::Only(self.cancelled.iter().copied().collect()) });
         }
         if !self.cancelled_unless_started.is_empty() {
             let indexes = self.cancelled_unless_started.iter().copied().collect();

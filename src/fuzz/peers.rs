@@ -9,14 +9,15 @@ use prost::Message;
 use super::{NUMBERS, for_each_seed, mutate};
 use crate::{
     model::{
-        Bundle, ClusterId, Detail, DirectoryId, Endings, Failure, FailureKind, Gang, GroupId, GroupRequest, GroupSpec,
-        JobId, JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Parent, Resources, Strategy, Task, TaskResult, Time,
+        Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, Gang, GroupId, GroupRequest, GroupSpec, JobId,
+        JobSpec, LeaseId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Parent, Recipient, Resources, Strategy, Task,
+        TaskResult, Time,
         messages::*,
         records::{Key, Record, Write},
     },
     scheduler::{Config, Scheduler},
     store::{decode_all, encode},
-    wire::{api, link::Decode},
+    wire::{api, link::Decode, values::selection_from},
 };
 
 const CLUSTER: ClusterId = ClusterId(1);
@@ -85,7 +86,7 @@ impl Rogues {
             2..=5 => return (NodeId(self.small()), self.holdings()),
             6 => FromNode::Knows(definition.unwrap_or(JobDefinition {
                 job,
-                owner: OwnerId::new(1),
+                recipient: Recipient::from_number(1),
                 root_owner: None,
                 spec: self.spec(),
             })),
@@ -99,9 +100,10 @@ impl Rogues {
                 });
                 let (body, sequence) = (ReportBody::Results(Arc::new(results.collect())), self.random.u64(..1000));
                 let report = Report { job, node: Some(node), sequence, acknowledge_now: true, body };
-                let owner = definition.filter(|_| self.random.u8(..10) > 0).and_then(|definition| definition.owner);
+                let recipient =
+                    definition.filter(|_| self.random.u8(..10) > 0).map_or(Recipient::Store, |it| it.recipient);
                 let busy = self.random.choice([Duration::ZERO, Duration::from_nanos(u64::MAX)]).unwrap();
-                FromNode::Reported { owner, lease, report, busy }
+                FromNode::Reported { recipient, lease, report, busy }
             }
             13..=14 => {
                 let causes = [Cause::Blameless, Cause::Recalled, Cause::Retry, Cause::CannotStart(self.failure())];
@@ -126,7 +128,7 @@ impl Rogues {
             directory: DirectoryId(self.random.u64(..8)),
         };
         let node = NodeId(self.small());
-        (node, FromNode::Hello(NodeHello { node, membership: None, spec: Arc::new(spec) }))
+        (node, FromNode::Hello(NodeHello { node, epoch: None, spec: Arc::new(spec) }))
     }
 
     fn holdings(&mut self) -> FromNode {
@@ -154,17 +156,17 @@ impl Rogues {
                 let (node, lease, job, indexes) = self.dispatch();
                 let parent =
                     Parent { cluster: CLUSTER, node, lease, job, index: indexes.first().copied().unwrap_or(0) };
-                FromOwner::Hello(OwnerHello { owner, membership: None, parent: self.random.bool().then_some(parent) })
+                FromOwner::Hello(OwnerHello { owner, epoch: None, parent: self.random.bool().then_some(parent) })
             }
             4..=10 => {
                 let [succeeded, failed, interrupted] =
                     [(); 3].map(|()| self.random.choice([0, 0, 0, 1, 1 << 60]).unwrap());
-                FromOwner::Open { job, spec: Ok(self.spec()), ended: Endings { succeeded, failed, interrupted } }
+                FromOwner::Open { job, spec: Ok(self.spec()), ended: OutcomeCounts { succeeded, failed, interrupted } }
             }
             11..=20 => {
                 FromOwner::Submit { job, tasks: indexes.iter().map(|index| Task::new(*index, Bytes::new())).collect() }
             }
-            21 => FromOwner::Cancel { job, indexes },
+            21 => FromOwner::Cancel { job, tasks: selection_from(indexes) },
             22 => FromOwner::CancelUnstarted { job, indexes },
             23 => FromOwner::Close(job),
             24..=26 => FromOwner::Resumed,
@@ -189,7 +191,7 @@ impl Rogues {
                 let (node, message) = self.node_message();
                 match self.transmit::<api::FromNode, _>(message) {
                     Some(FromNode::Hello(hello)) => _ = self.scheduler.node_hello(hello),
-                    Some(message) => self.scheduler.node_said(node, message),
+                    Some(message) => self.scheduler.node_message(node, message),
                     None => self.scheduler.node_disconnected(node),
                 }
             }
@@ -197,7 +199,7 @@ impl Rogues {
                 let (owner, message) = self.owner_message();
                 match self.transmit::<api::FromOwner, _>(message) {
                     Some(FromOwner::Hello(hello)) => _ = self.scheduler.owner_hello(hello),
-                    message => message.into_iter().for_each(|message| self.scheduler.owner_said(owner, message)),
+                    message => message.into_iter().for_each(|message| self.scheduler.owner_message(owner, message)),
                 }
             }
             92..95 => {

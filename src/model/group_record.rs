@@ -33,12 +33,12 @@ impl GroupRecord {
     }
 
     /// How many of its bundles can no longer be withdrawn.
-    pub fn settled_bundles(&self) -> usize {
+    pub fn permanent_bundles(&self) -> usize {
         self.original_bundles.max(self.reservations.len())
     }
 
     pub fn has_waiting_additions(&self) -> bool {
-        self.settled_bundles() < self.spec.bundles.len()
+        self.permanent_bundles() < self.spec.bundles.len()
     }
 
     pub fn name(&self) -> Option<(String, String)> {

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use super::{
-    Amount, ClusterId, Error, GroupId, JobId, LeaseId, NodeId, Resource, Resources, Result, Selector, Strategy,
+    Amount, ClusterId, Error, FailureKind, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource, Resources, Result,
+    Selector, Strategy,
 };
 
 /// What a job's tasks run.
@@ -135,9 +136,42 @@ impl JobSpec {
         self.retries == 0
     }
 
-    /// Whether a task may run again after this attempt. The first is attempt 1.
-    pub fn has_retry_after(&self, attempt: u32) -> bool {
-        attempt <= self.retries
+    /// Whether a task runs again after this attempt has failed in this way. The first is attempt 1.
+    pub fn retries_after(&self, failure: FailureKind, attempt: u32) -> bool {
+        let is_retried = match failure {
+            FailureKind::Crashed | FailureKind::NodeLost => true,
+            FailureKind::Failed | FailureKind::TimedOut => self.retry_failed,
+            FailureKind::Cancelled | FailureKind::GroupRemoved | FailureKind::CannotStart | FailureKind::Refused => {
+                false
+            }
+        };
+        is_retried && attempt <= self.retries
+    }
+}
+
+/// Who gets a job's results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Recipient {
+    /// The job is detached, and the server stores its results.
+    Store,
+    Owner(OwnerId),
+}
+
+impl Recipient {
+    /// The protocol and the store have the owner's id, or 0 for a detached job.
+    pub fn from_number(number: u64) -> Self {
+        OwnerId::new(number).map_or(Self::Store, Self::Owner)
+    }
+
+    pub fn number(self) -> u64 {
+        self.owner().map_or(0, |owner| owner.0)
+    }
+
+    pub fn owner(self) -> Option<OwnerId> {
+        match self {
+            Self::Store => None,
+            Self::Owner(id) => Some(id),
+        }
     }
 }
 

@@ -5,42 +5,42 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Channel, ClusterId, Devices, Endings, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutputChunk,
-    OwnerId, Parent, Task, TaskResult, WaitingReason, limits,
+    Channel, ClusterId, Devices, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutcomeCounts, OutputChunk,
+    OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason, limits,
 };
 
-/// What a peer remembers of the last server that welcomed it.
+/// Names one run of a leading server. A peer remembers that of the last server that welcomed it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Membership {
+pub struct ClusterEpoch {
     pub cluster: ClusterId,
     pub epoch: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Welcome {
-    pub membership: Membership,
+    pub epoch: ClusterEpoch,
     pub heartbeat: Duration,
 }
 
 #[derive(Clone, Debug)]
 pub struct NodeHello {
     pub node: NodeId,
-    pub membership: Option<Membership>,
+    pub epoch: Option<ClusterEpoch>,
     pub spec: Arc<NodeSpec>,
 }
 
 #[derive(Clone, Debug)]
 pub struct OwnerHello {
     pub owner: OwnerId,
-    pub membership: Option<Membership>,
+    pub epoch: Option<ClusterEpoch>,
     pub parent: Option<Parent>,
 }
 
 #[derive(Clone, Debug)]
 pub struct JobDefinition {
     pub job: JobId,
-    pub owner: Option<OwnerId>,
-    /// The outermost owner that `owner` is nested under, which stands for the whole program.
+    pub recipient: Recipient,
+    /// The outermost owner that the job's owner is nested under. It stands for the whole program.
     pub root_owner: Option<OwnerId>,
     pub spec: Arc<JobSpec>,
 }
@@ -131,7 +131,7 @@ pub enum FromNode {
     Hello(NodeHello),
     Knows(JobDefinition),
     Holdings { pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId> },
-    Reported { owner: Option<OwnerId>, lease: LeaseId, report: Report, busy: Duration },
+    Reported { recipient: Recipient, lease: LeaseId, report: Report, busy: Duration },
     GaveBack { lease: LeaseId, job: JobId, indexes: Vec<u64>, cause: Cause },
     Blocked(LeaseId),
     RankEnded { lease: LeaseId, failure: Option<Failure> },
@@ -164,32 +164,13 @@ pub enum ToNode {
     Define(JobDefinition),
     ForgetJob(JobId),
     Grant(Grant),
-    Run {
-        lease: LeaseId,
-        job: JobId,
-        tasks: Vec<Task>,
-        recall_after: Option<Duration>,
-        rank: Option<Box<Rank>>,
-    },
-    /// No indexes means all of the job's tasks.
-    Stop {
-        job: JobId,
-        indexes: Vec<u64>,
-        failure: Failure,
-    },
+    Run { lease: LeaseId, job: JobId, tasks: Vec<Task>, recall_after: Option<Duration>, rank: Option<Box<Rank>> },
+    Stop { job: JobId, tasks: Selection, failure: Failure },
     Return(LeaseId),
-    Acknowledge {
-        owner: Option<OwnerId>,
-        sequence: u64,
-        credit: usize,
-        keep_output: bool,
-    },
+    Acknowledge { recipient: Recipient, sequence: u64, credit: usize, keep_output: bool },
     FindPort(LeaseId),
     Verdict(LeaseId, Verdict),
-    Read {
-        read: u64,
-        range: OutputRange,
-    },
+    Read { read: u64, range: OutputRange },
     DeleteOutput(JobId),
     EndWorkers(OwnerId),
     Recall(LeaseId),
@@ -204,16 +185,15 @@ pub enum FromOwner {
     Open {
         job: JobId,
         spec: Result<Arc<JobSpec>, Error>,
-        ended: Endings,
+        ended: OutcomeCounts,
     },
     Submit {
         job: JobId,
         tasks: Vec<Task>,
     },
-    /// No indexes means the whole job.
     Cancel {
         job: JobId,
-        indexes: Vec<u64>,
+        tasks: Selection,
     },
     CancelUnstarted {
         job: JobId,

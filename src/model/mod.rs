@@ -20,13 +20,14 @@ pub use address::Address;
 pub use error::{Error, ErrorKind, Result, shorten};
 pub use group::{Bundle, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Reservation, Strategy};
 pub use ids::{ClusterId, DirectoryId, GroupId, JobId, LeaseId, NodeId, OwnerId};
+pub(crate) use job::Recipient;
 pub use job::{Gang, Hint, JobSpec, Parent, Program};
 pub use node::NodeSpec;
 pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
 pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
-pub(crate) use task::Endings;
 pub use task::{Blame, Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
+pub(crate) use task::{OutcomeCounts, Selection};
 
 /// This release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use super::group_record::GroupRecord;
-use super::{ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, TaskResult, Time};
+use super::{
+    ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Recipient, TaskResult, Time,
+};
 
 /// A detached job. Its payloads are stored first, and count only once this is.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,7 +50,7 @@ pub enum Record {
         job: JobId,
         index: u64,
         node: NodeId,
-        owner: Option<OwnerId>,
+        recipient: Recipient,
     },
 }
 

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rustc_hash::FxHashSet;
 
-use super::{DirectoryId, JobSpec, limits};
+use super::{DirectoryId, limits};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
@@ -40,6 +41,31 @@ impl Task {
     }
 }
 
+/// Some of a job's tasks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selection<Indexes = Vec<u64>> {
+    All,
+    Only(Indexes),
+}
+
+impl Selection {
+    pub fn to_set(&self) -> Selection<FxHashSet<u64>> {
+        match self {
+            Self::All => Selection::All,
+            Self::Only(indexes) => Selection::Only(indexes.iter().copied().collect()),
+        }
+    }
+}
+
+impl Selection<FxHashSet<u64>> {
+    pub fn contains(&self, index: u64) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(indexes) => indexes.contains(&index),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     /// The task's own failure: an exit status other than 0, or a handler's error.
@@ -65,15 +91,6 @@ impl FailureKind {
     /// Whether the task was called off, and so has not had its chance.
     pub fn is_interruption(self) -> bool {
         matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused)
-    }
-
-    /// Whether a job spends a retry on this.
-    pub fn is_retried_by(self, spec: &JobSpec) -> bool {
-        match self {
-            Self::Crashed | Self::NodeLost => true,
-            Self::Failed | Self::TimedOut => spec.retry_failed,
-            Self::Cancelled | Self::GroupRemoved | Self::CannotStart | Self::Refused => false,
-        }
     }
 }
 
@@ -172,14 +189,14 @@ impl TaskResult {
 
 /// How many tasks have ended in each way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Endings {
+pub struct OutcomeCounts {
     pub succeeded: u64,
     pub failed: u64,
     /// Called off, so not failed by their own doing.
     pub interrupted: u64,
 }
 
-impl Endings {
+impl OutcomeCounts {
     pub fn count(&mut self, failures: impl IntoIterator<Item = Option<FailureKind>>) {
         for failure in failures {
             *match failure {

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Bundle, Endings, GroupId, GroupState, JobId, NodeId, NodeSpec, OwnerId, Resource, Resources, TaskResult, Time,
-    WaitingReason, records::GroupRecord,
+    Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Resource, Resources, TaskResult,
+    Time, WaitingReason, records::GroupRecord,
 };
 
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ pub struct JobView {
     pub owner: Option<OwnerId>,
     pub group: Option<GroupId>,
     pub tasks: u64,
-    pub ended: Endings,
+    pub ended: OutcomeCounts,
     pub in_flight: usize,
     pub waiting: Option<WaitingReason>,
     pub stopped: Option<String>,
@@ -103,7 +103,7 @@ pub struct Totals {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub submitted: u64,
-    pub ended: Endings,
+    pub ended: OutcomeCounts,
     pub retried: u64,
     pub recalled: u64,
     pub leases_granted: u64,

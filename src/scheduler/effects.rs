@@ -1,27 +1,47 @@
-//! What the scheduler wants done. A message that depends on a write is held here until that write is durable.
+//! What the scheduler wants done: records to store and messages to send.
 
-use super::outbox::Outbox;
+use super::outbox::{Commit, NO_WRITE, Outbox, Outgoing};
 use crate::model::{
     GroupId, JobId, NodeId, OwnerId,
-    messages::{ToNode, ToOwner},
+    messages::{ToNode, ToOwner, Urgency},
     records::{Key, Record, Write},
     views::Loss,
 };
-
-/// Numbers the commits of one run of the server. 0 is before the first.
-pub type Commit = u64;
 
 #[derive(Default)]
 pub struct Effects {
     pub nodes: Outbox<NodeId, ToNode>,
     pub owners: Outbox<OwnerId, ToOwner>,
-    /// Groups and detached jobs that someone may be watching.
+    /// A call may be waiting for a change to one of these groups or detached jobs.
     pub changed_groups: Vec<GroupId>,
     pub changed_jobs: Vec<JobId>,
-    /// For the log.
+    /// The caller logs these.
     pub losses: Vec<Loss>,
     writes: Vec<Write>,
-    taken: Commit,
+    last_taken: Commit,
+}
+
+/// A node or an owner, as somebody to send messages to.
+pub trait Peer: Copy + Ord {
+    type Message: Outgoing;
+
+    fn outbox(effects: &mut Effects) -> &mut Outbox<Self, Self::Message>;
+}
+
+impl Peer for NodeId {
+    type Message = ToNode;
+
+    fn outbox(effects: &mut Effects) -> &mut Outbox<Self, ToNode> {
+        &mut effects.nodes
+    }
+}
+
+impl Peer for OwnerId {
+    type Message = ToOwner;
+
+    fn outbox(effects: &mut Effects) -> &mut Outbox<Self, ToOwner> {
+        &mut effects.owners
+    }
 }
 
 impl Effects {
@@ -35,19 +55,38 @@ impl Effects {
         self.latest_commit()
     }
 
-    /// The commit after which all that the scheduler now knows is durable. Replies to calls must wait for it.
+    /// A message of a kind that can depend on a write waits for all writes so far, so no caller can forget to wait.
+    pub(super) fn send<P: Peer>(&mut self, peer: P, message: P::Message) {
+        self.send_with(Urgency::Now, peer, message);
+    }
+
+    pub(super) fn send_with<P: Peer>(&mut self, urgency: Urgency, peer: P, message: P::Message) {
+        let commit = if message.can_depend_on_write() { self.latest_commit() } else { NO_WRITE };
+        self.send_after_with(commit, urgency, peer, message);
+    }
+
+    /// Waits only for the given commit. This is for a caller that knows which write the message depends on.
+    pub(super) fn send_after<P: Peer>(&mut self, commit: Commit, peer: P, message: P::Message) {
+        self.send_after_with(commit, Urgency::Now, peer, message);
+    }
+
+    pub(super) fn send_after_with<P: Peer>(&mut self, commit: Commit, urgency: Urgency, peer: P, message: P::Message) {
+        P::outbox(self).add(commit, peer, message, urgency);
+    }
+
+    /// Once this commit is durable, so is all that the scheduler now knows. Replies to calls must wait for it.
     pub fn latest_commit(&self) -> Commit {
-        self.taken + u64::from(!self.writes.is_empty())
+        self.last_taken + u64::from(!self.writes.is_empty())
     }
 
     pub fn durable_commit(&self) -> Commit {
         self.nodes.durable_commit()
     }
 
-    /// The next commit. Take one at a time: all that is written meanwhile is grouped into the next.
+    /// Takes the next commit. The caller stores one at a time, and all that is written meanwhile goes into the next.
     pub fn take_writes(&mut self) -> Option<(Commit, Vec<Write>)> {
-        self.taken = self.latest_commit();
-        (!self.writes.is_empty()).then(|| (self.taken, std::mem::take(&mut self.writes)))
+        self.last_taken = self.latest_commit();
+        (!self.writes.is_empty()).then(|| (self.last_taken, std::mem::take(&mut self.writes)))
     }
 
     pub(super) fn committed(&mut self, commit: Commit) {

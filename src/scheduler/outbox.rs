@@ -7,11 +7,15 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::Commit;
 use crate::model::{
-    JobId, LeaseId, OwnerId,
+    JobId, LeaseId, Recipient,
     messages::{ToNode, ToOwner, Urgency},
 };
+
+/// Numbers the commits of one run of the server, from 1 on.
+pub type Commit = u64;
+/// What a message waits for if it depends on no write.
+pub const NO_WRITE: Commit = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Topic {
@@ -19,15 +23,17 @@ pub enum Topic {
     Everything,
     Job(JobId),
     Lease(LeaseId),
-    Owner(Option<OwnerId>),
+    Recipient(Recipient),
 }
 
-pub trait Ordered {
+pub trait Outgoing {
     /// A message with one topic gives it twice.
     fn topics(&self) -> [Topic; 2];
+    /// Whether a crash that undid a write could make a message of this kind untrue.
+    fn can_depend_on_write(&self) -> bool;
 }
 
-impl Ordered for ToNode {
+impl Outgoing for ToNode {
     fn topics(&self) -> [Topic; 2] {
         let topic = match self {
             Self::Run { lease, job, .. } => return [Topic::Lease(*lease), Topic::Job(*job)],
@@ -39,17 +45,34 @@ impl Ordered for ToNode {
             Self::Return(lease) | Self::FindPort(lease) | Self::Verdict(lease, _) | Self::Recall(lease) => {
                 Topic::Lease(*lease)
             }
-            Self::Acknowledge { owner, .. } => Topic::Owner(*owner),
-            Self::EndWorkers(owner) => Topic::Owner(Some(*owner)),
+            Self::Acknowledge { recipient, .. } => Topic::Recipient(*recipient),
+            Self::EndWorkers(owner) => Topic::Recipient(Recipient::Owner(*owner)),
         };
         [topic; 2]
     }
+
+    fn can_depend_on_write(&self) -> bool {
+        !matches!(
+            self,
+            Self::ForgetJob(_)
+                | Self::Return(_)
+                | Self::FindPort(_)
+                | Self::Verdict(..)
+                | Self::Read { .. }
+                | Self::Recall(_)
+                | Self::Drain
+        )
+    }
 }
 
-impl Ordered for ToOwner {
-    /// An owner acknowledges reports by counting them.
+impl Outgoing for ToOwner {
+    /// An owner acknowledges reports by counting them, so none may pass another.
     fn topics(&self) -> [Topic; 2] {
         [Topic::Everything; 2]
+    }
+
+    fn can_depend_on_write(&self) -> bool {
+        !matches!(self, Self::Credit(_) | Self::Waiting(..) | Self::NodeAvoided(..))
     }
 }
 
@@ -79,20 +102,12 @@ impl<Peer, Message> Default for Outbox<Peer, Message> {
     }
 }
 
-impl<Peer: Copy + Ord, Message: Ordered> Outbox<Peer, Message> {
+impl<Peer: Copy + Ord, Message: Outgoing> Outbox<Peer, Message> {
     pub(super) fn durable_commit(&self) -> Commit {
         self.durable
     }
 
-    pub(super) fn send(&mut self, peer: Peer, message: Message) {
-        self.post(0, peer, message, Urgency::Now);
-    }
-
-    pub(super) fn send_after(&mut self, commit: Commit, peer: Peer, message: Message) {
-        self.post(commit, peer, message, Urgency::Now);
-    }
-
-    pub(super) fn post(&mut self, commit: Commit, peer: Peer, message: Message, urgency: Urgency) {
+    pub(super) fn add(&mut self, commit: Commit, peer: Peer, message: Message, urgency: Urgency) {
         let earlier = self.held.get(&peer).into_iter().flat_map(|held| message.topics().map(|it| held.commit_for(it)));
         let commit = earlier.fold(commit, Commit::max);
         if commit <= self.durable {

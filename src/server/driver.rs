@@ -122,13 +122,13 @@ impl Driver {
 
         let (committer, storing) = Committer::start(store, shared.metrics.commit_seconds.clone());
 
-        let ((events, inbox), membership) = (mpsc::channel(QUEUED_EVENTS), scheduler.membership());
+        let ((events, inbox), epoch) = (mpsc::channel(QUEUED_EVENTS), scheduler.epoch());
         shared.role.send_replace(Role::Leader(Handle {
-            cluster: membership.cluster,
+            cluster: epoch.cluster,
             events,
             calls: Arc::new(Semaphore::new(limits::CALLS)),
         }));
-        tracing::info!(cluster = %membership.cluster, epoch = membership.epoch, "ready");
+        tracing::info!(cluster = %epoch.cluster, epoch = epoch.epoch, "ready");
         let (nodes, owners, group_watchers, job_watchers, reads, replies) = Default::default();
         let driver = Self { scheduler, nodes, owners, group_watchers, job_watchers, reads, replies };
         let outcome = tokio::spawn(driver.run(shared.clone(), clock, inbox, committer, shutdown.clone())).await;

@@ -34,9 +34,9 @@ pub struct Jobs(pub Arc<Shared>);
 async fn fetch(shared: &Shared, job: JobId, index: u64, channel: Channel, offset: u64) -> Result<Bytes> {
     let (reader, answer) = oneshot::channel();
     let ask = shared.call(move |driver| {
-        let (directory, run, node_name) = driver.scheduler.keeper(job, index)?;
+        let (directory, run, node_name) = driver.scheduler.output_location(job, index)?;
         let (read, range) = (random_id(), OutputRange { job, run, channel, offset });
-        let was_asked = driver.scheduler.ask_keeper(directory, ToNode::Read { read, range })?;
+        let was_asked = driver.scheduler.send_to_directory(directory, ToNode::Read { read, range })?;
         driver.reads.retain(|_, reader| !reader.is_closed());
         driver.reads.extend(was_asked.then_some((read, reader)));
         Ok((node_name, was_asked))

@@ -69,7 +69,7 @@ impl Peer for NodeId {
         for message in messages {
             match message {
                 FromNode::Data { read, data } => _ = driver.reads.remove(&read).map(|reader| reader.send(data)),
-                message => driver.scheduler.node_said(self, message),
+                message => driver.scheduler.node_message(self, message),
             }
         }
     }
@@ -103,7 +103,7 @@ impl Peer for OwnerId {
     fn hear(self, driver: &mut Driver, messages: Vec<FromOwner>) {
         driver.scheduler.heard_from_owner(self);
         for message in messages {
-            driver.scheduler.owner_said(self, message);
+            driver.scheduler.owner_message(self, message);
         }
     }
 

@@ -50,8 +50,8 @@ fn add_nodes(scheduler: &mut Scheduler, count: u64, offer: &str) -> Result<()> {
     for id in 1..=count {
         let ((name, labels, gpus, handlers, advertise), directory) = (Default::default(), DirectoryId(id));
         let spec = Arc::new(NodeSpec { name, resources: offer.parse()?, labels, gpus, handlers, advertise, directory });
-        scheduler.node_hello(NodeHello { node: NodeId(id), membership: None, spec })?;
-        scheduler.node_said(NodeId(id), FromNode::Holdings { pipelines: Vec::new(), kept_jobs: Vec::new() });
+        scheduler.node_hello(NodeHello { node: NodeId(id), epoch: None, spec })?;
+        scheduler.node_message(NodeId(id), FromNode::Holdings { pipelines: Vec::new(), kept_jobs: Vec::new() });
     }
     Ok(())
 }

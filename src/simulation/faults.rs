@@ -166,9 +166,9 @@ impl Trial {
         let (group, detached) = (self.pick(&self.groups.clone()), self.pick(&self.detached_jobs.clone()));
         match (self.world.random.u8(..8), job, group, detached) {
             (0 | 1, Some(job), ..) => {
-                (0..60).step_by(3).for_each(|index| self.world.owners[owner].book.cancel(job, Some(index)))
+                (0..60).step_by(3).for_each(|index| self.world.owners[owner].book.cancel(job, index))
             }
-            (2, Some(job), ..) => self.world.owners[owner].book.cancel(job, None),
+            (2, Some(job), ..) => self.world.owners[owner].book.cancel_all(job),
             (3, Some(job), ..) => {
                 self.world.owners[owner].book.close(job);
                 self.world.owners[owner].jobs.remove(&job);

@@ -34,7 +34,7 @@ impl History {
             ToNode::Dismissed(_) => !store.contains_key(&Key::Node(node)),
             ToNode::Define(job) => {
                 self.jobs.insert(job.job, job.spec.clone());
-                job.owner.is_some() || self.keys.contains(&Key::Job(job.job))
+                job.recipient.owner().is_some() || self.keys.contains(&Key::Job(job.job))
             }
             ToNode::Grant(grant) => {
                 self.bundle_of_lease.extend(grant.bundle_index.map(|index| (grant.lease, index)));

@@ -9,7 +9,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
-    model::{Endings, FailureKind, Gang, Hint, JobSpec, Program, Strategy, limits},
+    model::{FailureKind, Gang, Hint, JobSpec, OutcomeCounts, Program, Strategy, limits},
     scheduler::Config,
 };
 
@@ -64,7 +64,7 @@ fn a_task_that_arrives_as_the_request_is_withdrawn_is_not_stranded() {
         world.run(JobSpec { priority: 1, ..job("CPU=1") }, [Work::lasting(30)]);
         let job = world.run(job("CPU=1"), [Work::lasting(1)]);
         world.run_for(ms(5));
-        world.owners[0].book.cancel(job, Some(0));
+        world.owners[0].book.cancel(job, 0);
         world.run_for(ms(gap));
         world.submit(0, job, [Work::lasting(1)]);
         world.finish(job, ms(100));
@@ -216,7 +216,7 @@ fn a_cancel_at_any_moment_gives_one_final_state_soon_and_spares_the_next_task() 
         let mut world = fixed(2, &["CPU=1"]);
         let job = world.run(job("CPU=1"), Work::lasting(20).times(4));
         world.run_for(ms(moment));
-        world.owners[0].book.cancel(job, Some(2));
+        world.owners[0].book.cancel(job, 2);
         world.run_until(ms(8), |world| world.results(job).contains_key(&2));
         world.finish(job, ms(100));
         assert!(world.failures(job).iter().all(|(index, _)| *index == 2));
@@ -327,7 +327,7 @@ fn a_jobs_counts_outlast_a_restart_and_cancels_do_not_count_as_failures() {
     let tasks = [fail, Work::lasting(1), long, long, long, Work { millis: 100, ..fail }];
     let job = world.run(JobSpec { max_failures: Some(3), ..job("CPU=1") }, tasks);
     world.run_for(ms(10));
-    [2, 3].into_iter().for_each(|index| world.owners[0].book.cancel(job, Some(index)));
+    [2, 3].into_iter().for_each(|index| world.owners[0].book.cancel(job, index));
     world.run_until(ms(100), |world| world.results(job).len() == 4 && world.starts.contains_key(&(job, 5)));
 
     // One node stays away, so the job is still unsettled when its owner has had the other's failure and reconnects.
@@ -339,7 +339,10 @@ fn a_jobs_counts_outlast_a_restart_and_cancels_do_not_count_as_failures() {
     world.cut_owner(0);
     world.run_for(ms(400));
     let view = world.scheduler().job(job).unwrap();
-    assert_eq!((view.tasks, view.ended, view.in_flight), (6, Endings { succeeded: 1, failed: 2, interrupted: 2 }, 1));
+    assert_eq!(
+        (view.tasks, view.ended, view.in_flight),
+        (6, OutcomeCounts { succeeded: 1, failed: 2, interrupted: 2 }, 1)
+    );
 }
 
 #[test]
@@ -349,7 +352,7 @@ fn a_crash_at_any_moment_neither_repeats_a_task_nor_loses_a_cancel() {
         world.delay = ms(delay);
         let job = world.run(job("CPU=1"), [Work::lasting(60_000), Work::lasting(12)]);
         world.run_for(ms(10));
-        world.owners[0].book.cancel(job, Some(0));
+        world.owners[0].book.cancel(job, 0);
         world.run_for(ms(moment / 2));
         world.crash();
         world.start_server();
@@ -447,7 +450,7 @@ fn a_stalled_store_holds_up_only_the_work_that_needs_it() {
     for _ in 0..3 {
         let plain = world.run(job("CPU=1"), Work::lasting(1).times(20).chain([Work::lasting(60_000)]));
         world.run_until(ms(100), |world| world.results(plain).len() == 20);
-        world.owners[0].book.cancel(plain, None);
+        world.owners[0].book.cancel_all(plain);
         world.finish(plain, ms(20));
     }
     assert_eq!(world.starts_of(careful).count(), 0);

@@ -107,7 +107,7 @@ impl World {
                 FromNode::Hello(hello) if scheduler.node_hello(hello.clone()).is_err() => {
                     return self.nodes[at].stream = None;
                 }
-                message => scheduler.node_said(id, message),
+                message => scheduler.node_message(id, message),
             }
         }
         self.server(server).unwrap().heard_from_node(id);

@@ -207,7 +207,7 @@ impl World {
                 FromOwner::Hello(hello) if scheduler.owner_hello(hello.clone()).is_err() => {
                     return self.owners[at].stream = None;
                 }
-                message => scheduler.owner_said(id, message),
+                message => scheduler.owner_message(id, message),
             }
         }
         self.server(server).unwrap().heard_from_owner(id);

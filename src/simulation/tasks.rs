@@ -92,7 +92,8 @@ impl World {
             self.nodes[at].ledger.confirm_recall(lease);
         }
         let value = assignment.task.payload.clone();
-        let is_value = matches!(work.behaviour, Behaviour::Return(_)) && assignment.context.job.owner.is_some();
+        let is_value =
+            matches!(work.behaviour, Behaviour::Return(_)) && assignment.context.job.recipient.owner().is_some();
         let outcome = Outcome { failure, value, has_overflowed: pieces_written > 0 || is_value, ..Outcome::default() };
         // Tasks that take no time follow each other within one step.
         let end = if ends == started { ends } else { self.now };
@@ -115,7 +116,7 @@ impl World {
         if *pieces_written < pieces {
             let data = || piece(*pieces_written).into();
             match work.behaviour {
-                _ if context.job.owner.is_none() => _ = kept.insert((context.job.job, run)),
+                _ if context.job.recipient.owner().is_none() => _ = kept.insert((context.job.job, run)),
                 Behaviour::Print(_) if ledger.has_room(context) => {
                     ledger.add_output(context, OutputChunk { index, run, channel: Channel::Stdout, data: data() });
                 }
@@ -146,7 +147,7 @@ impl World {
             }
         };
         let (context, index, ledger) = (assignment.context.clone(), assignment.task.index, &node.ledger);
-        let cluster = ledger.membership().unwrap().cluster;
+        let cluster = ledger.epoch().unwrap().cluster;
         let parent = Parent { cluster, node: ledger.node(), lease, job: context.job.job, index };
         self.note_start(&assignment, parent);
         if let Some(program) = context.job.root_owner.filter(|_| self.hands_over) {

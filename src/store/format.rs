@@ -9,7 +9,7 @@ use prost::Message;
 
 use crate::{
     model::{
-        Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Reservation, Resources, Result,
+        Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation, Resources, Result,
         records::{GroupRecord, JobRecord, Key, Record, Write},
     },
     wire::{
@@ -128,12 +128,9 @@ fn record_to(record: Record) -> Kind {
         Record::Results { job, cursor, results } => {
             Kind::Results(stored::Results { job: job.0, cursor, results: Some(results_to(&results)) })
         }
-        Record::Dispatch { job, index, node, owner } => Kind::Dispatch(stored::Dispatch {
-            job: job.0,
-            index,
-            node: node.0,
-            owner: owner.map_or(0, |owner| owner.0),
-        }),
+        Record::Dispatch { job, index, node, recipient } => {
+            Kind::Dispatch(stored::Dispatch { job: job.0, index, node: node.0, owner: recipient.number() })
+        }
     }
 }
 
@@ -164,7 +161,7 @@ fn record_from(kind: Kind) -> Result<Record> {
             results: Arc::new(results_from(required(results, "a batch of results")?)?),
         },
         Kind::Dispatch(stored::Dispatch { job, index, node, owner }) => {
-            Record::Dispatch { job: JobId(job), index, node: NodeId(node), owner: OwnerId::new(owner) }
+            Record::Dispatch { job: JobId(job), index, node: NodeId(node), recipient: Recipient::from_number(owner) }
         }
     })
 }

@@ -14,7 +14,7 @@ use super::{Campaign, Embedded, Etcd, EtcdOptions, Store, format};
 use crate::{
     model::{
         Bundle, ClusterId, Detail, DirectoryId, Failure, GroupId, GroupSpec, JobId, JobSpec, NodeId, NodeSpec, OwnerId,
-        Reservation, Strategy, TaskResult, limits,
+        Recipient, Reservation, Strategy, TaskResult, limits,
         records::{GroupRecord, JobRecord, Key, Record, Write},
     },
     wire::stored,
@@ -144,7 +144,7 @@ fn one_of_each() -> Vec<Record> {
         job(2),
         Record::Payloads { job: JobId(6), first_index: 0, payloads: vec![Bytes::new(), b"\0\xff"[..].into()].into() },
         Record::Results { job: JobId(6), cursor: 0, results: results.into() },
-        Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), owner: Some(OwnerId(4)) },
+        Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), recipient: Recipient::Owner(OwnerId(4)) },
     ]
 }
 

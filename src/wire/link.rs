@@ -181,14 +181,14 @@ pub trait Decode<M> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{JobId, Task, messages::FromOwner};
+    use crate::model::{JobId, Selection, Task, messages::FromOwner};
 
     #[test]
     fn a_cancel_overtakes_a_large_payload_and_also_keeps_its_turn() {
         let (mut outbox, job) = (Outbox::<api::OwnRequest>::new(), JobId(1));
         let submit =
             api::FromOwner::from(FromOwner::Submit { job, tasks: vec![Task::new(0, vec![7; 5 << 20].into())] });
-        let cancel = api::FromOwner::from(FromOwner::Cancel { job, indexes: vec![0] });
+        let cancel = api::FromOwner::from(FromOwner::Cancel { job, tasks: Selection::Only(vec![0]) });
         outbox.push(submit.clone());
         let mut frames = vec![outbox.next_frame().unwrap()];
         outbox.push(cancel.clone());

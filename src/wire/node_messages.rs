@@ -12,7 +12,7 @@ use super::{
     values::*,
 };
 use crate::model::{
-    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Result, limits,
+    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result, limits,
     messages::{Cause, FromNode, Grant, HeldPipeline, JobDefinition, NodeHello, OutputRange, Rank, ToNode, Verdict},
     shorten,
 };
@@ -20,10 +20,10 @@ use crate::model::{
 impl From<FromNode> for api::FromNode {
     fn from(message: FromNode) -> Self {
         let message = match message {
-            FromNode::Hello(NodeHello { node, membership, spec }) => from::Message::Hello(from::Hello {
+            FromNode::Hello(NodeHello { node, epoch, spec }) => from::Message::Hello(from::Hello {
                 node: node.0,
                 protocol_revision: PROTOCOL_REVISION,
-                membership: membership.map(Into::into),
+                membership: epoch.map(Into::into),
                 spec: Some(spec.as_ref().into()),
             }),
             FromNode::Knows(definition) => from::Message::Knows(definition.into()),
@@ -31,8 +31,8 @@ impl From<FromNode> for api::FromNode {
                 pipelines: pipelines.into_iter().map_into().collect(),
                 kept_jobs: kept_jobs.into_iter().map(|job| job.0).collect(),
             }),
-            FromNode::Reported { owner, lease, report, busy } => from::Message::Reported(from::Reported {
-                owner: owner.map_or(0, |owner| owner.0),
+            FromNode::Reported { recipient, lease, report, busy } => from::Message::Reported(from::Reported {
+                owner: recipient.number(),
                 lease: lease.0,
                 report: Some(report.into()),
                 busy_nanos: busy.as_nanos() as u64,
@@ -77,11 +77,7 @@ impl Decode<FromNode> for api::FromNode {
             from::Message::Hello(from::Hello { node, protocol_revision, membership, spec }) => {
                 check_revision("the agent", protocol_revision)?;
                 let (node, spec) = (required(NodeId::new(node), "the node's id")?, required(spec, "the node's spec")?);
-                FromNode::Hello(NodeHello {
-                    node,
-                    membership: membership_from(membership),
-                    spec: Arc::new(spec.try_into()?),
-                })
+                FromNode::Hello(NodeHello { node, epoch: epoch_from(membership), spec: Arc::new(spec.try_into()?) })
             }
             from::Message::Knows(definition) => FromNode::Knows(definition.try_into()?),
             from::Message::Holdings(from::Holdings { pipelines, kept_jobs }) => FromNode::Holdings {
@@ -89,7 +85,7 @@ impl Decode<FromNode> for api::FromNode {
                 kept_jobs: kept_jobs.into_iter().map(JobId).collect(),
             },
             from::Message::Reported(from::Reported { owner, lease, report, busy_nanos }) => FromNode::Reported {
-                owner: OwnerId::new(owner),
+                recipient: Recipient::from_number(owner),
                 lease: LeaseId(lease),
                 report: required(report, "the report")?.try_into()?,
                 busy: Duration::from_nanos(busy_nanos),
@@ -137,17 +133,19 @@ impl From<ToNode> for api::ToNode {
                 recall_after: duration_to(recall_after),
                 rank: rank.map(|rank| (*rank).into()),
             }),
-            ToNode::Stop { job, indexes, failure } => to::Message::Stop(to::Stop {
-                tasks: Some(api::TaskSet { job: job.0, indexes }),
+            ToNode::Stop { job, tasks, failure } => to::Message::Stop(to::Stop {
+                tasks: Some(api::TaskSet { job: job.0, indexes: selection_to(tasks) }),
                 failure: Some(failure.into()),
             }),
             ToNode::Return(lease) => to::Message::ReturnLease(lease.0),
-            ToNode::Acknowledge { owner, sequence, credit, keep_output } => to::Message::Acknowledge(to::Acknowledge {
-                owner: owner.map_or(0, |owner| owner.0),
-                sequence,
-                credit: credit as u64,
-                keep_output,
-            }),
+            ToNode::Acknowledge { recipient, sequence, credit, keep_output } => {
+                to::Message::Acknowledge(to::Acknowledge {
+                    owner: recipient.number(),
+                    sequence,
+                    credit: credit as u64,
+                    keep_output,
+                })
+            }
             ToNode::FindPort(lease) => to::Message::FindPort(lease.0),
             ToNode::Verdict(lease, verdict) => to::Message::Verdict(to::Verdict {
                 lease: lease.0,
@@ -188,12 +186,19 @@ impl Decode<ToNode> for api::ToNode {
             }
             to::Message::Stop(to::Stop { tasks, failure }) => {
                 let api::TaskSet { job, indexes } = required(tasks, "the set of tasks")?;
-                ToNode::Stop { job: JobId(job), indexes, failure: required(failure, "the failure")?.into() }
+                ToNode::Stop {
+                    job: JobId(job),
+                    tasks: selection_from(indexes),
+                    failure: required(failure, "the failure")?.into(),
+                }
             }
             to::Message::ReturnLease(lease) => ToNode::Return(LeaseId(lease)),
-            to::Message::Acknowledge(to::Acknowledge { owner, sequence, credit, keep_output }) => {
-                ToNode::Acknowledge { owner: OwnerId::new(owner), sequence, credit: credit as usize, keep_output }
-            }
+            to::Message::Acknowledge(to::Acknowledge { owner, sequence, credit, keep_output }) => ToNode::Acknowledge {
+                recipient: Recipient::from_number(owner),
+                sequence,
+                credit: credit as usize,
+                keep_output,
+            },
             to::Message::FindPort(lease) => ToNode::FindPort(LeaseId(lease)),
             to::Message::Verdict(to::Verdict { lease, retry, charged }) => {
                 ToNode::Verdict(LeaseId(lease), if retry { Verdict::Retry { charged } } else { Verdict::Final })
@@ -217,10 +222,10 @@ impl Decode<ToNode> for api::ToNode {
 }
 
 impl From<JobDefinition> for api::JobDefinition {
-    fn from(JobDefinition { job, owner, root_owner, spec }: JobDefinition) -> Self {
+    fn from(JobDefinition { job, recipient, root_owner, spec }: JobDefinition) -> Self {
         Self {
             job: job.0,
-            owner: owner.map_or(0, |owner| owner.0),
+            owner: recipient.number(),
             root_owner: root_owner.map_or(0, |owner| owner.0),
             spec: Some(spec.as_ref().into()),
         }
@@ -233,7 +238,7 @@ impl TryFrom<api::JobDefinition> for JobDefinition {
     fn try_from(api::JobDefinition { job, owner, root_owner, spec }: api::JobDefinition) -> Result<Self> {
         Ok(Self {
             job: JobId(job),
-            owner: OwnerId::new(owner),
+            recipient: Recipient::from_number(owner),
             root_owner: OwnerId::new(root_owner),
             spec: Arc::new(required(spec, "the job's spec")?.try_into()?),
         })

@@ -10,17 +10,17 @@ use super::{
     values::*,
 };
 use crate::model::{
-    Endings, JobId, JobSpec, OwnerId, PROTOCOL_REVISION, Result,
+    JobId, JobSpec, OutcomeCounts, OwnerId, PROTOCOL_REVISION, Result,
     messages::{FromOwner, OwnerHello, ToOwner},
 };
 
 impl From<FromOwner> for api::FromOwner {
     fn from(message: FromOwner) -> Self {
         let message = match message {
-            FromOwner::Hello(OwnerHello { owner, membership, parent }) => from::Message::Hello(from::Hello {
+            FromOwner::Hello(OwnerHello { owner, epoch, parent }) => from::Message::Hello(from::Hello {
                 owner: owner.0,
                 protocol_revision: PROTOCOL_REVISION,
-                membership: membership.map(Into::into),
+                membership: epoch.map(Into::into),
                 parent: parent.map(Into::into),
             }),
             FromOwner::Open { job, spec, ended } => from::Message::Open(from::Open {
@@ -31,7 +31,9 @@ impl From<FromOwner> for api::FromOwner {
                 successes: ended.succeeded,
             }),
             FromOwner::Submit { job, tasks } => from::Message::Submit(tasks_to(job, tasks)),
-            FromOwner::Cancel { job, indexes } => from::Message::Cancel(from::Cancel { job: job.0, indexes }),
+            FromOwner::Cancel { job, tasks } => {
+                from::Message::Cancel(from::Cancel { job: job.0, indexes: selection_to(tasks) })
+            }
             FromOwner::CancelUnstarted { job, indexes } => {
                 from::Message::CancelUnstarted(from::CancelUnstarted { job: job.0, indexes })
             }
@@ -51,22 +53,20 @@ impl Decode<FromOwner> for api::FromOwner {
             from::Message::Hello(from::Hello { owner, protocol_revision, membership, parent }) => {
                 check_revision("the client", protocol_revision)?;
                 let owner = required(OwnerId::new(owner), "the owner's id")?;
-                FromOwner::Hello(OwnerHello {
-                    owner,
-                    membership: membership_from(membership),
-                    parent: parent.map(Into::into),
-                })
+                FromOwner::Hello(OwnerHello { owner, epoch: epoch_from(membership), parent: parent.map(Into::into) })
             }
             from::Message::Open(from::Open { job, spec, failures, cancellations, successes }) => {
                 // Far above any real count, and far below one that could overflow.
                 let [succeeded, failed, interrupted] =
                     [successes, failures.saturating_sub(cancellations), cancellations].map(|count| count.min(1 << 60));
-                let ended = Endings { succeeded, failed, interrupted };
+                let ended = OutcomeCounts { succeeded, failed, interrupted };
                 let spec = required(spec, "the job's spec").and_then(JobSpec::try_from).map(Arc::new);
                 FromOwner::Open { job: required(JobId::new(job), "the job's id")?, spec, ended }
             }
             from::Message::Submit(batch) => tasks_from(batch).map(|(job, tasks)| FromOwner::Submit { job, tasks })?,
-            from::Message::Cancel(from::Cancel { job, indexes }) => FromOwner::Cancel { job: JobId(job), indexes },
+            from::Message::Cancel(from::Cancel { job, indexes }) => {
+                FromOwner::Cancel { job: JobId(job), tasks: selection_from(indexes) }
+            }
             from::Message::CancelUnstarted(from::CancelUnstarted { job, indexes }) => {
                 FromOwner::CancelUnstarted { job: JobId(job), indexes }
             }

@@ -9,8 +9,8 @@ use std::{
 use super::api;
 use crate::model::{
     Channel, ClusterId, Devices, Error, Failure, FailureKind, JobId, LeaseId, NodeId, Parent, Resources, Result,
-    Strategy, Time, limits,
-    messages::{Membership, Welcome},
+    Selection, Strategy, Time, limits,
+    messages::{ClusterEpoch, Welcome},
 };
 
 /// From the system's source of secrets.
@@ -163,13 +163,27 @@ impl From<Parent> for api::Parent {
     }
 }
 
-pub fn membership_from(membership: Option<api::Membership>) -> Option<Membership> {
+pub fn epoch_from(membership: Option<api::Membership>) -> Option<ClusterEpoch> {
     let api::Membership { cluster, epoch } = membership?;
-    Some(Membership { cluster: ClusterId::new(cluster)?, epoch })
+    Some(ClusterEpoch { cluster: ClusterId::new(cluster)?, epoch })
 }
 
-impl From<Membership> for api::Membership {
-    fn from(Membership { cluster, epoch }: Membership) -> Self {
+/// The protocol says "all of the job's tasks" with an empty list.
+pub fn selection_from(indexes: Vec<u64>) -> Selection {
+    if indexes.is_empty() { Selection::All } else { Selection::Only(indexes) }
+}
+
+pub fn selection_to(tasks: Selection) -> Vec<u64> {
+    match tasks {
+        Selection::All => Vec::new(),
+        // No task has this index, and an empty list would select them all.
+        Selection::Only(indexes) if indexes.is_empty() => vec![u64::MAX],
+        Selection::Only(indexes) => indexes,
+    }
+}
+
+impl From<ClusterEpoch> for api::Membership {
+    fn from(ClusterEpoch { cluster, epoch }: ClusterEpoch) -> Self {
         Self { cluster: cluster.0, epoch }
     }
 }
@@ -179,12 +193,12 @@ impl TryFrom<api::Welcome> for Welcome {
 
     fn try_from(api::Welcome { cluster, epoch, heartbeat }: api::Welcome) -> Result<Self> {
         let heartbeat = required(duration_from(heartbeat, "the heartbeat")?, "the heartbeat")?;
-        Ok(Self { membership: Membership { cluster: ClusterId(cluster), epoch }, heartbeat })
+        Ok(Self { epoch: ClusterEpoch { cluster: ClusterId(cluster), epoch }, heartbeat })
     }
 }
 
 impl From<Welcome> for api::Welcome {
-    fn from(Welcome { membership, heartbeat }: Welcome) -> Self {
-        Self { cluster: membership.cluster.0, epoch: membership.epoch, heartbeat: duration_to(Some(heartbeat)) }
+    fn from(Welcome { epoch: ClusterEpoch { cluster, epoch }, heartbeat }: Welcome) -> Self {
+        Self { cluster: cluster.0, epoch, heartbeat: duration_to(Some(heartbeat)) }
     }
 }

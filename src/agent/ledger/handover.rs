@@ -4,11 +4,11 @@
 use rustc_hash::FxHashSet;
 
 use super::{Ledger, Order, pipeline::Pipeline};
-use crate::model::{Failure, JobId, LeaseId, Task, messages::Cause};
+use crate::model::{Failure, JobId, LeaseId, Selection, Task, messages::Cause};
 
 /// A change to a pipeline that waits for that confirmation.
 pub enum Deferred {
-    Stop(JobId, FxHashSet<u64>, Failure),
+    Stop(JobId, Selection<FxHashSet<u64>>, Failure),
     GiveBack(Cause),
 }
 
@@ -62,7 +62,7 @@ impl Ledger {
         pipeline.handed = 0;
         for change in std::mem::take(&mut pipeline.deferred) {
             match change {
-                Deferred::Stop(job, indexes, failure) => self.stop_on(lease, job, &indexes, &failure),
+                Deferred::Stop(job, tasks, failure) => self.stop_on(lease, job, &tasks, &failure),
                 Deferred::GiveBack(cause) => self.give_back_waiting(lease, cause),
             }
         }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::model::{
-    JobId, LeaseId, NodeId, OwnerId, limits,
+    JobId, LeaseId, NodeId, Recipient, limits,
     messages::{FromNode, JobDefinition, Report, ReportBody},
 };
 
@@ -57,8 +57,8 @@ impl Default for Log {
 }
 
 impl Entry {
-    fn message(&self, owner: Option<OwnerId>) -> FromNode {
-        FromNode::Reported { owner, lease: self.lease, report: self.report.clone(), busy: self.busy }
+    fn message(&self, recipient: Recipient) -> FromNode {
+        FromNode::Reported { recipient, lease: self.lease, report: self.report.clone(), busy: self.busy }
     }
 }
 
@@ -72,33 +72,32 @@ impl Log {
     }
 }
 
-/// `None` is the store, for detached jobs.
 #[derive(Default)]
 pub struct Logs {
-    logs: BTreeMap<Option<OwnerId>, Log>,
-    sendable: BTreeSet<Option<OwnerId>>,
+    logs: BTreeMap<Recipient, Log>,
+    sendable: BTreeSet<Recipient>,
     last_sequence: u64,
 }
 
 impl Logs {
-    pub fn count_job(&mut self, owner: Option<OwnerId>, change: isize) {
-        self.logs.entry(owner).or_default().jobs += change;
-        self.drop_if_unused(owner);
+    pub fn count_job(&mut self, recipient: Recipient, change: isize) {
+        self.logs.entry(recipient).or_default().jobs += change;
+        self.drop_if_unused(recipient);
     }
 
-    fn drop_if_unused(&mut self, owner: Option<OwnerId>) {
-        if self.logs.get(&owner).is_some_and(|log| log.jobs == 0 && log.sent.is_empty() && log.unsent.is_empty()) {
-            self.logs.remove(&owner);
+    fn drop_if_unused(&mut self, recipient: Recipient) {
+        if self.logs.get(&recipient).is_some_and(|log| log.jobs == 0 && log.sent.is_empty() && log.unsent.is_empty()) {
+            self.logs.remove(&recipient);
         }
     }
 
-    pub fn has_room_to_write(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
-        self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.writers.insert(lease)).is_none()
+    pub fn has_room_to_write(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
+        self.logs.get_mut(&recipient).filter(|log| !log.has_room()).map(|log| log.writers.insert(lease)).is_none()
     }
 
     /// Whether the lease may send a large value. It keeps that turn until `end_value`.
-    pub fn take_value_turn(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
-        let Some(log) = self.logs.get_mut(&owner) else { return true };
+    pub fn take_value_turn(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
+        let Some(log) = self.logs.get_mut(&recipient) else { return true };
         let has_turn = *log.value_sender.get_or_insert(lease) == lease;
         if !has_turn {
             log.writers.insert(lease);
@@ -107,13 +106,13 @@ impl Logs {
     }
 
     /// Returns whether the lease had the turn.
-    pub fn end_value(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
-        self.logs.get_mut(&owner).is_some_and(|log| log.value_sender.take_if(|sender| *sender == lease).is_some())
+    pub fn end_value(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
+        self.logs.get_mut(&recipient).is_some_and(|log| log.value_sender.take_if(|sender| *sender == lease).is_some())
     }
 
     /// Without room, the lease is given back by the `send` that makes some.
-    pub fn has_room_or_park(&mut self, owner: Option<OwnerId>, lease: LeaseId) -> bool {
-        self.logs.get_mut(&owner).filter(|log| !log.has_room()).map(|log| log.parked.push(lease)).is_none()
+    pub fn has_room_or_park(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
+        self.logs.get_mut(&recipient).filter(|log| !log.has_room()).map(|log| log.parked.push(lease)).is_none()
     }
 
     #[cfg(test)]
@@ -129,9 +128,9 @@ impl Logs {
     #[cfg(test)]
     pub fn check(&self) {
         let weight = |entries: &VecDeque<Entry>| entries.iter().map(|entry| entry.weight).sum::<usize>();
-        for (owner, log) in &self.logs {
+        for (recipient, log) in &self.logs {
             assert_eq!((log.sent_bytes, log.unsent_bytes), (weight(&log.sent), weight(&log.unsent)));
-            assert!(!log.can_send() || self.sendable.contains(owner), "a report has credit and will not be sent");
+            assert!(!log.can_send() || self.sendable.contains(recipient), "a report has credit and will not be sent");
             assert!(log.parked.is_empty() || !log.has_room(), "a lease is parked although there is room");
             assert!(log.sent_bytes <= limits::MOST_REPORT_CREDIT_BYTES + limits::FRAME_BYTES, "the credit is exceeded");
             assert!(log.unsent_bytes <= 4 * UNSENT_BYTES, "tasks have not paused");
@@ -152,24 +151,24 @@ impl Logs {
 
     pub fn append(&mut self, job: &JobDefinition, lease: LeaseId, body: ReportBody, busy: Duration) {
         self.last_sequence += 1;
-        let (log, weight) = (self.logs.entry(job.owner).or_default(), body.weight());
+        let (log, weight) = (self.logs.entry(job.recipient).or_default(), body.weight());
         let report = Report { job: job.job, node: None, sequence: self.last_sequence, acknowledge_now: false, body };
         log.unsent_bytes += weight;
         log.unsent.push_back(Entry { lease, report, busy, weight });
-        self.sendable.extend(log.can_send().then_some(job.owner));
+        self.sendable.extend(log.can_send().then_some(job.recipient));
     }
 
     /// Sends what the credit allows. Returns the parked leases that can go on.
     pub fn send(&mut self, node: NodeId, outgoing: &mut Vec<FromNode>) -> Vec<LeaseId> {
         let mut unparked = Vec::new();
-        while let Some(owner) = self.sendable.pop_first() {
-            let Some(log) = self.logs.get_mut(&owner) else { continue };
+        while let Some(recipient) = self.sendable.pop_first() {
+            let Some(log) = self.logs.get_mut(&recipient) else { continue };
             while log.can_send()
                 && let Some(mut entry) = log.unsent.pop_front()
             {
                 (log.unsent_bytes, log.sent_bytes) = (log.unsent_bytes - entry.weight, log.sent_bytes + entry.weight);
                 (entry.report.node, entry.report.acknowledge_now) = (Some(node), log.sent_bytes >= log.credit / 4);
-                outgoing.push(entry.message(owner));
+                outgoing.push(entry.message(recipient));
                 log.sent.push_back(entry);
                 log.was_stalled = false;
             }
@@ -182,17 +181,19 @@ impl Logs {
     }
 
     pub fn send_again(&self, outgoing: &mut Vec<FromNode>) {
-        outgoing.extend(self.logs.iter().flat_map(|(owner, log)| log.sent.iter().map(|entry| entry.message(*owner))));
+        outgoing.extend(
+            self.logs.iter().flat_map(|(recipient, log)| log.sent.iter().map(|entry| entry.message(*recipient))),
+        );
     }
 
-    pub fn acknowledge(&mut self, owner: Option<OwnerId>, sequence: u64, credit: usize) {
-        let Some(log) = self.logs.get_mut(&owner) else { return };
+    pub fn acknowledge(&mut self, recipient: Recipient, sequence: u64, credit: usize) {
+        let Some(log) = self.logs.get_mut(&recipient) else { return };
         while let Some(entry) = log.sent.pop_front_if(|entry| entry.report.sequence <= sequence) {
             log.sent_bytes -= entry.weight;
         }
         log.credit = credit.max(1);
-        self.sendable.extend(log.can_send().then_some(owner));
-        self.drop_if_unused(owner);
+        self.sendable.extend(log.can_send().then_some(recipient));
+        self.drop_if_unused(recipient);
     }
 
     /// The lease, job and index of each result that waits for credit.

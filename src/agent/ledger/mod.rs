@@ -19,7 +19,7 @@ pub use pipeline::{Assignment, Context, Outcome};
 use self::{leaving::Phase, log::Logs, pipeline::Pipeline};
 use crate::model::{
     Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
-    messages::{Cause, FromNode, HeldPipeline, JobDefinition, Membership, NodeHello, OutputRange, ToNode},
+    messages::{Cause, ClusterEpoch, FromNode, HeldPipeline, JobDefinition, NodeHello, OutputRange, ToNode},
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -46,7 +46,7 @@ pub enum Order {
 pub struct Ledger {
     node: NodeId,
     spec: Arc<NodeSpec>,
-    membership: Option<Membership>,
+    epoch: Option<ClusterEpoch>,
     /// Set from the present stream's Welcome on.
     pub heartbeat: Option<Duration>,
     phase: Phase,
@@ -80,7 +80,7 @@ impl Ledger {
         Self {
             node,
             spec,
-            membership: None,
+            epoch: None,
             heartbeat: None,
             phase: Phase::Serving,
             drain_timeout,
@@ -108,8 +108,8 @@ impl Ledger {
         self.node
     }
 
-    pub fn membership(&self) -> Option<Membership> {
-        self.membership
+    pub fn epoch(&self) -> Option<ClusterEpoch> {
+        self.epoch
     }
 
     pub fn is_running_tasks(&self) -> bool {
@@ -171,18 +171,14 @@ impl Ledger {
 
     /// Only a node that no server has welcomed can still change how it describes itself.
     pub fn advertise(&mut self, host: String) {
-        if self.membership.is_none() {
+        if self.epoch.is_none() {
             Arc::make_mut(&mut self.spec).advertise = host;
         }
     }
 
     pub fn connect(&mut self) {
         self.disconnect();
-        self.outgoing.push(FromNode::Hello(NodeHello {
-            node: self.node,
-            membership: self.membership,
-            spec: self.spec.clone(),
-        }));
+        self.outgoing.push(FromNode::Hello(NodeHello { node: self.node, epoch: self.epoch, spec: self.spec.clone() }));
     }
 
     pub fn disconnect(&mut self) {
@@ -218,28 +214,28 @@ impl Ledger {
     pub fn hear(&mut self, message: ToNode, now: Time) {
         match message {
             ToNode::Welcome(welcome) => {
-                (self.membership, self.heartbeat) = (Some(welcome.membership), Some(welcome.heartbeat));
+                (self.epoch, self.heartbeat) = (Some(welcome.epoch), Some(welcome.heartbeat));
                 self.report_holdings();
             }
             ToNode::Define(definition) => {
                 if !self.jobs.contains_key(&definition.job) {
-                    self.logs.count_job(definition.owner, 1);
+                    self.logs.count_job(definition.recipient, 1);
                     self.jobs.insert(definition.job, Arc::new(definition));
                 }
             }
             ToNode::ForgetJob(job) => {
-                self.jobs.remove(&job).into_iter().for_each(|job| self.logs.count_job(job.owner, -1))
+                self.jobs.remove(&job).into_iter().for_each(|job| self.logs.count_job(job.recipient, -1))
             }
             ToNode::Grant(grant) => _ = self.pipelines.insert(grant.lease, Pipeline::new(grant)),
             ToNode::Run { lease, job, tasks, recall_after, rank } => {
                 self.accept(lease, job, tasks, recall_after, rank, now)
             }
-            ToNode::Stop { job, indexes, failure } => self.stop(job, &indexes.into_iter().collect(), &failure),
+            ToNode::Stop { job, tasks, failure } => self.stop(job, &tasks.to_set(), &failure),
             ToNode::Return(lease) => {
                 _ = self.pipelines.extract_if(lease..=lease, |_, pipeline| !pipeline.is_running()).count()
             }
-            ToNode::Acknowledge { owner, sequence, credit, keep_output } => {
-                self.logs.acknowledge(owner, sequence, credit);
+            ToNode::Acknowledge { recipient, sequence, credit, keep_output } => {
+                self.logs.acknowledge(recipient, sequence, credit);
                 self.keeps_all_output = keep_output;
             }
             ToNode::Verdict(lease, verdict) => self.obey_verdict(lease, verdict),

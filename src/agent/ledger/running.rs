@@ -12,7 +12,8 @@ use super::{
     pipeline::{Assignment, Batch, Context, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
-    Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Task, TaskResult, Time, limits,
+    Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Recipient, Selection, Task, TaskResult, Time,
+    limits,
     messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, ValuePiece, Verdict},
     shorten,
 };
@@ -67,7 +68,7 @@ impl Ledger {
             return None;
         };
         let is_handed_over = pipeline.handed > 0;
-        if !is_handed_over && !self.logs.has_room_or_park(batch.context.job.owner, lease) {
+        if !is_handed_over && !self.logs.has_room_or_park(batch.context.job.recipient, lease) {
             return None;
         }
         let (context, task) = (batch.context.clone(), batch.tasks.pop_front()?);
@@ -106,7 +107,7 @@ impl Ledger {
 
     /// Whether the task's owner is ready for more output.
     pub fn has_room(&mut self, context: &Context) -> bool {
-        self.logs.has_room_to_write(context.job.owner, context.grant.lease)
+        self.logs.has_room_to_write(context.job.recipient, context.grant.lease)
     }
 
     pub fn add_output(&mut self, context: &Context, chunk: OutputChunk) {
@@ -115,7 +116,7 @@ impl Ledger {
 
     /// Whether the task's owner is ready for more of its value.
     pub fn has_room_for_value(&mut self, context: &Context) -> bool {
-        self.logs.take_value_turn(context.job.owner, context.grant.lease) && self.has_room(context)
+        self.logs.take_value_turn(context.job.recipient, context.grant.lease) && self.has_room(context)
     }
 
     pub fn add_value(&mut self, context: &Context, piece: ValuePiece) {
@@ -150,7 +151,7 @@ impl Ledger {
 
     pub fn finish(&mut self, assignment: Assignment, outcome: Outcome, now: Time) {
         let Assignment { context, task, run, .. } = assignment;
-        let had_value_turn = outcome.has_overflowed && self.logs.end_value(context.job.owner, context.grant.lease);
+        let had_value_turn = outcome.has_overflowed && self.logs.end_value(context.job.recipient, context.grant.lease);
         if had_value_turn && self.is_stopped(context.grant.lease) {
             self.add_value(&context, ValuePiece { index: task.index, run, data: Bytes::new(), remaining: 0 });
         }
@@ -167,10 +168,10 @@ impl Ledger {
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
         let (busy, mut failure) = (now.saturating_sub(running.started), running.stop.or(failure));
-        if let Some(failure) = failure.as_mut().filter(|_| job.owner.is_none() && self.keeps_all_output) {
+        if let Some(failure) = failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.keeps_all_output) {
             failure.message = shorten(&failure.message, SHORT_MESSAGE_BYTES);
         }
-        let kept_in = (has_overflowed && job.owner.is_none()).then_some(self.spec.directory);
+        let kept_in = (has_overflowed && job.recipient == Recipient::Store).then_some(self.spec.directory);
         self.kept_jobs.extend(kept_in.map(|_| job.job));
         if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, task, failure)) {
             self.orders.extend(kept_in.map(|_| Order::DeleteRun(job.job, run)));
@@ -260,23 +261,22 @@ impl Ledger {
         }
     }
 
-    /// Ends these of the job's tasks, or with no indexes all that are here.
-    pub(super) fn stop(&mut self, job: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
+    pub(super) fn stop(&mut self, job: JobId, tasks: &Selection<FxHashSet<u64>>, failure: &Failure) {
         for lease in self.pipelines.keys().copied().collect_vec() {
-            self.stop_on(lease, job, indexes, failure);
+            self.stop_on(lease, job, tasks, failure);
         }
     }
 
-    pub(super) fn stop_on(&mut self, lease: LeaseId, id: JobId, indexes: &FxHashSet<u64>, failure: &Failure) {
+    pub(super) fn stop_on(&mut self, lease: LeaseId, id: JobId, tasks: &Selection<FxHashSet<u64>>, failure: &Failure) {
         let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
-        let is_meant = |index: u64| indexes.is_empty() || indexes.contains(&index);
+        let is_meant = |index: u64| tasks.contains(index);
         if pipeline.running.as_ref().is_some_and(|running| running.job == id && is_meant(running.index))
             && pipeline.interrupt(failure)
         {
             self.orders.push(Order::Interrupt(lease));
         }
         if pipeline.has_handed_over(id, is_meant) {
-            return self.orders.push(pipeline.defer(Deferred::Stop(id, indexes.clone(), failure.clone())));
+            return self.orders.push(pipeline.defer(Deferred::Stop(id, tasks.clone(), failure.clone())));
         }
         let mut unstarted = Vec::new();
         for batch in pipeline.waiting.iter_mut().filter(|batch| batch.context.job.job == id) {
@@ -319,6 +319,6 @@ fn cause_to_give_back(job: &JobDefinition, task: &Task, failure: &Failure) -> Op
         FailureKind::NodeLost => (!spec.is_at_most_once()).then_some(Cause::Blameless),
         _ if spec.gang.is_some() => None,
         FailureKind::CannotStart => Some(Cause::CannotStart(failure.clone())),
-        kind => (kind.is_retried_by(spec) && spec.has_retry_after(task.attempt)).then_some(Cause::Retry),
+        kind => spec.retries_after(kind, task.attempt).then_some(Cause::Retry),
     }
 }

@@ -63,7 +63,7 @@ impl Kind {
             threads: call.threads(),
             devices: context.grant.devices.clone(),
             gpu_share: job.spec.resources.share_of_each_gpu(),
-            program: job.root_owner.or(job.owner).filter(|_| launch.is_python),
+            program: job.root_owner.or(job.recipient.owner()).filter(|_| launch.is_python),
             rank_lease: context.rank.as_ref().map(|_| call.lease()),
         }
     }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use crate::model::{
-    Task,
+    Selection, Task,
     messages::{take_batch, take_task},
 };
 
@@ -65,15 +65,14 @@ impl Backlog {
         tasks
     }
 
-    /// Takes out these tasks, or with `None` all.
-    pub fn remove(&mut self, indexes: Option<&FxHashSet<u64>>) -> Vec<Task> {
+    pub fn remove(&mut self, tasks: Selection<&FxHashSet<u64>>) -> Vec<Task> {
         let mut removed = Vec::new();
-        match indexes {
-            None => removed.extend(self.pieces.drain(..).flatten()),
-            Some(indexes) if indexes.len() <= FEW_INDEXES => {
+        match tasks {
+            Selection::All => removed.extend(self.pieces.drain(..).flatten()),
+            Selection::Only(indexes) if indexes.len() <= FEW_INDEXES => {
                 removed.extend(indexes.iter().filter_map(|index| self.take(*index)))
             }
-            Some(indexes) => self.pieces.retain_mut(|piece| {
+            Selection::Only(indexes) => self.pieces.retain_mut(|piece| {
                 let mut kept = Vec::from(std::mem::take(piece));
                 removed.extend(kept.extract_if(.., |task| indexes.contains(&task.index)));
                 *piece = kept.into();
@@ -129,7 +128,7 @@ mod tests {
                 }
                 _ => {
                     let wanted: FxHashSet<_> = (0..count).map(|_| random.u64(..=next)).collect();
-                    let removed = indexes(backlog.remove(Some(&wanted))).into_iter().sorted().collect_vec();
+                    let removed = indexes(backlog.remove(Selection::Only(&wanted))).into_iter().sorted().collect_vec();
                     assert_eq!(
                         removed,
                         wanted.into_iter().filter(|index| expected.remove(index)).sorted().collect_vec()
@@ -138,6 +137,6 @@ mod tests {
             }
             assert_eq!(backlog.len(), expected.len());
         }
-        assert_eq!(indexes(backlog.remove(None)), Vec::from_iter(expected));
+        assert_eq!(indexes(backlog.remove(Selection::All)), Vec::from_iter(expected));
     }
 }

@@ -5,13 +5,18 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Lease, SchedulingKey,
+    gang::Ranks,
+    lease::Lease,
     queue::Queue,
     window::{Estimate, Window},
 };
 use crate::{
     model::LeaseId,
-    scheduler::{Config, placement::Demand, pool::Standing},
+    scheduler::{
+        Config,
+        capacity::{Demand, Precedence},
+        key::{Delivery, SchedulingKey},
+    },
 };
 
 pub struct SchedulingKeyEntry {
@@ -19,18 +24,16 @@ pub struct SchedulingKeyEntry {
     pub demand: Arc<Demand>,
     pub queue: Queue,
     pub leases: FxHashMap<LeaseId, Lease>,
-    /// The pending lease request.
+    /// How many more leases the key has asked its pool for.
     pub leases_wanted: usize,
     pub tasks_in_flight: usize,
     pub(super) estimate: Estimate,
-    /// Leases whose pipelines have room, emptiest first.
+    /// The leases that have changed since the last pass.
+    pub(super) changed: BTreeSet<LeaseId>,
+    /// This stays empty unless the key is a gang's.
+    pub(super) ranks: Ranks,
+    /// The leases whose pipelines have room, by how many tasks they hold.
     with_room: BTreeSet<(usize, LeaseId)>,
-    /// Leases that have changed since the last pass.
-    pub(super) touched: BTreeSet<LeaseId>,
-    /// The leases that have it among their askers.
-    pub(super) asked: BTreeSet<LeaseId>,
-    /// A gang's leases in the order of their ranks, while it waits for its port.
-    pub(super) assembling: Vec<LeaseId>,
 }
 
 impl SchedulingKeyEntry {
@@ -43,18 +46,17 @@ impl SchedulingKeyEntry {
             leases_wanted: 0,
             tasks_in_flight: 0,
             estimate: Estimate::default(),
+            changed: BTreeSet::new(),
+            ranks: Ranks::default(),
             with_room: BTreeSet::new(),
-            touched: BTreeSet::new(),
-            asked: BTreeSet::new(),
-            assembling: Vec::new(),
         }
     }
 
-    pub fn can_delete(&self) -> bool {
+    pub(super) fn can_delete(&self) -> bool {
         self.queue.is_empty() && self.leases.is_empty() && self.leases_wanted == 0
     }
 
-    pub fn all_pipelines_full(&self) -> bool {
+    pub(super) fn all_pipelines_full(&self) -> bool {
         self.with_room.is_empty()
     }
 
@@ -62,29 +64,35 @@ impl SchedulingKeyEntry {
         self.estimate.length()
     }
 
-    pub fn window(&self, round_trip: Duration, config: &Config) -> Window {
-        match self.key.is_at_most_once {
-            true => Window { tasks: 1, recall_after: None },
-            false => self.estimate.window(round_trip, config),
+    pub(super) fn window(&self, round_trip: Duration, config: &Config) -> Window {
+        match self.key.delivery {
+            Delivery::AtMostOnce => Window { tasks: 1, recall_after: None },
+            Delivery::Retryable => self.estimate.window(round_trip, config),
         }
     }
 
-    pub(super) fn standing(&self) -> Standing {
-        Standing { is_new: true, priority: Reverse(self.key.priority), leases: self.leases.len() }
+    pub fn precedence(&self) -> Precedence {
+        Precedence { is_new: true, priority: Reverse(self.key.priority), leases: self.leases.len() }
     }
 
-    /// The lease with room that has the fewest tasks, and an even share of the queue for it.
-    pub(super) fn emptiest(&self) -> Option<(LeaseId, usize)> {
-        self.with_room.first().map(|(_, id)| (*id, self.queue.len().div_ceil(self.with_room.len())))
+    /// Of the leases with room, returns the one that holds the fewest tasks.
+    pub(super) fn emptiest(&self) -> Option<LeaseId> {
+        self.with_room.first().map(|(_, id)| *id)
     }
 
-    /// Files the lease as having room or not.
-    pub(super) fn list(&mut self, id: LeaseId, has_room: bool) {
+    /// How many of the queued tasks each lease with room would get, if they were divided evenly.
+    pub(super) fn even_share(&self) -> usize {
+        self.queue.len().div_ceil(self.with_room.len())
+    }
+
+    pub(super) fn set_has_room(&mut self, id: LeaseId, has_room: bool) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
-        let listing = has_room.then_some(lease.pipeline.len());
-        if let Some(length) = std::mem::replace(&mut lease.listed_at, listing) {
+        if let Some(length) = lease.listed_length.take() {
             self.with_room.remove(&(length, id));
         }
-        self.with_room.extend(listing.map(|length| (length, id)));
+        if has_room {
+            lease.listed_length = Some(lease.pipeline.len());
+            self.with_room.insert((lease.pipeline.len(), id));
+        }
     }
 }

@@ -2,131 +2,164 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::KeyId;
+use rustc_hash::FxHashSet;
+
 use crate::{
-    model::{Amount, Failure, JobId, LeaseId, NodeId, OwnerId, Task, Time, limits},
+    model::{Amount, JobId, LeaseId, NodeId, OwnerId, Task, Time, limits},
     scheduler::{
-        placement::{Share, Slot},
-        pools::PoolId,
+        capacity::{Share, Slot},
+        ids::PoolId,
     },
 };
 
-/// How long a lease is kept at least before it must give way to others who wait. Changing hands costs a round trip.
+/// A lease is kept at least this long before it gives way to others who wait, since changing hands costs a round trip.
 pub const TERM: Duration = Duration::from_millis(100);
-/// A term is this many times its worker's start-up, so that loading takes no more than a tenth of the time.
+/// A term lasts this many times its worker's start-up, so that loading takes no more than a tenth of the time.
 const TERM_PER_START_UP: u32 = 10;
 
 pub struct Lease {
-    pub node: NodeId,
-    /// Where its share is booked.
-    pub pool: PoolId,
-    pub slot: Slot,
-    /// What it needs, less what it has borrowed.
-    pub share: Share,
-    pub borrowed: Option<(LeaseId, Amount)>,
-    pub lent: Amount,
-    /// Keys that would have borrowed from it, had it any CPU to spare.
-    pub askers: VecDeque<KeyId>,
+    pub place: Place,
     pub pipeline: VecDeque<(JobId, Task)>,
-    pub(super) weight: usize,
-    /// The owners that run inside its tasks, with the job and the index of each one's parent.
-    pub children: Vec<(JobId, u64, OwnerId)>,
-    pub granted: Time,
-    pub term_ends: Time,
-    /// It gets no more tasks, and is returned when its pipeline is empty.
-    pub is_retiring: bool,
-    /// Its running task is far longer than expected, so nothing is put behind it.
-    pub is_stuck: bool,
+    pub(super) status: Status,
+    pub(super) borrowed: Option<Loan>,
+    /// The CPU that it has lent to other leases.
+    pub(super) lent: Amount,
+    pub(super) children: Vec<Child>,
+    pub(super) term_ends: Time,
     /// When tasks were sent to it while it had none. Their first report measures the round trip.
-    pub sent_when_idle: Option<Time>,
-    /// The length under which its entry has it listed as having room.
-    pub listed_at: Option<usize>,
-    pub rank: RankState,
-    pub rank_stop_sent: bool,
+    pub(super) sent_when_idle: Option<Time>,
+    /// The length of the pipeline under which its entry lists it as having room.
+    pub(super) listed_length: Option<usize>,
+    granted: Time,
+    pipeline_bytes: usize,
 }
 
-/// How far a rank of a gang has got.
-#[derive(Clone, Debug, PartialEq)]
-pub enum RankState {
-    Running,
-    Ended(Option<Failure>),
-    Judged(Option<Failure>),
+/// What is booked for a lease, and where.
+pub struct Place {
+    pub node: NodeId,
+    pub pool: PoolId,
+    pub slot: Slot,
+    /// This is what its tasks need, less any CPU that it has borrowed.
+    pub share: Share,
+}
+
+impl Place {
+    /// The host of this pool on which a borrower would run beside the lease. `node_slot` is its node's in the cluster.
+    pub fn slot_in(&self, pool: PoolId, node_slot: Slot) -> Option<Slot> {
+        match pool {
+            PoolId::Cluster => Some(node_slot),
+            PoolId::Group(_) => (self.pool == pool).then_some(self.slot),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Status {
+    Open,
+    /// Its running task is far longer than expected, so nothing is put behind that one.
+    Slow,
+    /// It gets no more tasks, and is returned when its pipeline is empty.
+    Retiring,
+}
+
+#[derive(Clone, Copy)]
+pub struct Loan {
+    pub lender: LeaseId,
+    pub cpu: Amount,
+}
+
+/// An owner that runs inside one of the lease's tasks.
+pub struct Child {
+    pub owner: OwnerId,
+    pub job: JobId,
+    pub index: u64,
 }
 
 impl Lease {
-    pub fn new(node: NodeId, pool: PoolId, slot: Slot, share: Share, now: Time) -> Self {
+    pub(super) fn new(place: Place, borrowed: Option<Loan>, now: Time) -> Self {
         Self {
-            node,
-            pool,
-            slot,
-            share,
-            borrowed: None,
-            lent: Amount::ZERO,
-            askers: VecDeque::new(),
+            place,
             pipeline: VecDeque::new(),
-            weight: 0,
+            status: Status::Open,
+            borrowed,
+            lent: Amount::ZERO,
             children: Vec::new(),
-            granted: now,
             term_ends: now + TERM,
-            is_retiring: false,
-            is_stuck: false,
             sent_when_idle: None,
-            listed_at: None,
-            rank: RankState::Running,
-            rank_stop_sent: false,
+            listed_length: None,
+            granted: now,
+            pipeline_bytes: 0,
         }
     }
 
-    pub fn set_start_up(&mut self, cost: Duration) {
+    pub(super) fn set_start_up(&mut self, cost: Duration) {
         self.term_ends = self.granted + (cost * TERM_PER_START_UP).max(TERM);
     }
 
-    /// Nothing runs on it, and nothing on CPU that it has lent.
-    pub fn is_idle(&self) -> bool {
+    /// Whether nothing runs on it, or on CPU that it has lent.
+    pub(super) fn is_idle(&self) -> bool {
         self.pipeline.is_empty() && self.lent == Amount::ZERO
     }
 
     /// How many more tasks the pipeline takes.
-    pub fn room(&self, window: usize) -> usize {
-        let is_closed = self.is_retiring || self.lent > Amount::ZERO || self.bytes_left() == 0;
-        let runs_alone = self.pipeline.front().is_some_and(|(_, task)| task.must_run_alone());
-        let window = if self.is_stuck || runs_alone || !self.children.is_empty() { 1 } else { window };
-        if is_closed { 0 } else { window.saturating_sub(self.pipeline.len()) }
+    pub(super) fn room(&self, window: usize) -> usize {
+        if self.status == Status::Retiring || self.lent > Amount::ZERO || self.bytes_left() == 0 {
+            return 0;
+        }
+        // A task with children may wait for them for any length of time.
+        let takes_one_at_a_time = self.status == Status::Slow
+            || !self.children.is_empty()
+            || self.pipeline.front().is_some_and(|(_, task)| task.must_run_alone());
+        let window = if takes_one_at_a_time { 1 } else { window };
+        window.saturating_sub(self.pipeline.len())
     }
 
-    pub fn bytes_left(&self) -> usize {
-        limits::PIPELINE_BYTES.saturating_sub(self.weight)
+    pub(super) fn bytes_left(&self) -> usize {
+        limits::PIPELINE_BYTES.saturating_sub(self.pipeline_bytes)
     }
 
     pub fn tasks_of(&self, job: JobId) -> impl Iterator<Item = &Task> {
-        self.pipeline.iter().filter(move |(owner, _)| *owner == job).map(|(_, task)| task)
+        self.pipeline.iter().filter(move |(of, _)| *of == job).map(|(_, task)| task)
     }
 
-    pub fn push(&mut self, job: JobId, tasks: &[Task]) {
-        self.weight += tasks.iter().map(Task::weight).sum::<usize>();
+    pub fn indexes_among(&self, job: JobId, wanted: &FxHashSet<u64>) -> impl Iterator<Item = u64> {
+        self.tasks_of(job).map(|task| task.index).filter(|index| wanted.contains(index))
+    }
+
+    pub(super) fn push(&mut self, job: JobId, tasks: &[Task]) {
+        self.pipeline_bytes += tasks.iter().map(Task::weight).sum::<usize>();
         self.pipeline.extend(tasks.iter().map(|task| (job, task.clone())));
     }
 
-    /// Tasks leave from the front or, when they are recalled, from just behind it, so the search is short.
-    pub fn take(&mut self, job: JobId, indexes: impl Iterator<Item = u64>) -> Vec<Task> {
+    pub(super) fn change_tasks_of(&mut self, job: JobId, mut change: impl FnMut(&mut Task)) {
+        for (_, task) in self.pipeline.iter_mut().filter(|(of, _)| *of == job) {
+            self.pipeline_bytes -= task.weight();
+            change(task);
+            self.pipeline_bytes += task.weight();
+        }
+    }
+
+    /// Finished tasks are at the front and recalled ones just behind it, so each search is short.
+    pub(super) fn take(&mut self, job: JobId, indexes: impl Iterator<Item = u64>) -> Vec<Task> {
         let mut tasks = Vec::with_capacity(indexes.size_hint().0);
         for index in indexes {
-            let position = self.pipeline.iter().position(|(of, task)| task.index == index && *of == job);
-            let taken = if position == Some(0) {
-                self.pipeline.pop_front()
-            } else {
-                position.and_then(|at| self.pipeline.remove(at))
+            let taken = match self.pipeline.iter().position(|(of, task)| task.index == index && *of == job) {
+                Some(0) => self.pipeline.pop_front(),
+                Some(position) => self.pipeline.remove(position),
+                None => None,
             };
-            tasks.extend(taken.map(|(_, task)| task));
+            if let Some((_, task)) = taken {
+                self.pipeline_bytes -= task.weight();
+                tasks.push(task);
+            }
         }
-        // Adopted tasks get their payloads after they were weighed.
-        self.weight = self.weight.saturating_sub(tasks.iter().map(Task::weight).sum());
         tasks
     }
 
-    /// The children whose parent has left the pipeline.
-    pub fn take_orphans(&mut self) -> Vec<OwnerId> {
-        let is_held = |job: JobId, index: u64| self.pipeline.iter().any(|(of, task)| *of == job && task.index == index);
-        self.children.extract_if(.., |(job, index, _)| !is_held(*job, *index)).map(|(.., owner)| owner).collect()
+    /// Returns the owners whose parent task has left the pipeline.
+    pub(super) fn take_orphans(&mut self) -> Vec<OwnerId> {
+        let has_parent =
+            |child: &Child| self.pipeline.iter().any(|(job, task)| (*job, task.index) == (child.job, child.index));
+        self.children.extract_if(.., |child| !has_parent(child)).map(|child| child.owner).collect()
     }
 }

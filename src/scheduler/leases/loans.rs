@@ -1,166 +1,223 @@
-//! Nested tasks, and loans of CPU: from a task to its descendants, and from a worker that waits for its owner to anyone.
+//! Loans of CPU to keys for which their pool has none.
+//!
+//! A task lends to its descendants, since it would otherwise wait for them for ever. A *blocked* lease, whose worker
+//! waits for its owner to read, lends to other owners' keys.
+
+use std::collections::{BTreeSet, VecDeque};
 
 use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{KeyId, Lease};
+use super::{
+    LeaseManager,
+    lease::{Loan, Place},
+};
 use crate::{
-    model::{Amount, LeaseId, OwnerId, Resource, Resources, limits},
+    model::{Amount, LeaseId, NodeId, Resource, Resources, Time, limits},
     scheduler::{
-        Scheduler,
-        placement::Share,
-        pool::{Presence, Use, Waiter},
+        capacity::Demand,
+        ids::{Ids, KeyId, PoolId},
     },
 };
 
-/// How many blocked leases one key looks at, and one tick offers.
+/// One key looks at no more than this many blocked leases, and so does one tick.
 const BLOCKED_LENDERS: usize = 64;
 
-impl Scheduler {
-    /// The leases of the tasks that an owner descends from, nearest first.
-    pub(in crate::scheduler) fn ancestors(&self, owner: Option<OwnerId>) -> impl Iterator<Item = (LeaseId, &Lease)> {
-        let parent_of = |owner: Option<OwnerId>| Some(self.owners.get(&owner?)?.parent?.lease);
-        let chain = std::iter::successors(parent_of(owner), move |lease| {
-            // A parent's lease is older than its child's, which also rules out a cycle.
-            parent_of(self.leases.entry_of(*lease)?.key.owner).filter(|parent| parent < lease)
-        });
-        chain.map_while(|id| Some((id, self.leases.lease(id)?)))
+#[derive(Default)]
+pub struct Loans {
+    blocked: BTreeSet<LeaseId>,
+    /// The keys that are to look for a loan in the next pass.
+    candidates: VecDeque<KeyId>,
+    /// The keys that found CPU to borrow, but lacked something else on its node.
+    refused: BTreeSet<KeyId>,
+    /// For each lender with no CPU to spare, the keys that wait for it to be repaid. The set has the same pairs.
+    waiting_borrowers: FxHashMap<LeaseId, VecDeque<KeyId>>,
+    waiting_pairs: FxHashSet<(LeaseId, KeyId)>,
+    /// The lenders that have been repaid since the last pass.
+    repaid: Vec<LeaseId>,
+}
+
+impl Loans {
+    pub fn unblock(&mut self, lease: LeaseId) {
+        self.blocked.remove(&lease);
     }
 
-    /// The outermost owner that this one is nested under, or itself.
-    pub(in crate::scheduler) fn root_owner(&self, owner: Option<OwnerId>) -> Option<OwnerId> {
-        self.ancestors(owner).filter_map(|(id, _)| self.leases.entry_of(id)?.key.owner).last().or(owner)
+    fn next_borrower(&mut self, lender: LeaseId) -> Option<KeyId> {
+        let key = self.waiting_borrowers.get_mut(&lender)?.pop_front()?;
+        self.waiting_pairs.remove(&(lender, key));
+        Some(key)
     }
+}
 
-    /// Ties an owner's life to its parent task's, or ends it if that task is not running.
-    pub(in crate::scheduler) fn attach_to_parent(&mut self, owner: OwnerId) {
-        let Some(parent) = self.owners.get(&owner).and_then(|owner| owner.parent) else { return };
-        let is_running = |lease: &&mut Lease| lease.tasks_of(parent.job).any(|task| task.index == parent.index);
-        if let Some(lease) = self.leases.lease_mut(parent.lease).filter(is_running) {
-            lease.children.retain(|(.., child)| self.owners.contains_key(child));
-            lease.children.push((parent.job, parent.index, owner));
-            let keys = self.owners[&owner].jobs.iter().map(|job| self.jobs[job].entry);
-            self.leases.hopeful.extend(keys);
-        } else if let Some(node) = self.nodes.get_mut(&parent.node).filter(|node| !node.has_reported) {
-            node.unconfirmed_children.push(owner);
-        } else {
-            self.end_owner(
-                owner,
-                "the task that started it has ended; to outlive a task, detach or unset BILLET_PARENT",
-            );
+/// Asks the caller to book, beside the lender, what a borrower needs apart from the loan.
+pub struct LoanRequest<'a> {
+    pub key: KeyId,
+    pub pool: PoolId,
+    pub demand: &'a Demand,
+    pub lender: &'a Place,
+    pub rest: Resources,
+}
+
+impl LeaseManager {
+    pub fn mark_blocked(&mut self, node: NodeId, lease: LeaseId) {
+        if self.entry_on(node, lease).is_some() {
+            self.loans.blocked.insert(lease);
         }
     }
 
-    pub(super) fn hope_for_loan(&mut self, key: KeyId) {
-        let owner = self.leases.entries[&key].key.owner;
-        if !self.leases.blocked.is_empty() || self.ancestors(owner).next().is_some() {
-            self.leases.hopeful.push_back(key);
+    /// Has the next pass look for a loan for the key, if there is any lease that it could borrow from.
+    pub fn queue_for_loan(&mut self, key: KeyId) {
+        if !self.loans.blocked.is_empty() || self.ancestors(self.entries[&key].key.owner).next().is_some() {
+            self.loans.candidates.push_back(key);
         }
     }
 
-    /// Has keys try again for loans that no event announces.
-    pub(in crate::scheduler) fn renew_hopes(&mut self) {
-        self.leases.hopeful.extend(std::mem::take(&mut self.leases.refused));
-        let lenders =
-            self.leases.blocked.iter().filter(|lease| self.spare_cpu(**lease) > Amount::ZERO).take(BLOCKED_LENDERS);
-        let pools =
-            lenders.filter_map(|lease| self.leases.lease(*lease)).map(|lease| lease.pool).unique().collect_vec();
-        self.leases
-            .hopeful
-            .extend(pools.into_iter().filter_map(|pool| self.pools.get(pool)).flat_map(|pool| pool.first_keys()));
+    pub fn add_loan_candidates(&mut self, keys: impl IntoIterator<Item = KeyId>) {
+        self.loans.candidates.extend(keys);
     }
 
-    /// Lends to the first hopeful key that the pools have left waiting. Returns whether there was one.
-    pub(in crate::scheduler) fn arrange_loans(&mut self) -> bool {
-        while let Some(lender) = self.leases.repaid.pop() {
-            if self.lend_to_askers(lender) {
+    /// Retries the keys that were refused, since nothing wakes them when the other resource that they need is freed.
+    pub fn retry_loans(&mut self) {
+        self.loans.candidates.extend(std::mem::take(&mut self.loans.refused));
+    }
+
+    /// Lists the pools in which a blocked lease has CPU to lend.
+    pub fn pools_with_blocked_cpu(&self) -> Vec<PoolId> {
+        let lenders = self.loans.blocked.iter().filter(|id| self.spare_cpu(**id) > Amount::ZERO).take(BLOCKED_LENDERS);
+        lenders.filter_map(|id| self.lease(*id)).map(|lease| lease.place.pool).unique().collect()
+    }
+
+    /// The CPU that the lease has not lent.
+    pub fn spare_cpu(&self, lender: LeaseId) -> Amount {
+        self.entry_of(lender).map_or(Amount::ZERO, |entry| Amount(entry.key.cpu().0 - entry.leases[&lender].lent.0))
+    }
+
+    /// Starts leases on borrowed CPU, from one lender or for one key. Returns false if there is none to start.
+    pub fn arrange_loans(
+        &mut self,
+        ids: &mut Ids,
+        now: Time,
+        mut book: impl FnMut(LoanRequest) -> Option<Place>,
+    ) -> bool {
+        let mut borrow = |manager: &mut Self, key, lender| {
+            let Some((place, loan)) = manager.book_loan(key, lender, &mut book) else { return false };
+            manager.start_lease(key, LeaseId(ids.next()), place, Some(loan), now);
+            true
+        };
+        while let Some(lender) = self.loans.repaid.pop() {
+            if self.lend_to_waiting(lender, &mut borrow) {
                 return true;
             }
         }
-        while let Some(key) = self.leases.hopeful.pop_front() {
-            let Some(entry) = self.leases.entry(key) else { continue };
-            if entry.leases_wanted == 0 || entry.key.gang.is_some() || !entry.key.takes_cpu() {
-                continue;
-            }
-            let of_others = |lease: &&LeaseId| {
-                self.leases.entry_of(**lease).is_some_and(|lender| lender.key.owner != entry.key.owner)
-            };
-            let may_lend = |lease: &&LeaseId| self.loans_in_a_row(**lease) < limits::LOANS_IN_A_ROW;
-            let blocked = self.leases.blocked.iter().filter(of_others).filter(may_lend).take(BLOCKED_LENDERS).copied();
-            let lenders = self.ancestors(entry.key.owner).map(|(id, _)| id).chain(blocked).collect_vec();
-            if lenders.iter().any(|lender| self.borrow(key, *lender).is_some()) {
+        while let Some(key) = self.loans.candidates.pop_front() {
+            let lenders = self.lenders_for(key);
+            if lenders.iter().any(|lender| borrow(self, key, *lender)) {
                 return true;
             }
             if lenders.iter().any(|lender| self.spare_cpu(*lender) > Amount::ZERO) {
-                self.leases.refused.insert(key);
+                self.loans.refused.insert(key);
             }
             for lender in lenders {
-                self.ask(key, lender);
+                self.wait_for_repayment(key, lender);
             }
         }
         false
     }
 
+    fn lenders_for(&self, key: KeyId) -> Vec<LeaseId> {
+        let Some(entry) = self.entry(key).filter(|entry| entry.leases_wanted > 0 && entry.key.can_borrow_cpu()) else {
+            return Vec::new();
+        };
+        let blocked = self.loans.blocked.iter().copied().filter(|lease| {
+            // More tasks of the same owner would only block too.
+            self.entry_of(*lease).is_some_and(|lender| lender.key.owner != entry.key.owner)
+                && self.loans_in_a_row(*lease) < limits::LOANS_IN_A_ROW
+        });
+        self.ancestors(entry.key.owner).map(|(id, _)| id).chain(blocked.take(BLOCKED_LENDERS)).collect()
+    }
+
     /// How many leases the CPU has passed through on its way to this one.
     fn loans_in_a_row(&self, lease: LeaseId) -> usize {
-        std::iter::successors(Some(lease), |lease| Some(self.leases.lease(*lease)?.borrowed?.0)).count() - 1
+        std::iter::successors(Some(lease), |lease| Some(self.lease(*lease)?.borrowed?.lender)).count() - 1
     }
 
-    /// Puts the key in line for CPU that the lender has lent to others.
-    fn ask(&mut self, key: KeyId, lender: LeaseId) {
-        if self.leases.lease(lender).is_some_and(|lender| lender.lent > Amount::ZERO)
-            && self.leases.entry_mut(key).asked.insert(lender)
-            && let Some(lender) = self.leases.lease_mut(lender)
-        {
-            lender.askers.push_back(key);
+    fn wait_for_repayment(&mut self, key: KeyId, lender: LeaseId) {
+        let has_lent = self.lease(lender).is_some_and(|lender| lender.lent > Amount::ZERO);
+        if has_lent && self.loans.waiting_pairs.insert((lender, key)) {
+            self.loans.waiting_borrowers.entry(lender).or_default().push_back(key);
         }
     }
 
-    /// Lends to the askers in turn, for as long as the lender has CPU to spare. Returns whether it lent any.
-    fn lend_to_askers(&mut self, lender: LeaseId) -> bool {
-        let (mut has_lent, mut refused) = (false, Vec::new());
+    /// Lends to the waiting keys in turn, for as long as the lender has CPU to spare. Returns whether it lent any.
+    fn lend_to_waiting(&mut self, lender: LeaseId, mut borrow: impl FnMut(&mut Self, KeyId, LeaseId) -> bool) -> bool {
+        let mut has_lent = false;
+        let mut refused = Vec::new();
         while self.spare_cpu(lender) > Amount::ZERO
-            && let Some(key) = self.leases.lease_mut(lender).and_then(|lender| lender.askers.pop_front())
+            && let Some(key) = self.loans.next_borrower(lender)
         {
-            let Some(entry) = self.leases.entries.get_mut(&key) else { continue };
-            entry.asked.remove(&lender);
-            if entry.leases_wanted > 0 {
-                match self.borrow(key, lender) {
-                    Some(_) => has_lent = true,
-                    None => refused.push(key),
-                }
+            if self.entry(key).is_none_or(|entry| entry.leases_wanted == 0) {
+                continue;
+            }
+            if borrow(self, key, lender) {
+                has_lent = true;
+            } else {
+                refused.push(key);
             }
         }
-        self.leases.refused.extend(&refused);
         for key in refused {
-            self.ask(key, lender);
+            self.loans.refused.insert(key);
+            self.wait_for_repayment(key, lender);
         }
         has_lent
     }
 
-    pub(in crate::scheduler) fn spare_cpu(&self, lender: LeaseId) -> Amount {
-        let Some(entry) = self.leases.entry_of(lender) else { return Amount::ZERO };
-        Amount(entry.key.need.resources.get(&Resource::Cpu).0 - entry.leases[&lender].lent.0)
+    fn book_loan(
+        &self,
+        key: KeyId,
+        lender: LeaseId,
+        book: impl FnOnce(LoanRequest) -> Option<Place>,
+    ) -> Option<(Place, Loan)> {
+        let entry = self.entry(key)?;
+        let lease = self.lease(lender).filter(|lease| !lease.pipeline.is_empty())?;
+        let loan = Some(self.loan_for(entry.key.cpu(), lender)).filter(|loan| loan.cpu > Amount::ZERO)?;
+        let rest = loan.taken_from(&entry.key.need.resources);
+        let place = book(LoanRequest { key, pool: entry.key.pool, demand: &entry.demand, lender: &lease.place, rest })?;
+        Some((place, loan))
     }
 
-    /// Starts a lease on the lender's node, with the lender's CPU and whatever else it needs from what is free there.
-    fn borrow(&mut self, key: KeyId, lender_id: LeaseId) -> Option<LeaseId> {
-        let (entry, lender) = (self.leases.entry(key)?, self.leases.lease(lender_id)?);
-        let (pool, need) = (entry.key.group, &entry.key.need);
-        let slot = match pool {
-            None => self.nodes[&lender.node].slot,
-            Some(_) => (lender.pool == pool).then_some(lender.slot)?,
-        };
-        let loan = self.spare_cpu(lender_id).min(need.resources.get(&Resource::Cpu));
-        let host = self.pools.get(pool)?.hosts().get(slot).filter(|host| host.presence == Presence::Open)?;
-        if loan <= Amount::ZERO || lender.pipeline.is_empty() || !entry.demand.allows(slot, host.node, &host.spec) {
-            return None;
+    /// As much of the wanted CPU as the lender can spare.
+    pub fn loan_for(&self, wanted: Amount, lender: LeaseId) -> Loan {
+        Loan { lender, cpu: self.spare_cpu(lender).min(wanted) }
+    }
+
+    pub(super) fn lend(&mut self, Loan { lender, cpu }: Loan) {
+        if let Some(lease) = self.lease_mut(lender) {
+            lease.lent.0 += cpu.0;
         }
-        let mut resources = need.resources.clone();
-        resources.add(&Resources::of(Resource::Cpu, loan), -1);
-        let share = Share { devices: host.free.fit(&resources)?, resources };
-        let line = self.pools.change(pool)?;
-        line.book(slot, &share, Use::Lease);
-        line.withdraw(Waiter::Key(key));
-        Some(self.start_lease(key, pool, slot, share, Some((lender_id, loan))))
+        self.mark_changed(lender);
+    }
+
+    /// Forgets a lease that has ended as a lender, and repays what it had borrowed.
+    pub(super) fn end_loans_of(&mut self, id: LeaseId, borrowed: Option<Loan>) {
+        self.loans.unblock(id);
+        for key in self.loans.waiting_borrowers.remove(&id).unwrap_or_default() {
+            self.loans.waiting_pairs.remove(&(id, key));
+        }
+        if let Some(Loan { lender, cpu }) = borrowed
+            && let Some(lease) = self.lease_mut(lender)
+        {
+            lease.lent.0 -= cpu.0;
+            self.loans.repaid.push(lender);
+            self.mark_changed(lender);
+        }
+    }
+}
+
+impl Loan {
+    /// What a task with this need must still book.
+    pub fn taken_from(self, need: &Resources) -> Resources {
+        let mut rest = need.clone();
+        rest.add(&Resources::of(Resource::Cpu, self.cpu), -1);
+        rest
     }
 }

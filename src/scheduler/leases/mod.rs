@@ -1,18 +1,33 @@
-//! The lease manager: one entry for each scheduling key, with its queue, its leases and its request for more.
+//! The lease manager. It keeps one entry for each scheduling key, with its queue, its leases and its request for more.
 //!
 //! 1. A task goes at once to a lease whose pipeline has room.
-//! 2. Another lease is requested only when all of the key's pipelines are full. Requesting never dispatches.
+//! 2. Another lease is requested only when all of the key's pipelines are full. Requesting never sends a task.
 //! 3. A request is withdrawn when the queue empties, and a lease is returned when its pipeline is empty too.
 //! 4. An entry with no queue, lease or request is deleted.
+//!
+//! Events only mark a key as due, and the next pass applies the rules to it. The manager books nothing and
+//! sends nothing itself. It queues an [`Action`] for each such step, and its caller carries that out.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `entry`, `queue`, `backlog`, `lease` | The data of one key |
+//! | `window` | How many tasks a pipeline may hold |
+//! | `dispatch` | The four rules |
+//! | `grants` | The start and the end of a lease |
+//! | `pipelines` | Tasks that leave a pipeline |
+//! | `nesting`, `loans` | Tasks that submit tasks, and CPU that one lease lends to another |
+//! | `gang` | Tasks that start and end together |
 
 mod backlog;
 mod dispatch;
 mod entry;
-mod gangs;
+mod gang;
 mod grants;
-mod key;
+mod invariants;
 mod lease;
 mod loans;
+mod nesting;
+mod pipelines;
 mod queue;
 mod window;
 
@@ -23,32 +38,109 @@ use std::{
 };
 
 pub use entry::SchedulingKeyEntry;
-pub use key::{KeyId, SchedulingKey};
-pub use lease::Lease;
+pub use gang::{GangStep, Round};
+pub use lease::{Lease, Place};
+pub use loans::LoanRequest;
+pub use pipelines::Progress;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{JobId, LeaseId, NodeId, OwnerId, Task, Time};
+use self::{loans::Loans, window::RoundTrip};
+use super::{
+    Config,
+    capacity::Demand,
+    ids::{KeyId, PoolId},
+    key::SchedulingKey,
+};
+use crate::model::{
+    GroupId, JobId, LeaseId, NodeId, OwnerId, Selection, Task,
+    messages::{Grant, Rank},
+};
 
-#[derive(Default)]
 pub struct LeaseManager {
+    config: Config,
     entries: BTreeMap<KeyId, SchedulingKeyEntry>,
     ids: FxHashMap<Arc<SchedulingKey>, KeyId>,
     last_id: u64,
-    homes: FxHashMap<LeaseId, KeyId>,
-    /// Entries that need attention in the next pass.
+    key_of_lease: FxHashMap<LeaseId, KeyId>,
+    nodes: FxHashMap<NodeId, NodeLeases>,
+    jobs: FxHashMap<JobId, JobTasks>,
+    keys_in_group: FxHashMap<GroupId, usize>,
+    /// The lease of the task that each nested owner runs in.
+    parents: FxHashMap<OwnerId, LeaseId>,
+    loans: Loans,
+    /// The keys that have changed since they were last scheduled.
     due: BTreeSet<KeyId>,
-    /// Keys that may be able to borrow CPU.
-    hopeful: VecDeque<KeyId>,
-    /// Keys that could have had CPU, but lacked something else on its node.
-    refused: BTreeSet<KeyId>,
-    /// Leases that have had a loan back, and have askers.
-    repaid: Vec<LeaseId>,
-    /// Leases whose worker waits for its owner to read.
-    blocked: BTreeSet<LeaseId>,
+    actions: VecDeque<Action>,
+}
+
+#[derive(Default)]
+struct NodeLeases {
+    leases: BTreeSet<LeaseId>,
+    takes_tasks: bool,
+    round_trip: RoundTrip,
+}
+
+/// Where one job's tasks are.
+#[derive(Default)]
+struct JobTasks {
+    /// The key that it last queued tasks under. That entry may have been deleted since.
+    key: Option<KeyId>,
+    /// How many of its tasks each lease has.
+    in_flight: FxHashMap<LeaseId, usize>,
+}
+
+pub enum Action {
+    /// Tell the node of a new lease.
+    Grant {
+        node: NodeId,
+        pool: PoolId,
+        grant: Grant,
+    },
+    Send(Batch),
+    /// Free the lease's booking, and tell its node.
+    Return {
+        lease: LeaseId,
+        place: Place,
+    },
+}
+
+/// Tasks that have been added to a pipeline.
+pub struct Batch {
+    pub node: NodeId,
+    pub lease: LeaseId,
+    pub job: JobId,
+    pub tasks: Vec<Task>,
+    pub recall_after: Option<Duration>,
+    pub rank: Option<Box<Rank>>,
 }
 
 impl LeaseManager {
-    pub fn entries(&self) -> impl ExactSizeIterator<Item = &SchedulingKeyEntry> {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            entries: BTreeMap::new(),
+            ids: FxHashMap::default(),
+            last_id: 0,
+            key_of_lease: FxHashMap::default(),
+            nodes: FxHashMap::default(),
+            jobs: FxHashMap::default(),
+            keys_in_group: FxHashMap::default(),
+            parents: FxHashMap::default(),
+            loans: Loans::default(),
+            due: BTreeSet::new(),
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn next_due(&mut self) -> Option<KeyId> {
+        self.due.pop_first()
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &SchedulingKeyEntry> {
         self.entries.values()
     }
 
@@ -56,106 +148,119 @@ impl LeaseManager {
         self.entries.get(&key)
     }
 
-    pub fn entry_of(&self, lease: LeaseId) -> Option<&SchedulingKeyEntry> {
-        self.entries.get(self.homes.get(&lease)?)
-    }
-
     fn entry_mut(&mut self, key: KeyId) -> &mut SchedulingKeyEntry {
         self.entries.get_mut(&key).expect("an entry outlives its leases and its request")
+    }
+
+    fn entry_of(&self, lease: LeaseId) -> Option<&SchedulingKeyEntry> {
+        self.entries.get(self.key_of_lease.get(&lease)?)
     }
 
     pub fn lease(&self, id: LeaseId) -> Option<&Lease> {
         self.entry_of(id)?.leases.get(&id)
     }
 
-    pub fn lease_mut(&mut self, id: LeaseId) -> Option<&mut Lease> {
-        self.entries.get_mut(self.homes.get(&id)?)?.leases.get_mut(&id)
+    fn lease_mut(&mut self, id: LeaseId) -> Option<&mut Lease> {
+        self.entries.get_mut(self.key_of_lease.get(&id)?)?.leases.get_mut(&id)
     }
 
-    /// The entry of a lease that a node has named, if that lease is the node's.
+    /// Finds the entry of a lease that a node has named. A node can speak only of its own leases.
     fn entry_on(&mut self, node: NodeId, lease: LeaseId) -> Option<&mut SchedulingKeyEntry> {
-        self.entries.get_mut(self.homes.get(&lease)?).filter(|entry| entry.leases[&lease].node == node)
+        self.entries.get_mut(self.key_of_lease.get(&lease)?).filter(|entry| entry.leases[&lease].place.node == node)
     }
 
-    pub fn pop_due(&mut self) -> Option<KeyId> {
-        self.due.pop_first()
-    }
-
-    /// Has the next pass look at the lease.
-    pub fn touch(&mut self, lease: LeaseId) {
-        if let Some(&key) = self.homes.get(&lease) {
-            self.entry_mut(key).touched.insert(lease);
+    /// Has the next pass review the lease.
+    fn mark_changed(&mut self, lease: LeaseId) {
+        if let Some(&key) = self.key_of_lease.get(&lease) {
+            self.entry_mut(key).changed.insert(lease);
             self.due.insert(key);
         }
     }
 
-    pub fn push(&mut self, key: KeyId, job: JobId, tasks: Vec<Task>) {
+    pub fn has_keys_in(&self, group: GroupId) -> bool {
+        self.keys_in_group.contains_key(&group)
+    }
+
+    /// The key that the job has queued tasks under, if that still has an entry.
+    pub fn key_of(&self, job: JobId) -> Option<KeyId> {
+        self.jobs.get(&job)?.key.filter(|key| self.entries.contains_key(key))
+    }
+
+    /// Has the job share the key's entry, if there is one.
+    pub fn join_key(&mut self, job: JobId, key: &SchedulingKey) -> Option<KeyId> {
+        let id = *self.ids.get(key)?;
+        self.jobs.entry(job).or_default().key = Some(id);
+        Some(id)
+    }
+
+    /// Makes an entry for the job's key. `demand` is what the key asks of its pool with each request.
+    pub fn add_key(&mut self, job: JobId, key: Arc<SchedulingKey>, demand: Demand) -> KeyId {
+        self.last_id += 1;
+        let id = KeyId(self.last_id);
+        if let PoolId::Group(group) = key.pool {
+            *self.keys_in_group.entry(group).or_default() += 1;
+        }
+        self.entries.insert(id, SchedulingKeyEntry::new(key.clone(), demand));
+        self.ids.insert(key, id);
+        self.jobs.entry(job).or_default().key = Some(id);
+        self.due.insert(id);
+        id
+    }
+
+    /// Returns the job's queued tasks, for a job whose key is about to change.
+    pub fn leave_key(&mut self, job: JobId) -> Vec<Task> {
+        let queued = self.take_queued(job, Selection::All);
+        if let Some(tasks) = self.jobs.get_mut(&job) {
+            tasks.key = None;
+        }
+        queued
+    }
+
+    /// The job must have no task in flight.
+    pub fn forget_job(&mut self, job: JobId) {
+        // Some tasks are left if a node has reported results for tasks that it never had.
+        self.take_queued(job, Selection::All);
+        self.jobs.remove(&job);
+    }
+
+    pub fn enqueue(&mut self, key: KeyId, job: JobId, tasks: Vec<Task>) {
         self.entry_mut(key).queue.push(job, tasks);
         self.due.insert(key);
     }
 
-    pub fn take_queued(&mut self, key: KeyId, job: JobId, indexes: Option<&FxHashSet<u64>>) -> Vec<Task> {
-        let Some(entry) = self.entries.get_mut(&key) else { return Vec::new() };
+    pub fn queued_count(&self, job: JobId) -> usize {
+        self.key_of(job).map_or(0, |key| self.entries[&key].queue.len_of(job))
+    }
+
+    pub fn take_queued(&mut self, job: JobId, tasks: Selection<&FxHashSet<u64>>) -> Vec<Task> {
+        let Some(key) = self.key_of(job) else { return Vec::new() };
         self.due.insert(key);
-        entry.queue.remove(job, indexes)
+        self.entry_mut(key).queue.remove(job, tasks)
     }
 
-    /// Returns those of the tasks that were in the pipeline, and the owners that descend from them.
-    pub fn take_in_flight(
-        &mut self,
-        node: NodeId,
-        id: LeaseId,
-        job: JobId,
-        indexes: impl Iterator<Item = u64>,
-    ) -> (Vec<Task>, Vec<OwnerId>) {
-        let Some(entry) = self.entry_on(node, id) else { return Default::default() };
-        let lease = entry.leases.get_mut(&id).expect("it is the entry of this lease");
-        let tasks = lease.take(job, indexes);
-        let orphans = lease.take_orphans();
-        entry.tasks_in_flight -= tasks.len();
-        if !tasks.is_empty() {
-            self.touch(id);
-        }
-        (tasks, orphans)
+    pub fn add_node(&mut self, node: NodeId) {
+        self.nodes.insert(node, NodeLeases::default());
     }
 
-    /// Takes note of a report. Returns the round trip to the node, if the report measures one.
-    pub fn note_progress(
-        &mut self,
-        node: NodeId,
-        id: LeaseId,
-        finished: usize,
-        measured: usize,
-        busy: Duration,
-        now: Time,
-    ) -> Option<Duration> {
-        self.entry_on(node, id)?.estimate.measure(measured, busy);
-        self.blocked.remove(&id);
-        let lease = self.lease_mut(id).filter(|_| finished > 0)?;
-        lease.is_stuck = false;
-        Some(now.saturating_sub(lease.sent_when_idle.take()?).saturating_sub(busy))
+    /// The node must have no lease.
+    pub fn remove_node(&mut self, node: NodeId) {
+        self.nodes.remove(&node);
     }
 
-    /// A task of the lease has run far longer than expected, so the key's estimate is no longer to be trusted.
-    pub fn fall_back(&mut self, id: LeaseId) {
-        if let Some(&key) = self.homes.get(&id) {
-            let entry = self.entry_mut(key);
-            entry.estimate = Default::default();
-            if let Some(lease) = entry.leases.get_mut(&id) {
-                lease.is_stuck = true;
-            }
-        }
+    fn node_mut(&mut self, node: NodeId) -> &mut NodeLeases {
+        self.nodes.get_mut(&node).expect("leases are only on live nodes")
     }
 
-    pub fn set_start_up(&mut self, node: NodeId, id: LeaseId, cost: Duration) {
-        if let Some(lease) = self.lease_mut(id).filter(|lease| lease.node == node) {
-            lease.set_start_up(cost);
-        }
+    /// Lists the node's leases, oldest first.
+    pub fn on_node(&self, node: NodeId) -> impl DoubleEndedIterator<Item = LeaseId> + ExactSizeIterator {
+        self.nodes[&node].leases.iter().copied()
     }
 
-    pub fn mark_blocked(&mut self, node: NodeId, lease: LeaseId) {
-        if self.entry_on(node, lease).is_some() {
-            self.blocked.insert(lease);
+    /// The leases of a node that takes no tasks are returned as they become idle.
+    pub fn set_takes_tasks(&mut self, node: NodeId, takes_tasks: bool) {
+        self.node_mut(node).takes_tasks = takes_tasks;
+        for lease in self.nodes[&node].leases.clone() {
+            self.mark_changed(lease);
         }
     }
 }

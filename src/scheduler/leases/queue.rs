@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::backlog::Backlog;
-use crate::model::{JobId, Task};
+use crate::model::{JobId, Selection, Task};
 
 #[derive(Default)]
 pub struct Queue {
@@ -69,9 +69,8 @@ impl Queue {
         }
     }
 
-    /// Takes out these of the job's tasks, or with `None` all.
-    pub fn remove(&mut self, job: JobId, indexes: Option<&FxHashSet<u64>>) -> Vec<Task> {
-        let removed = self.tasks.get_mut(&job).map_or(Vec::new(), |queued| queued.remove(indexes));
+    pub fn remove(&mut self, job: JobId, tasks: Selection<&FxHashSet<u64>>) -> Vec<Task> {
+        let removed = self.tasks.get_mut(&job).map_or(Vec::new(), |queued| queued.remove(tasks));
         self.len -= removed.len();
         removed
     }

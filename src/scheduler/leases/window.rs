@@ -11,6 +11,31 @@ const LONG: u32 = 4;
 /// Each measured task lets the window grow by this many, so that one quick task does not open it wide.
 const GROWTH: usize = 4;
 
+const FIRST_ROUND_TRIP: Duration = Duration::from_micros(500);
+/// A longer sample says more about a slow start than about the network.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(200);
+
+/// The estimate of how long a message takes to reach a node and be answered.
+pub struct RoundTrip(Duration);
+
+impl Default for RoundTrip {
+    fn default() -> Self {
+        Self(FIRST_ROUND_TRIP)
+    }
+}
+
+impl RoundTrip {
+    pub fn estimate(&self) -> Duration {
+        self.0
+    }
+
+    /// The estimate falls at once and rises slowly, since a sample can only be too long.
+    pub fn measure(&mut self, sample: Duration) {
+        let sample = sample.min(LONGEST_ROUND_TRIP);
+        self.0 = sample.min((self.0 * 3 + sample) / 4);
+    }
+}
+
 /// The estimate of how long a key's tasks take.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Estimate {

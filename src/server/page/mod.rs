@@ -40,8 +40,7 @@ pub fn document(status: StatusCode) -> Response {
 pub async fn data(shared: &Shared, uri: &Uri) -> Response {
     let mut query: HashMap<_, _> = form_urlencoded::parse(uri.query().unwrap_or("").as_bytes()).into_owned().collect();
     let filter = query.remove("filter").unwrap_or_default();
-    let read =
-        shared.call(move |driver| Ok((driver.scheduler.membership().cluster, driver.scheduler.overview(&filter))));
+    let read = shared.call(move |driver| Ok((driver.scheduler.epoch().cluster, driver.scheduler.overview(&filter))));
     let (cluster, overview) = match read.await {
         Ok(read) => read,
         Err(error) => return (StatusCode::SERVICE_UNAVAILABLE, error.message).into_response(),

@@ -1,0 +1,160 @@
+//! What there is to run on, what of it is booked, and who waits for the rest.
+//!
+//! There is one pool for the cluster, and one for each group that has had a task.
+
+mod placement;
+mod pool;
+mod warm_gpus;
+
+use std::collections::BTreeSet;
+
+pub use placement::{Capacity, Demand, Share, Slot};
+pub use pool::{Booking, Host, Pool, Precedence, Presence, Subject, Use, Waiter};
+use rustc_hash::FxHashMap;
+pub use warm_gpus::WorkerKind;
+
+use self::warm_gpus::{Cost, WarmGpus};
+use super::ids::PoolId;
+use crate::model::{Amount, GroupId, NodeId, OwnerId, Resource, Time};
+
+#[derive(Default)]
+pub struct Pools {
+    cluster: Pool,
+    groups: FxHashMap<GroupId, Box<Pool>>,
+    /// The pools that have changed since they were last served.
+    due: BTreeSet<PoolId>,
+    /// When each pool next has something to do by itself, sorted both ways.
+    alarms: BTreeSet<(Time, PoolId)>,
+    alarm_of: FxHashMap<PoolId, Time>,
+    warm_gpus: WarmGpus,
+}
+
+impl Pools {
+    pub fn cluster(&self) -> &Pool {
+        &self.cluster
+    }
+
+    pub fn get(&self, id: PoolId) -> Option<&Pool> {
+        match id {
+            PoolId::Cluster => Some(&self.cluster),
+            PoolId::Group(group) => self.groups.get(&group).map(|pool| &**pool),
+        }
+    }
+
+    pub fn change_cluster(&mut self) -> &mut Pool {
+        self.due.insert(PoolId::Cluster);
+        &mut self.cluster
+    }
+
+    /// Returns the pool, and has the next pass serve it.
+    pub fn change(&mut self, id: PoolId) -> Option<&mut Pool> {
+        let pool = match id {
+            PoolId::Cluster => &mut self.cluster,
+            PoolId::Group(group) => self.groups.get_mut(&group)?,
+        };
+        self.due.insert(id);
+        Some(pool)
+    }
+
+    /// The node of a host on which something is booked.
+    pub fn node_of(&self, pool: PoolId, slot: Slot) -> NodeId {
+        self.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("a booked host exists").node
+    }
+
+    pub fn create(&mut self, group: GroupId) {
+        self.groups.insert(group, Box::default());
+    }
+
+    /// Returns whether the group had a pool.
+    pub fn remove(&mut self, group: GroupId) -> bool {
+        self.set_alarm(PoolId::Group(group), None);
+        self.due.remove(&PoolId::Group(group));
+        self.groups.remove(&group).is_some()
+    }
+
+    pub fn remove_node(&mut self, node: NodeId, slot: Slot) {
+        self.change_cluster().remove_host(slot);
+        self.warm_gpus.forget_node(node);
+    }
+
+    /// Moves a new booking to the GPUs on which its worker process is still warm, or else to those that have none.
+    ///
+    /// `kind` is `None` for work that leaves no process behind.
+    pub fn choose_gpus(
+        &mut self,
+        id: PoolId,
+        place: &mut (Slot, Share),
+        demand: &Demand,
+        kind: Option<WorkerKind>,
+        is_alive: impl Fn(OwnerId) -> bool,
+    ) {
+        let mut warm_gpus = std::mem::take(&mut self.warm_gpus);
+        if let (Some(kind), Some(pool)) = (kind, self.change(id)) {
+            let is_fraction = place.1.resources.get(&Resource::Gpu) < Amount::ONE;
+            pool.prefer_devices(place, demand, |node, device| {
+                let cost = warm_gpus.cost(node, device, kind, &is_alive);
+                // A fraction can run beside another's worker.
+                if is_fraction { cost.min(Cost::Start) } else { cost }
+            });
+        }
+        warm_gpus.note_use(self.node_of(id, place.0), &place.1.devices, kind);
+        self.warm_gpus = warm_gpus;
+    }
+
+    /// Has the next pass serve the pools whose alarms have gone off.
+    pub fn wake(&mut self, now: Time) {
+        while let Some(&(_, id)) = self.alarms.first().filter(|(time, _)| *time <= now) {
+            self.set_alarm(id, None);
+            self.change(id).expect("a removed pool has no alarm").allow_search();
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        if self.due.is_empty() { self.alarms.first().map(|(time, _)| *time) } else { Some(Time::ZERO) }
+    }
+
+    /// Makes the next booking in any pool. Groups' pools come first, since the cluster's may spend all of the steps.
+    pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(PoolId, Waiter, Booking)> {
+        while let Some(id) = self.due.pop_last() {
+            let pool = self.change(id).expect("a removed pool is not due");
+            if let Some((waiter, booking)) = pool.serve(now, steps, limit) {
+                return Some((id, waiter, booking));
+            }
+            let deadline = pool.deadline();
+            self.due.remove(&id);
+            self.set_alarm(id, deadline);
+        }
+        None
+    }
+
+    fn set_alarm(&mut self, id: PoolId, time: Option<Time>) {
+        if let Some(old) = self.alarm_of.remove(&id) {
+            self.alarms.remove(&(old, id));
+        }
+        if let Some(time) = time {
+            self.alarm_of.insert(id, time);
+            self.alarms.insert((time, id));
+        }
+    }
+
+    #[cfg(test)]
+    pub fn iter(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
+        let of_groups = self.groups.iter().map(|(group, pool)| (PoolId::Group(*group), &**pool));
+        [(PoolId::Cluster, &self.cluster)].into_iter().chain(of_groups)
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        assert_eq!(self.alarm_of.iter().map(|(id, time)| (*time, *id)).collect::<BTreeSet<_>>(), self.alarms);
+        for (id, pool) in self.iter() {
+            assert!(
+                pool.deadline().is_none() || self.due.contains(&id) || self.alarm_of.contains_key(&id),
+                "{id:?} sleeps"
+            );
+            for (_, Host { free, .. }) in pool.hosts().iter() {
+                assert!(free.amounts.named().all(|(_, amount)| amount >= Amount::ZERO), "overcommitted: {free:?}");
+                assert!(free.devices.iter().all(|left| *left >= 0), "a GPU is overcommitted: {free:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! One try at a waiting request, and the long search that follows a try that could not decide.
+
+use super::{Booking, Found, Pool, QueueClass, Requester, View, Waiter, find, rest_after};
+use crate::{
+    model::{Strategy, Time},
+    scheduler::capacity::placement::{Demand, Fit, LocalSearch, Problem},
+};
+
+/// What a try costs beside its solvers' work.
+const ATTEMPT_STEPS: u64 = 40;
+/// A failed try that cost less than this is repeated without a rest.
+const CHEAP_STEPS: u64 = 4_000;
+/// About a millisecond. A call takes several turns of the loop, and waits for a slice in each.
+const SEARCH_SLICE_STEPS: u64 = 30_000;
+
+#[derive(Default)]
+pub(super) enum Search {
+    #[default]
+    NotNeeded,
+    Running {
+        current: Box<LocalSearch>,
+        remaining: Vec<Problem>,
+        steps: u64,
+    },
+    GaveUp {
+        rests_until: Time,
+    },
+}
+
+impl Pool {
+    /// Whether there is proof that the demand would not fit even if the hosts were idle.
+    pub fn is_infeasible(&self, demand: &Demand) -> bool {
+        matches!(self.hosts.find(demand, View::Idle, 0, &mut 0), Found::Impossible)
+    }
+
+    pub(super) fn requester(&self, waiter: Waiter) -> Requester {
+        Requester { position: self.requests[&waiter].position, usage: waiter.usage() }
+    }
+
+    pub(super) fn attempt(&mut self, waiter: Waiter, now: Time, steps: &mut u64) -> Option<Booking> {
+        let (request, view, before) = (&self.requests[&waiter], View::Free(self.requester(waiter)), *steps);
+        if now < request.rests_until {
+            self.sweep.another_round = true;
+            return None;
+        }
+        *steps += ATTEMPT_STEPS;
+        let spreads = request.demand.takes_turns;
+        let unsolved = match self.hosts.find(&request.demand, view, if spreads { self.spread_from } else { 0 }, steps) {
+            Found::Fit(booking) => {
+                self.spread_from = if spreads { booking[0].0 + 1 } else { self.spread_from };
+                return Some(booking);
+            }
+            Found::Unknown(_) if request.claim.is_met(&self.hosts, &request.demand, view) => {
+                return Some(request.claim.booking.clone());
+            }
+            Found::Unknown(problems) => problems,
+            Found::Impossible => Vec::new(),
+        };
+        self.start_search(waiter, unsolved, now);
+        self.classify(waiter, steps);
+        // While a search is on, planning a claim would be the same hard problem again.
+        let request = &self.requests[&waiter];
+        if request.class != QueueClass::Infeasible && !matches!(request.search, Search::Running { .. }) {
+            self.plan_claim(waiter, now, steps);
+        }
+        self.await_resources(waiter);
+        // Never 0, which marks a request that is still to be tried.
+        self.changes.latest += 1;
+        let (version, cost, request) = (self.changes.latest, *steps - before, self.request_mut(waiter));
+        request.tried_at = version;
+        if cost > CHEAP_STEPS {
+            request.rests_until = now + rest_after(cost);
+        }
+        self.sweep.steps += cost;
+        None
+    }
+
+    /// While no host has any of one resource that it needs, the others cannot help a request.
+    fn await_resources(&mut self, waiter: Waiter) {
+        let request = &self.requests[&waiter];
+        let needed = request.demand.total.keys();
+        match needed.clone().find(|resource| self.hosts.is_out_of(resource)) {
+            _ if request.class == QueueClass::Infeasible => {}
+            Some(lacking) => _ = self.changes.awaited.insert(lacking.clone()),
+            None => self.changes.awaited.extend(needed.cloned()),
+        }
+    }
+
+    /// Moves the request into or out of the class of those that cannot fit.
+    fn classify(&mut self, waiter: Waiter, steps: &mut u64) {
+        let request = &self.requests[&waiter];
+        if request.classified_at > self.changes.hosts {
+            return;
+        }
+        let class = match self.hosts.find(&request.demand, View::Idle, 0, steps) {
+            Found::Impossible => QueueClass::Infeasible,
+            Found::Fit(_) | Found::Unknown(_) => waiter.class(),
+        };
+        let (position, left, classified_at) = (request.position, request.class, self.changes.hosts + 1);
+        let request = self.request_mut(waiter);
+        (request.class, request.classified_at) = (class, classified_at);
+        if class != left {
+            self.queues[left as usize].remove(&position);
+            self.queues[class as usize].insert(position, waiter);
+            self.is_front_due = true;
+            self.drop_claim(waiter);
+        }
+        if class == QueueClass::Infeasible {
+            self.request_mut(waiter).search = Search::NotNeeded;
+            self.searching.remove(&position);
+        }
+    }
+
+    fn start_search(&mut self, waiter: Waiter, mut problems: Vec<Problem>, now: Time) {
+        let request = self.requests.get_mut(&waiter).expect("only waiters in line are tried");
+        let is_searchable = matches!(request.demand.strategy, Strategy::Pack | Strategy::Spread);
+        problems.reverse();
+        request.search = match (problems.pop(), &request.search) {
+            (None, _) => Search::NotNeeded,
+            (Some(_), Search::Running { .. }) => return,
+            (Some(_), Search::GaveUp { rests_until }) if now < *rests_until => return,
+            (Some(_), _) if !is_searchable => Search::GaveUp { rests_until: now },
+            (Some(problem), _) => {
+                Search::Running { current: LocalSearch::new(problem).into(), remaining: problems, steps: 0 }
+            }
+        };
+        match request.search {
+            Search::Running { .. } => self.searching.insert(request.position, waiter),
+            _ => self.searching.remove(&request.position),
+        };
+    }
+
+    pub(super) fn continue_search(&mut self, waiter: Waiter, now: Time, pass_steps: &mut u64) -> Option<Booking> {
+        let view = View::Free(self.requester(waiter));
+        let request = self.requests.get_mut(&waiter)?;
+        let Search::Running { current, remaining, steps } = &mut request.search else { return None };
+        // Its steps take longer than the other solvers'.
+        *pass_steps += 5 * SEARCH_SLICE_STEPS;
+        *steps += SEARCH_SLICE_STEPS;
+        let Fit::Found(placement) = current.advance(SEARCH_SLICE_STEPS)? else {
+            match remaining.pop() {
+                Some(problem) => **current = LocalSearch::new(problem),
+                None => {
+                    // It is tried once more, for the claim that it went without during the search.
+                    (request.search, request.tried_at) =
+                        (Search::GaveUp { rests_until: now + rest_after(*steps) / 4 }, 0);
+                    self.sweep.another_round = true;
+                    self.searching.remove(&request.position);
+                }
+            }
+            return None;
+        };
+        let booking = find::booking(&request.demand, placement);
+        if self.hosts.can_book(&booking, &request.demand, view) {
+            return Some(booking);
+        }
+        // Others took some of it during the search. Claiming it keeps the search from being for nothing.
+        request.search = Search::NotNeeded;
+        self.searching.remove(&request.position);
+        self.claim_if_possible(waiter, booking, now);
+        None
+    }
+}

@@ -1,0 +1,229 @@
+//! Claims. A request that must wait picks hosts and holds back their capacity as it comes free, so that smaller
+//! requests cannot starve it. A claim that gains nothing gives way and moves, so that it cannot deadlock.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{Booking, FRONT_LENGTH, Hosts, Pool, Precedence, QueueClass, Use, Version, View, Waiter, hosts::HostClaim};
+use crate::{
+    model::{Resources, Time},
+    scheduler::capacity::placement::{Demand, Slot},
+};
+
+const FIRST_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// A review has every waiting request tried again. While nothing is booked or freed, each waits twice as long as the last.
+const QUIET_DOUBLINGS: u32 = 6;
+
+#[derive(Default)]
+pub(super) struct Claim {
+    /// Empty while nothing is claimed.
+    pub booking: Booking,
+    binds_leases: bool,
+    planned_at: Version,
+    /// How much of it was free at its last review, as the sum of parts.
+    gathered: f64,
+    review_at: Time,
+    doublings: u32,
+    /// How often it has looked for other hosts, and whether it is about to.
+    moves: u32,
+    wants_to_move: bool,
+    let_through: u64,
+    /// The pool's count of activity at its last review, and how many reviews in a row have found that unchanged.
+    activity: u64,
+    quiet_reviews: u32,
+    /// Until then it asks no lease to end, so that those it let through can get work done.
+    gives_way_until: Time,
+}
+
+impl Claim {
+    pub fn is_met(&self, hosts: &Hosts, demand: &Demand, view: View) -> bool {
+        !self.booking.is_empty() && hosts.can_book(&self.booking, demand, view)
+    }
+
+    fn review_interval(&self) -> Duration {
+        FIRST_REVIEW_INTERVAL * (1 << self.doublings.min(24).max(self.quiet_reviews.min(QUIET_DOUBLINGS)))
+    }
+
+    fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.booking.iter().map(|(slot, _)| *slot).dedup()
+    }
+
+    fn measure(&self, hosts: &Hosts) -> f64 {
+        let parts = self.booking.iter().filter_map(|(slot, share)| Some((hosts.get(*slot)?, share))).flat_map(
+            |(host, share)| {
+                let on_host =
+                    |resource| host.free.amounts.get(resource).to_f64() / host.total.amounts.get(resource).to_f64();
+                share.resources.iter().map(move |(resource, _)| on_host(resource))
+            },
+        );
+        parts.sum()
+    }
+}
+
+impl Pool {
+    /// Claims hosts for a request that has just failed, or improves on its claim.
+    pub(super) fn plan_claim(&mut self, waiter: Waiter, now: Time, steps: &mut u64) {
+        let (request, requester) = (&self.requests[&waiter], self.requester(waiter));
+        let (claim, latest) = (&request.claim, self.changes.layout.max(self.changes.hosts));
+        let is_settled = claim.planned_at > latest || (claim.binds_leases && !claim.booking.is_empty());
+        if is_settled && !claim.wants_to_move {
+            return;
+        }
+        // A large prime, so that the moves come by every slot.
+        let from = claim.moves.wrapping_mul(1_000_003);
+        let mut plan = |view| self.hosts.find(&request.demand, view, from, steps).booking();
+        let may_start_over = claim.booking.is_empty() || claim.wants_to_move;
+        let booking =
+            plan(View::Unreserved(requester)).or_else(|| may_start_over.then(|| plan(View::Total(requester)))?);
+        let claim = &mut self.request_mut(waiter).claim;
+        claim.wants_to_move = false;
+        if let Some(booking) = booking {
+            if claim.gathered > 0.0
+                && !claim.booking.is_empty()
+                && claim.booking != booking
+                && now >= claim.gives_way_until
+            {
+                // What it gives up by moving, it must have longer to gather again.
+                claim.doublings += 1;
+            }
+            self.claim_if_possible(waiter, booking, now);
+        }
+        self.request_mut(waiter).claim.planned_at = self.changes.layout.max(self.changes.hosts) + 1;
+    }
+
+    pub(super) fn claim_if_possible(&mut self, waiter: Waiter, booking: Booking, now: Time) {
+        let (requester, request) = (self.requester(waiter), &self.requests[&waiter]);
+        let binds_leases = self.hosts.can_book(&booking, &request.demand, View::Unreserved(requester));
+        let is_unchanged = booking == request.claim.booking && binds_leases == request.claim.binds_leases;
+        if is_unchanged || !(binds_leases || self.hosts.can_book(&booking, &request.demand, View::Idle)) {
+            return;
+        }
+        self.drop_claim(waiter);
+        let claim = &mut self.requests.get_mut(&waiter).expect("it was just looked at").claim;
+        for (slot, share) in &booking {
+            let (share, let_through) = (share.clone(), claim.let_through);
+            let host = self.hosts.get_mut(*slot).expect("a bookable host exists");
+            host.claims.push(HostClaim { waiter, position: requester.position, share, binds_leases, let_through });
+        }
+        (claim.booking, claim.binds_leases) = (booking, binds_leases);
+        claim.gathered = claim.measure(&self.hosts);
+        claim.review_at = now.max(claim.gives_way_until) + claim.review_interval();
+        self.claim_reviews.insert((claim.review_at, waiter));
+    }
+
+    pub(super) fn drop_claim(&mut self, waiter: Waiter) {
+        let Some(claim) = self.requests.get_mut(&waiter).map(|request| &mut request.claim) else { return };
+        if claim.booking.is_empty() {
+            return;
+        }
+        self.claim_reviews.remove(&(claim.review_at, waiter));
+        for slot in claim.slots() {
+            if let Some(host) = self.hosts.get_mut(slot) {
+                host.claims.retain(|part| part.waiter != waiter);
+            }
+        }
+        let booking = std::mem::take(&mut claim.booking);
+        self.note_unclaimed(&booking);
+    }
+
+    fn note_unclaimed(&mut self, booking: &Booking) {
+        booking.iter().map(|(_, share)| &share.resources).dedup().for_each(|resources| self.note_freed(resources));
+        self.changes.layout = self.changes.latest;
+    }
+
+    pub(super) fn review_claims(&mut self, now: Time, steps: &mut u64, limit: u64) {
+        while let Some(&(due, waiter)) = self.claim_reviews.first().filter(|(due, _)| *due <= now && *steps < limit) {
+            self.claim_reviews.remove(&(due, waiter));
+            *steps += 20 * self.requests[&waiter].claim.booking.len() as u64;
+            self.review_claim(waiter, now);
+        }
+    }
+
+    fn review_claim(&mut self, waiter: Waiter, now: Time) {
+        let is_holding_back = self.is_holding_back_others(waiter);
+        let request = self.requests.get_mut(&waiter).expect("a claim is dropped with its request");
+        let claim = &mut request.claim;
+        let is_quiet = std::mem::replace(&mut claim.activity, self.activity) == self.activity;
+        claim.quiet_reviews = if is_quiet { claim.quiet_reviews + 1 } else { 0 };
+        let gathered = claim.measure(&self.hosts);
+        let has_gained = gathered > std::mem::replace(&mut claim.gathered, gathered);
+        let gives_way = !has_gained && gathered > 0.0 && is_holding_back;
+        if !has_gained {
+            (claim.moves, claim.wants_to_move, request.tried_at) = (claim.moves + 1, true, 0);
+            self.sweep.another_round = true;
+        }
+        if gives_way {
+            (claim.let_through, claim.gives_way_until) = (self.arrivals, now + claim.review_interval());
+            claim.doublings += 1;
+            for slot in claim.slots() {
+                let parts = self.hosts.get_mut(slot).into_iter().flat_map(|host| &mut host.claims);
+                parts.filter(|part| part.waiter == waiter).for_each(|part| part.let_through = self.arrivals);
+            }
+        }
+        claim.review_at = now.max(claim.gives_way_until) + claim.review_interval();
+        self.claim_reviews.insert((claim.review_at, waiter));
+        if gives_way {
+            let booking = claim.booking.clone();
+            self.note_unclaimed(&booking);
+        }
+    }
+
+    /// Whether a request that the claim binds could use what it has gathered. In a long line, that is assumed.
+    fn is_holding_back_others(&self, waiter: Waiter) -> bool {
+        let request = &self.requests[&waiter];
+        let queues =
+            [QueueClass::Groups, QueueClass::Keys].map(|class| self.queues[class as usize].range(request.position..));
+        let bound =
+            queues.into_iter().flatten().map(|(_, other)| (*other, &self.requests[other])).filter(|(other, behind)| {
+                *other != waiter
+                    && behind.position.arrival > request.claim.let_through
+                    && (request.claim.binds_leases || other.usage() == Use::Bundle)
+            });
+        bound.enumerate().any(|(examined, (_, behind))| {
+            let could_use =
+                |slot| self.hosts.get(slot).is_some_and(|host| host.free.amounts.covers(&behind.demand.floor));
+            examined >= 8 * FRONT_LENGTH || request.claim.slots().any(could_use)
+        })
+    }
+
+    /// Whether someone more deserving waits for what a lease of `holder` has on this host.
+    pub fn has_rival(&self, holder: Waiter, precedence: Precedence, slot: Slot, held: &Resources, now: Time) -> bool {
+        let Some(host) = self.hosts.get(slot) else { return false };
+        let competes = |rival: Waiter, need: &Resources| {
+            let theirs = self.requests[&rival].position.precedence;
+            // Between one lease and two, a swap would only turn the tables.
+            let after_swap = Precedence { leases: if theirs.leases == 0 { 0 } else { theirs.leases + 1 }, ..theirs };
+            rival != holder && after_swap < precedence && need.iter().any(|(resource, _)| held.has(resource))
+        };
+        let by_claim = host.claims.iter().any(|part| {
+            let is_gathering = part.binds_leases && now >= self.requests[&part.waiter].claim.gives_way_until;
+            is_gathering && competes(part.waiter, &part.share.resources)
+        });
+        by_claim
+            || self.first_keys().map(Waiter::Key).any(|rival| {
+                let request = &self.requests[&rival];
+                let offer = Hosts::offer(slot, host, &request.demand, View::Unreserved(self.requester(rival)));
+                now >= request.claim.gives_way_until
+                    && competes(rival, &request.demand.floor)
+                    && offer.is_some_and(|left| left.fit(&request.demand.floor).is_some())
+            })
+    }
+
+    /// Those whose claims keep the waiter from what is free.
+    pub fn claimants_ahead(&self, waiter: Waiter) -> Vec<Waiter> {
+        let Some(request) = self.requests.get(&waiter) else { return Vec::new() };
+        let (requester, demand) = (self.requester(waiter), &request.demand);
+        let hosts = self.hosts.likely(demand, View::Free(requester), 0);
+        let usable = hosts.filter(|(slot, host)| {
+            host.free.amounts.covers(&demand.floor) && demand.allows(*slot, host.node, &host.spec)
+        });
+        usable
+            .flat_map(|(_, host)| &host.claims)
+            .filter(|part| part.binds(requester))
+            .map(|part| part.waiter)
+            .unique()
+            .take(3)
+            .collect()
+    }
+}

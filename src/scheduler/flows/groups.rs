@@ -1,0 +1,146 @@
+//! Groups are created, grown and removed.
+
+use itertools::Itertools;
+
+use crate::{
+    model::{
+        Bundle, ErrorKind, Failure, FailureKind, GroupId, GroupRef, GroupRequest, JobId, Outcome, Result,
+        records::GroupRecord, views::GroupView,
+    },
+    scheduler::{
+        Scheduler,
+        capacity::{Subject, Waiter},
+        groups::NodeNeeds,
+    },
+};
+
+impl Scheduler {
+    /// A new group that fits is placed before this returns, so that one call and one commit make it ready.
+    pub fn create_or_get(&mut self, request: GroupRequest) -> Result<(Outcome, GroupView)> {
+        let (id, outcome) = match self.groups.get_for(&request, self.now)? {
+            Some(found) => found,
+            None => {
+                let id = self.create_group(request, None, NodeNeeds::default())?;
+                self.allocate();
+                (id, Outcome::Created)
+            }
+        };
+        Ok((outcome, self.group(&id.into())?))
+    }
+
+    pub(super) fn create_group(
+        &mut self,
+        request: GroupRequest,
+        gang: Option<JobId>,
+        needs: NodeNeeds,
+    ) -> Result<GroupId> {
+        let GroupRequest { spec, current, owner, request_id, fail_if_infeasible, .. } = request;
+        if let Some(owner) = owner.filter(|owner| !self.owners.contains(*owner)) {
+            return Err(ErrorKind::OwnerEnded.because(format!("{owner} has ended, so it cannot own a group")));
+        }
+        self.groups.check_room()?;
+        let id = GroupId(self.ids.next());
+        let record = GroupRecord {
+            id,
+            original_bundles: spec.bundles.len(),
+            spec,
+            reservations: Vec::new(),
+            owner,
+            gang,
+            request_id,
+            additions: Vec::new(),
+            removed: false,
+        };
+        if fail_if_infeasible {
+            self.refuse_if_infeasible(&record, &needs)?;
+        }
+        self.groups.create(record, current, needs, self.now, &mut self.effects);
+        self.request_bundles(id);
+        Ok(id)
+    }
+
+    pub fn add_bundles(
+        &mut self,
+        reference: &GroupRef,
+        bundles: Vec<Bundle>,
+        request_id: Option<String>,
+        fail_if_infeasible: bool,
+    ) -> Result<GroupView> {
+        let id = self.groups.live_id(reference)?;
+        if let Some(record) = self.groups.with_bundles(id, bundles, request_id)? {
+            if fail_if_infeasible {
+                self.refuse_if_infeasible(&record, &self.groups[id].node_needs)?;
+            }
+            self.groups.grow(record, &mut self.effects);
+            self.request_bundles(id);
+            self.allocate();
+        }
+        self.group(&id.into())
+    }
+
+    pub fn withdraw_bundles(&mut self, reference: &GroupRef) -> Result<GroupView> {
+        let id = self.groups.live_id(reference)?;
+        if self.groups.withdraw_additions(id, &mut self.effects) {
+            self.pools.change_cluster().withdraw(Waiter::Group(id));
+            self.request_bundles(id);
+            self.refuse_jobs_without_room(id);
+            self.clean_up();
+            self.allocate();
+        }
+        self.group(&id.into())
+    }
+
+    fn refuse_jobs_without_room(&mut self, group: GroupId) {
+        for id in self.jobs.in_group(group).collect_vec() {
+            let job = &self.jobs[id];
+            if let Err(error) = self.check_fits_group(&job.spec, job.owner(), &self.groups[group].record) {
+                self.stop_job(id, FailureKind::Refused.because(error.message), self.effects.latest_commit());
+            }
+        }
+    }
+
+    fn refuse_if_infeasible(&self, record: &GroupRecord, needs: &NodeNeeds) -> Result<()> {
+        let unplaced =
+            (0..record.spec.bundles.len()).filter(|index| record.reservation(*index).is_none()).collect_vec();
+        match self.pools.cluster().refusal(&self.demand_of_group(record, &unplaced, needs), Subject::Group, &unplaced) {
+            Some(reason) => Err(ErrorKind::Infeasible.because(format!("the group {reason}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn remove_group(&mut self, reference: &GroupRef) -> Result<GroupView> {
+        let id = self.groups.find(reference)?.id;
+        self.end_group(id);
+        self.clean_up();
+        self.group(&id.into())
+    }
+
+    /// Removes the group, frees its bundles and stops its jobs.
+    pub(super) fn end_group(&mut self, id: GroupId) {
+        let Some((record, commit)) = self.groups.remove(id, &mut self.effects) else { return };
+        self.pools.change_cluster().withdraw(Waiter::Group(id));
+        self.release_bundles(&record, commit);
+        for job in self.jobs.in_group(id).collect_vec() {
+            self.stop_job(job, Failure::group_removed(), commit);
+        }
+    }
+
+    pub(super) fn remove_groups_of_ended_gangs(&mut self, groups: impl IntoIterator<Item = GroupId>) {
+        for id in groups {
+            if let Some(job) = self.groups.live(id).and_then(|group| group.record.gang)
+                && (self.jobs.get(job).is_none() || self.is_finished_gang(job))
+            {
+                self.end_group(id);
+            }
+        }
+    }
+
+    pub(super) fn remove_idle_groups(&mut self) {
+        // A recovering job may have tasks that the server has not heard of yet.
+        let has_work =
+            |id| self.leases.has_keys_in(id) || self.jobs.in_group(id).any(|job| self.jobs[job].is_recovering());
+        for id in self.groups.take_idle(self.now, has_work) {
+            self.end_group(id);
+        }
+    }
+}

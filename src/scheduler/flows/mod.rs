@@ -1,0 +1,35 @@
+//! The changes that involve more than one table. No function here calls back into one that has called it.
+//!
+//! | File | What happens there |
+//! | --- | --- |
+//! | `startup` | The stored records are loaded |
+//! | `pass` | Time passes, and what events have marked as due is done |
+//! | `peers`, `nodes`, `owners` | Peers connect, send messages and leave |
+//! | `groups`, `bundles` | Groups are made and removed, and their bundles are placed |
+//! | `submit`, `detached` | Jobs are admitted, and their tasks are queued |
+//! | `dispatch`, `loans`, `gangs` | Leases are booked, and tasks are sent to nodes |
+//! | `reports`, `delivery` | Tasks leave their pipelines, and results go to their owners |
+//! | `avoidance` | A job keeps away from nodes that fail its tasks |
+//! | `cancel`, `teardown` | Tasks are cancelled, and jobs and owners end |
+//! | `recovery` | The server finds out what was in flight after a broken stream or a restart |
+
+mod avoidance;
+mod bundles;
+mod cancel;
+mod delivery;
+mod detached;
+mod dispatch;
+mod gangs;
+mod groups;
+mod loans;
+mod nodes;
+mod owners;
+mod pass;
+mod peers;
+mod recovery;
+mod reports;
+mod startup;
+mod submit;
+mod teardown;
+
+pub use teardown::Cleanup;

@@ -1,0 +1,78 @@
+//! The pass, which does all that events and the time have made due.
+
+use crate::{
+    model::Time,
+    scheduler::{Commit, Scheduler, capacity::Waiter, nodes::NodeEvent},
+};
+
+/// One pass searches for about ten milliseconds at most, and leaves the rest for the next.
+const PASS_STEPS: u64 = 800_000;
+
+impl Scheduler {
+    /// Sets the time for the events that follow.
+    pub fn advance(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    pub fn pass(&mut self) {
+        let is_tick_due = self.now >= self.next_tick;
+        if is_tick_due {
+            self.next_tick = self.now + self.config.tick();
+            self.tick();
+        }
+        while let Some(node) = self.nodes.next_to_resume(self.now) {
+            self.change_node(node, NodeEvent::Resumed);
+        }
+        self.pools.wake(self.now);
+        self.allocate();
+        // This comes last, so that only the jobs that still wait are explained.
+        if is_tick_due {
+            self.send_waiting_reasons();
+        }
+    }
+
+    /// When the next pass is due, if no event comes first.
+    pub fn deadline(&self) -> Time {
+        [self.pools.deadline(), self.nodes.deadline()].into_iter().flatten().fold(self.next_tick, Time::min)
+    }
+
+    /// Tells the scheduler that the writes up to and including this commit are durable.
+    pub fn committed(&mut self, commit: Commit) {
+        self.effects.committed(commit);
+        self.acknowledge_stored_reports();
+    }
+
+    fn tick(&mut self) {
+        self.lose_silent_nodes();
+        self.lose_silent_owners();
+        self.remove_idle_groups();
+        self.expire_jobs();
+        self.retry_loans();
+        self.counters.sample(self.now);
+        self.clean_up();
+    }
+
+    /// Fills pipelines and serves the pools' queues, until nothing is left to do or the steps are spent.
+    pub(super) fn allocate(&mut self) {
+        let mut steps = 0;
+        loop {
+            while let Some(key) = self.leases.next_due() {
+                self.schedule_key(key);
+                self.clean_up();
+            }
+            let mut has_booked = false;
+            while let Some((pool, waiter, booking)) = self.pools.serve(self.now, &mut steps, PASS_STEPS) {
+                has_booked = true;
+                match waiter {
+                    Waiter::Group(group) => self.reserve_bundles(group, booking),
+                    Waiter::Key(key) => self.start_leases(key, pool, booking),
+                }
+                self.clean_up();
+            }
+            // A key borrows CPU only after its pool has failed to serve it.
+            if !has_booked && !self.arrange_loans() {
+                return;
+            }
+        }
+    }
+}

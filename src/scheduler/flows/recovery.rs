@@ -1,0 +1,174 @@
+//! The server finds out from nodes and owners what was in flight, after a broken stream or under an earlier server.
+//!
+//! A job from before this server is *recovering* until every stored node has reported or been lost, and its owner has
+//! sent its unfinished tasks again. Only then is it known which of those tasks no node holds.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use crate::{
+    model::{
+        Failure, FailureKind, JobId, LeaseId, NodeId, OutcomeCounts, Selection, Task,
+        messages::{Cause, HeldPipeline, JobDefinition, ToNode},
+    },
+    scheduler::{
+        Scheduler,
+        capacity::{Share, Use},
+        ids::PoolId,
+        jobs::{JobState, NewJob, Stop},
+        key::Reuse,
+        leases::Place,
+        nodes::NodeEvent,
+        outbox::NO_WRITE,
+    },
+};
+
+impl Scheduler {
+    /// Takes note of a job that a node knows. Its owner may have closed it, or may have yet to open it again.
+    pub(super) fn adopt_job(&mut self, node: NodeId, JobDefinition { job: id, recipient, spec, .. }: JobDefinition) {
+        if self.jobs.get(id).is_none() {
+            let is_recovering = recipient.owner().is_some_and(|owner| self.owners.is_recovering(owner));
+            let state = if is_recovering {
+                self.first_state(&spec, None)
+            } else {
+                let stored_in = self.group_removal(&spec).unwrap_or(NO_WRITE);
+                JobState::Closed(Stop { failure: Failure::cancelled(), stored_in })
+            };
+            let ended = OutcomeCounts::default();
+            let job = NewJob { spec, recipient, state, is_recovering, submitted: self.now, stored_in: NO_WRITE, ended };
+            self.jobs.insert(id, job);
+        }
+        self.jobs.define_on(id, node);
+    }
+
+    /// Makes the server's picture of a node agree with what the node holds.
+    pub(super) fn reconcile(&mut self, node: NodeId, pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId>) {
+        if self.nodes[node].has_reported {
+            return;
+        }
+        let mut held: BTreeMap<LeaseId, HeldPipeline> =
+            pipelines.into_iter().map(|held| (held.grant.lease, held)).collect();
+        for lease in self.leases.on_node(node).collect_vec() {
+            // These tasks never reached the node, or their return never reached the server.
+            for (job, indexes) in self.leases.reconcile(lease, held.remove(&lease).as_ref()) {
+                self.take_back(node, lease, job, &indexes, Cause::Blameless);
+            }
+        }
+        // The oldest go first, so that lenders come before their borrowers.
+        for pipeline in held.into_values() {
+            self.adopt_lease(node, pipeline);
+        }
+        self.change_node(node, NodeEvent::Reported);
+
+        if self.nodes[node].is_draining {
+            self.start_drain(node);
+        }
+        for job in kept_jobs {
+            self.note_kept_output(job, node);
+        }
+        for job in self.jobs.defined_on(node).collect_vec() {
+            self.repeat_stops(job, node);
+            self.forget_job_when_done(job);
+        }
+        for owner in self.nodes.take_unconfirmed_children(node) {
+            self.attach_to_parent(owner);
+        }
+        self.stop_awaiting(node);
+    }
+
+    /// Books a lease that an earlier server granted.
+    fn adopt_lease(&mut self, node: NodeId, HeldPipeline { grant, mut tasks }: HeldPipeline) {
+        tasks.retain(|(job, _)| self.jobs.get(*job).is_some());
+        let gpus = self.nodes[node].spec.gpus.len();
+        let is_valid = self.ids.has_reached(grant.lease.0)
+            && self.leases.lease(grant.lease).is_none()
+            && grant.devices.iter().all(|device| usize::from(*device) < gpus);
+        let Some(&(first_job, _)) = tasks.first().filter(|_| is_valid) else { return };
+        let (key_id, key) = (self.key_for(first_job), self.jobs[first_job].key.clone());
+
+        // If its bundle is gone, the lease is booked on the node itself.
+        let bundle = key
+            .pool
+            .group()
+            .zip(grant.bundle_index)
+            .filter(|(group, index)| self.groups.node_of(*group, *index) == Some(node));
+        let (pool, slot) =
+            bundle.map_or((PoolId::Cluster, self.nodes[node].slot), |(group, index)| (PoolId::Group(group), index));
+        let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|it| it.place.node == node));
+        let loan = lender.map(|lender| self.leases.loan_for(key.cpu(), lender));
+        let resources = loan.map_or_else(|| key.need.resources.clone(), |loan| loan.taken_from(&key.need.resources));
+        let share = Share { resources, devices: grant.devices };
+        if let Some(pool) = self.pools.change(pool) {
+            pool.book(slot, &share, Use::Lease);
+        }
+
+        let most = if key.reuse == Reuse::Shared { usize::MAX } else { 1 };
+        let tasks = tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(most).collect_vec();
+        for (job, task) in &tasks {
+            // A recovering job's credit is for its owner's copies of the tasks.
+            if !self.jobs[*job].is_recovering() {
+                self.jobs.charge_credit(*job, task.weight());
+            }
+        }
+        self.leases.adopt_lease(key_id, grant.lease, Place { node, pool, slot, share }, loan, tasks, self.now);
+    }
+
+    /// Repeats the orders to stop that the node may have missed while it was away.
+    fn repeat_stops(&mut self, id: JobId, node: NodeId) {
+        let job = &self.jobs[id];
+        let (tasks, failure) = match job.stop() {
+            Some(stop) => (Selection::All, stop.failure.clone()),
+            None if !job.has_cancelled_tasks() => return,
+            None => {
+                let leases = self.leases.on_node(node).filter_map(|lease| self.leases.lease(lease));
+                let held = leases.flat_map(|lease| lease.tasks_of(id)).map(|task| task.index);
+                let cancelled = held.filter(|index| job.is_cancelled(*index)).collect_vec();
+                if cancelled.is_empty() {
+                    return;
+                }
+                (Selection::Only(cancelled), Failure::cancelled())
+            }
+        };
+        self.effects.send(node, ToNode::Stop { job: id, tasks, failure });
+    }
+
+    pub(super) fn stop_awaiting(&mut self, node: NodeId) {
+        if self.nodes.stop_awaiting(node) {
+            for job in self.jobs.recovering().collect_vec() {
+                self.try_finish_recovery(job);
+            }
+        }
+    }
+
+    pub(super) fn try_finish_recovery(&mut self, id: JobId) {
+        let job = &self.jobs[id];
+        let waits_for_owner = job.owner().is_some_and(|owner| self.owners.is_recovering(owner));
+        if !job.is_recovering() || waits_for_owner || self.nodes.awaited_count() > 0 {
+            return;
+        }
+        let mut recovery = self.jobs.finish_recovery(id);
+
+        // A node may hold a task that has finished elsewhere, or that its owner has cancelled.
+        let mut unwanted = FxHashSet::default();
+        self.leases.change_in_flight(id, |task| {
+            if !recovery.match_held(task) {
+                unwanted.insert(task.index);
+                self.jobs.charge_credit(id, task.weight());
+            }
+        });
+        self.jobs.mark_cancelled(id, unwanted.iter().copied());
+        self.stop_in_flight(id, Selection::Only(&unwanted), &Failure::cancelled());
+
+        // A live node that has no trace of a task never started it. Of a lost node, that cannot be known.
+        let may_have_run =
+            |task: &mut Task| self.at_most_once.node_of(id, task.index).is_some_and(|node| !self.nodes.contains(node));
+        let mut tasks = recovery.into_unheld();
+        let lost = tasks.extract_if(.., may_have_run).collect();
+        self.fail_tasks(id, lost, FailureKind::NodeLost.because("its node was lost while the server was away"));
+        self.enqueue(id, tasks);
+        self.stop_if_past_failure_limit(id);
+        self.forget_job_when_done(id);
+    }
+}

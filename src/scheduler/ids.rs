@@ -1,0 +1,50 @@
+//! The ids that only the scheduler knows, and the source of those that it gives out.
+
+use crate::model::GroupId;
+
+/// Stands for a scheduling key for as long as that has an entry in the lease manager. No id is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KeyId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum PoolId {
+    /// The pool whose hosts are the nodes.
+    Cluster,
+    /// The pool whose hosts are this group's bundles.
+    Group(GroupId),
+}
+
+impl PoolId {
+    /// The pool for work that runs in this group, or in none.
+    pub fn of(group: Option<GroupId>) -> Self {
+        group.map_or(Self::Cluster, Self::Group)
+    }
+
+    pub fn group(self) -> Option<GroupId> {
+        match self {
+            Self::Cluster => None,
+            Self::Group(id) => Some(id),
+        }
+    }
+}
+
+/// Numbers groups, leases and detached jobs. The numbers rise across restarts too, since the epoch is their upper half.
+pub struct Ids {
+    last: u64,
+}
+
+impl Ids {
+    pub fn new(epoch: u64) -> Self {
+        Self { last: epoch << 32 }
+    }
+
+    pub fn next(&mut self) -> u64 {
+        self.last += 1;
+        self.last
+    }
+
+    /// Whether this server or an earlier one can have given out the number.
+    pub fn has_reached(&self, number: u64) -> bool {
+        number <= self.last
+    }
+}

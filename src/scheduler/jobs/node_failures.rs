@@ -1,0 +1,99 @@
+//! Finds the nodes that fail a job's tasks where other nodes do not.
+//!
+//! A broken node fails tasks faster than a sound one finishes them, so it is avoided from the first suspicion on. What
+//! the other nodes do next confirms the suspicion or clears it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::{FailureKind, NodeId};
+
+/// A node is suspected after this many failures in a row. It takes more if the node has ever succeeded.
+const STREAK_WITHOUT_SUCCESS: u32 = 4;
+const STREAK_AFTER_SUCCESS: u32 = 32;
+/// This many successes on other nodes, with no failure between them, confirm a suspicion.
+const CONFIRMING_SUCCESSES: u32 = 6;
+
+#[derive(Default)]
+pub struct NodeFailures {
+    records: BTreeMap<NodeId, Record>,
+    /// Each suspected node, with the successes on other nodes since it became so.
+    suspected: BTreeMap<NodeId, u32>,
+    confirmed: BTreeSet<NodeId>,
+}
+
+#[derive(Default)]
+struct Record {
+    has_succeeded: bool,
+    streak: u32,
+    /// Each mistaken suspicion doubles the streak that the next one takes.
+    mistakes: u32,
+}
+
+impl NodeFailures {
+    pub fn avoided(&self) -> BTreeSet<NodeId> {
+        self.suspected.keys().chain(&self.confirmed).copied().collect()
+    }
+
+    pub fn confirmed(&self) -> impl Iterator<Item = NodeId> {
+        self.confirmed.iter().copied()
+    }
+
+    /// Takes how tasks ended on the node, with `None` for a success.
+    pub fn record_outcomes(&mut self, node: NodeId, outcomes: impl Iterator<Item = Option<FailureKind>>) {
+        let mut successes = 0;
+        for outcome in outcomes {
+            match outcome {
+                None => successes += 1,
+                Some(kind) if kind.is_interruption() => {}
+                Some(_) => self.record_failure(node),
+            }
+        }
+        if successes > 0 {
+            let record = self.records.entry(node).or_default();
+            record.has_succeeded = true;
+            record.streak = 0;
+            self.suspected.remove(&node);
+            self.suspected.values_mut().for_each(|elsewhere| *elsewhere += successes);
+        }
+    }
+
+    fn record_failure(&mut self, node: NodeId) {
+        let record = self.records.entry(node).or_default();
+        record.streak += 1;
+        // If a sound node fails too, the tasks are to blame. One that has only ever failed may be broken as well.
+        if record.has_succeeded && !self.suspected.contains_key(&node) && !self.confirmed.contains(&node) {
+            self.clear_suspicions();
+        }
+    }
+
+    pub fn has_long_streak(&self, node: NodeId) -> bool {
+        self.records.get(&node).is_some_and(|record| {
+            let streak = if record.has_succeeded { STREAK_AFTER_SUCCESS } else { STREAK_WITHOUT_SUCCESS };
+            record.streak >= streak << record.mistakes.min(16)
+        })
+    }
+
+    pub fn suspect(&mut self, node: NodeId) {
+        self.suspected.insert(node, 0);
+    }
+
+    pub fn clear_suspicions(&mut self) {
+        for node in std::mem::take(&mut self.suspected).into_keys() {
+            if let Some(record) = self.records.get_mut(&node) {
+                record.streak = 0;
+                record.mistakes += 1;
+            }
+        }
+    }
+
+    /// Lists the suspected nodes that other nodes' successes have shown to be broken.
+    pub fn ready_to_confirm(&self) -> Vec<NodeId> {
+        self.suspected.iter().filter(|(_, count)| **count >= CONFIRMING_SUCCESSES).map(|(node, _)| *node).collect()
+    }
+
+    /// Returns whether the node was not confirmed before.
+    pub fn confirm(&mut self, node: NodeId) -> bool {
+        self.suspected.remove(&node);
+        self.confirmed.insert(node)
+    }
+}

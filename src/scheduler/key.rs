@@ -1,0 +1,67 @@
+//! Scheduling keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::ids::PoolId;
+use crate::model::{Amount, Bundle, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource};
+
+/// All that must match for two tasks to share a lease.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SchedulingKey {
+    pub program: Program,
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<String>,
+    pub need: Bundle,
+    pub pool: PoolId,
+    pub bundle_index: Option<u32>,
+    pub hint: Option<Hint>,
+    pub avoided: BTreeSet<NodeId>,
+    pub priority: i32,
+    /// An owner runs inside at most one task, so tasks of one key also have the same ancestors.
+    pub owner: Option<OwnerId>,
+    pub delivery: Delivery,
+    pub reuse: Reuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Delivery {
+    Retryable,
+    /// Tasks are sent one at a time, and only after the store says where.
+    AtMostOnce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reuse {
+    /// A lease runs any number of tasks, of any job with the key.
+    Shared,
+    /// The job gets all of its leases at once, and each runs one rank.
+    Gang { job: JobId, size: usize },
+}
+
+impl SchedulingKey {
+    pub fn new(job: JobId, spec: &JobSpec, owner: Option<OwnerId>) -> Self {
+        Self {
+            program: spec.program.clone(),
+            env: spec.env.clone(),
+            workdir: spec.workdir.clone(),
+            need: Bundle { resources: spec.resources.trimmed(), selector: spec.selector.clone() },
+            pool: PoolId::of(spec.group),
+            bundle_index: spec.bundle_index,
+            hint: spec.hint,
+            avoided: BTreeSet::new(),
+            priority: spec.priority,
+            owner,
+            delivery: if spec.is_at_most_once() { Delivery::AtMostOnce } else { Delivery::Retryable },
+            reuse: spec.gang.map_or(Reuse::Shared, |gang| Reuse::Gang { job, size: gang.size as usize }),
+        }
+    }
+
+    pub fn cpu(&self) -> Amount {
+        self.need.resources.get(&Resource::Cpu)
+    }
+
+    /// A gang cannot, since its leases must all come at once.
+    pub fn can_borrow_cpu(&self) -> bool {
+        self.reuse == Reuse::Shared && self.cpu() > Amount::ZERO
+    }
+}
