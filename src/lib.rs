@@ -31,6 +31,7 @@ mod simulation;
 pub mod spin;
 mod store;
 mod system;
+mod transport;
 mod wire;
 pub mod worker;
 
@@ -39,4 +40,5 @@ pub use client::{Client, Event, Job, Owner, Settings};
 pub use model::{
     Bundle, Error, ErrorKind, GroupRef, GroupRequest, GroupSpec, JobSpec, Resources, Strategy, TaskResult,
 };
-pub use wire::{Token, api, dial::Security};
+pub use transport::{Token, dial::Security};
+pub use wire::api;

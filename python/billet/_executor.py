@@ -23,31 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
-_DEFAULTS: Mapping[str, object] = {
-    "resources": {},
-    "group": None,
-    "bundle_index": None,
-    "inherit_placement_group": False,
-    "selector": "",
-    "hint": None,
-    "priority": 0,
-    "retries": 3,
-    "retry_failed": False,
-    "timeout": None,
-    "env": {},
-    "fail_if_infeasible": False,
-}
 # Arguments are sent on once there are this many bytes of them.
 _BATCH_BYTES = 32 << 10
-
-
-def _check(given: Mapping[str, object]) -> _native.Options:
-    try:
-        return _native.Options(HANDLER, given)
-    except TypeError as error:
-        # The error names the field, and its cause says what was expected.
-        name = str(error).rpartition(".")[2]
-        raise TypeError(f"the option {name} cannot be {given.get(name)!r}: {error.__cause__}") from None
 
 
 class Executor(concurrent.futures.Executor):
@@ -56,8 +33,8 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, session: Session, base: "Executor | None" = None, **options: object) -> None:
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
-        self._given: dict[str, object] = {**(base._given if base else _DEFAULTS), **options}
-        self._options = (repr(self._given), _check(self._given))
+        self._given: dict[str, object] = {**(base._given if base else {}), **options}
+        self._options = (repr(self._given), _native.Options(HANDLER, self._given))
         # `None` for the first executor, which answers for all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
@@ -94,25 +71,14 @@ class Executor(concurrent.futures.Executor):
             env: Variables to add to the agent's environment.
             fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
         """
+        arguments = {name: value for name, value in locals().items() if name != "self" and value is not None}
         if timeout == 0:
             raise ValueError("a timeout of 0 would end every task at once")
-        if isinstance(group, str):
-            group = self.get_placement_group(group)
-        given = {
-            "resources": dict(resources) if isinstance(resources, Mapping) else resources,
-            "group": group.id if group else None,
-            "bundle_index": bundle_index,
-            "inherit_placement_group": inherit_placement_group,
-            "selector": selector,
-            "hint": hint,
-            "priority": priority,
-            "retries": retries,
-            "retry_failed": retry_failed,
-            "timeout": timeout,
-            "env": dict(env) if isinstance(env, Mapping) else env,
-            "fail_if_infeasible": fail_if_infeasible,
-        }
-        return Executor(self._session, self, **{name: value for name, value in given.items() if value is not None})
+        if group is not None:
+            arguments["group"] = (self.get_placement_group(group) if isinstance(group, str) else group).id
+        # Mappings are copied, so that the caller's later changes do not reach executors made from this one.
+        given = {name: dict(value) if isinstance(value, Mapping) else value for name, value in arguments.items()}
+        return Executor(self._session, self, **given)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now."""

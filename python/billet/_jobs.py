@@ -38,7 +38,7 @@ class Future(concurrent.futures.Future[T]):
     def result(self, timeout: float | None = None) -> T:
         try:
             if timeout is None and (job := self.__dict__.get("_job")):
-                job.hasten(self._index)
+                job.spin_for_result(self._index)
             result = super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -122,7 +122,7 @@ class Job(ABC):
     def _is_expected_cancel(self, value: Ending) -> bool:
         return self._expects_cancels and type(value) is _errors.TaskError and value.kind == "Cancelled"
 
-    def hasten(self, index: int) -> None:  # noqa: B027
+    def spin_for_result(self, index: int) -> None:  # noqa: B027
         """The calling thread is about to wait for this task."""
 
 
@@ -173,7 +173,7 @@ class FutureJob(Job):
         with self._lock:
             return list(self._futures) if futures is None else futures
 
-    def hasten(self, index: int) -> None:
+    def spin_for_result(self, index: int) -> None:
         thread = threading.get_ident()
         is_lone = len(self._futures) == 1 and index in self._futures and thread not in settling_threads
         if is_lone and (value := self.native.wait_briefly(index)):

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use billet::{ErrorKind, model::limits};
+use billet::{
+    ErrorKind,
+    model::{FailureKind, limits},
+};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 pyo3::import_exception!(billet._errors, Error);
@@ -10,7 +13,39 @@ pyo3::import_exception!(billet._errors, Error);
 pub fn exception(error: billet::Error) -> PyErr {
     match error.kind {
         ErrorKind::Invalid => PyValueError::new_err(error.message),
-        kind => Error::new_err((error.message, format!("{kind:?}"))),
+        kind => Error::new_err((error.message, error_name(kind))),
+    }
+}
+
+/// `Error.kind` in Python. Programs compare with these names, so they must never change.
+fn error_name(kind: ErrorKind) -> &'static str {
+    match kind {
+        ErrorKind::Invalid => "Invalid",
+        ErrorKind::NotFound => "NotFound",
+        ErrorKind::ShapeMismatch => "ShapeMismatch",
+        ErrorKind::GroupRemoved => "GroupRemoved",
+        ErrorKind::Infeasible => "Infeasible",
+        ErrorKind::OwnerEnded => "OwnerEnded",
+        ErrorKind::OutputMissing => "OutputMissing",
+        ErrorKind::Exhausted => "Exhausted",
+        ErrorKind::Unauthenticated => "Unauthenticated",
+        ErrorKind::Incompatible => "Incompatible",
+        ErrorKind::Unavailable => "Unavailable",
+        ErrorKind::Other => "Other",
+    }
+}
+
+/// `TaskError.kind` in Python. These must never change either.
+pub fn failure_name(kind: FailureKind) -> &'static str {
+    match kind {
+        FailureKind::Failed => "Failed",
+        FailureKind::Crashed => "Crashed",
+        FailureKind::TimedOut => "TimedOut",
+        FailureKind::Cancelled => "Cancelled",
+        FailureKind::GroupRemoved => "GroupRemoved",
+        FailureKind::NodeLost => "NodeLost",
+        FailureKind::CannotStart => "CannotStart",
+        FailureKind::Refused => "Refused",
     }
 }
 

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use pyo3::prelude::*;
 use tokio::sync::mpsc;
 
-use crate::{pickles::Pickle, shortcut::Shortcut};
+use crate::{conversions::failure_name, handoff::ResultHandoff, pickles::Pickle};
 
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -21,7 +21,7 @@ pub struct Events {
     prints: Vec<Print>,
     waiting: Option<Reason>,
     failures: Vec<Failure>,
-    /// Of the tasks that succeeded.
+    /// These two are for the tasks that succeeded.
     indexes: Vec<u64>,
     values: Vec<Pickle>,
 }
@@ -31,7 +31,7 @@ type Print = (bool, String);
 /// Whether waiting will not end it, and the reason.
 type Reason = (bool, String);
 /// The index, the kind, the message and the value.
-type Failure = (u64, String, String, Pickle);
+type Failure = (u64, &'static str, String, Pickle);
 
 fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {
     (!text.is_empty()).then(|| (channel == Channel::Stderr, String::from_utf8_lossy(&text).into_owned()))
@@ -55,9 +55,7 @@ impl Events {
                     prints.extend(print(channel, lines.finish(index, 0, channel, &[])));
                 }
                 match failure {
-                    Some(failure) => {
-                        failures.push((index, format!("{:?}", failure.kind), failure.message, Pickle(value)))
-                    }
+                    Some(failure) => failures.push((index, failure_name(failure.kind), failure.message, Pickle(value))),
                     None => {
                         indexes.push(index);
                         values.push(Pickle(value));
@@ -86,7 +84,7 @@ impl Events {
 /// Runs until the owner ends, and closes the job when it is dropped.
 pub async fn forward(
     mut job: billet::Job,
-    shortcut: Arc<Shortcut>,
+    handoff: Arc<ResultHandoff>,
     sender: mpsc::Sender<Result<Events, billet::Error>>,
 ) {
     let mut lines = Lines::default();
@@ -94,7 +92,7 @@ pub async fn forward(
         let (mut events, mut bytes) = (Events { id: job.id().0, ..Events::default() }, 0);
         let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
         let mut left = ready.filter_map(|event| match event {
-            Event::Finished(result) => shortcut.offer(result).map(Event::Finished),
+            Event::Finished(result) => handoff.offer(result).map(Event::Finished),
             other => Some(other),
         });
         while bytes < BATCH_BYTES

@@ -3,10 +3,11 @@
 mod client;
 mod conversions;
 mod events;
+mod handoff;
 mod local;
+mod options;
 mod owner;
 mod pickles;
-mod shortcut;
 mod variables;
 mod waiting;
 mod watch;
@@ -23,7 +24,8 @@ mod _native {
     use crate::{
         client::Client,
         local::Local,
-        owner::{Job, Options, Owner},
+        options::Options,
+        owner::{Job, Owner},
         pickles::{LargePickle, loads, mentions_main},
         watch::Watch,
         worker::Worker,

@@ -1,41 +1,39 @@
-//! The agent: offers a node to the server, and runs its tasks.
+//! The agent offers a node to the server, and runs its tasks.
 
-mod bell;
-mod child;
-mod command;
-mod detect;
-mod directory;
-mod environment;
-mod guardian;
-mod handler;
-mod kept_output;
-pub(crate) mod ledger;
-mod node;
-mod output;
-mod probes;
-mod process;
+// Each of these imports only those above it.
+pub(crate) mod state;
+
+mod os;
+
+mod storage;
+
+mod task;
+
+mod exec;
+
+mod runtime;
+
 mod python;
-mod shortage;
-mod spawn;
-mod stream;
-mod tree;
-mod worker;
 
 use std::{collections::BTreeMap, ffi::OsString, fmt::Display, path::PathBuf, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-pub use handler::Call;
 pub use python::Python;
+pub use task::Call;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{
-    directory::Directory, guardian::Guardian, handler::Handler, kept_output::KeptOutput, node::Node, process::Launch,
+    exec::{Handler, process::Launch},
+    os::{detect, guardian::Guardian, spawn},
+    runtime::{Node, Options, probes},
+    storage::{Directory, KeptOutput, directory},
+    task::NodeSetup,
 };
 use crate::{
-    client::Settings,
     model::{Address, Labels, NodeSpec, Resources, limits},
     system,
-    wire::{self, api, listener::Listener},
+    transport::{Settings, listener::Listener},
+    wire::api,
 };
 
 /// An agent that has not started. A program that embeds one can add handlers.
@@ -70,7 +68,7 @@ pub struct Agent {
     handlers: BTreeMap<String, Handler>,
 }
 
-/// The ways to stop an agent, and word that it has joined.
+/// Stops an agent from outside, and tells when it has joined.
 #[derive(Clone, Debug, Default)]
 pub struct Signals {
     /// Cancel it to start nothing more, and to leave when the running tasks have ended or their time is up.
@@ -130,7 +128,7 @@ impl Agent {
         spawn::check_system()?;
         system::raise_descriptor_limit()?;
         let default_directory =
-            || anyhow::Ok(wire::state_directory()?.join("agents").join(directory::file_name(&self.name)));
+            || anyhow::Ok(system::state_directory()?.join("agents").join(directory::file_name(&self.name)));
         let directory = Directory::open(self.data_dir.clone().map_or_else(default_directory, Ok)?)?;
         let kept_output = KeptOutput::open(directory.path("output"), self.max_task_output, self.max_kept_output);
         let (resources, gpus) = detect::offer(&self.resources)?;
@@ -147,14 +145,21 @@ impl Agent {
         tracing::info!(name = spec.name, resources = %spec.resources, handlers = ?spec.handlers, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
-        let options = node::Options {
+        let setup = NodeSetup {
+            spec: Arc::new(spec),
             settings: self.settings,
+            has_gpus_in_bus_order: gpus.are_in_bus_order,
+            directory,
+            kept_output,
+            guardian,
+        };
+        let options = Options {
             handlers: self.handlers,
             drain_timeout: self.drain_timeout,
             spare_interpreters: self.spare_interpreters,
-            has_gpus_in_bus_order: gpus.are_in_bus_order,
+            joined: signals.joined,
         };
-        let node = Node::new(Arc::new(spec), options, directory, kept_output, guardian);
+        let node = Node::new(setup, options);
         let _probes = match &self.probe_listen {
             Some(address) => {
                 let listener = Listener::bind(address, None).await?;
@@ -162,7 +167,7 @@ impl Agent {
             }
             None => None,
         };
-        // As a task it runs beside its connection's, while the caller's future may be a wake-up away.
-        AbortOnDropHandle::new(tokio::spawn(node.run(signals))).await?
+        // It is spawned so that it shares a thread with its connection. On the caller's, each message would cost a wake-up.
+        AbortOnDropHandle::new(tokio::spawn(node.run(signals.drain, signals.hurry))).await?
     }
 }

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::{Agent, handler::Handler, process::Launch};
+use super::{
+    Agent,
+    exec::{Handler, process::Launch},
+};
 
 /// Keeps the agent's directory, which `-c` puts on the path, from hiding any module.
 const PRELUDE: &str = "import sys; sys.path[:] = filter(None, sys.path)";
@@ -27,7 +30,7 @@ pub struct Python {
 impl Python {
     /// Runs the interpreter, to learn its version and that it has the package.
     pub fn examine(program: &Path) -> anyhow::Result<Self> {
-        // Not canonical, since a virtual environment is known by the path of its link.
+        // Links are not resolved, since Python finds a virtual environment by the path of its link.
         let program = if program.components().count() > 1 { std::path::absolute(program)? } else { program.into() };
         let script = format!("{PRELUDE}; from billet._runtime import HANDLER; print(HANDLER)");
         let output = Command::new(&program).args(["-c", &script]).output();

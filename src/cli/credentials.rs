@@ -11,11 +11,7 @@ use rcgen::{
 use time::{Duration, OffsetDateTime};
 
 use super::{ExitCode, SUCCESS, Usage, output::hint};
-use crate::{
-    client::credential_files as files,
-    model::Address,
-    wire::{self, Token},
-};
+use crate::{client::credential_files as files, model::Address, system, transport::Token};
 
 /// So that the server's own machine and a forwarded port can use the certificate too.
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
@@ -106,6 +102,6 @@ impl Credentials {
 fn write(folder: &Path, files: &[(&str, &str)]) -> anyhow::Result<()> {
     files.iter().try_for_each(|(name, text)| {
         let path = folder.join(name);
-        wire::write_private(&path, text.trim_end(), false).with_context(|| format!("cannot write {}", path.display()))
+        system::write_private(&path, text.trim_end(), false).with_context(|| format!("cannot write {}", path.display()))
     })
 }

@@ -10,7 +10,7 @@ use crate::{
     client::{Settings, TokenSource, credential_files},
     model::Address,
     server::Options,
-    wire::Token,
+    transport::Token,
 };
 
 pub fn page_link(address: &Address, uses_tls: bool, token: &Token) -> String {

@@ -24,7 +24,7 @@ use crate::{
     agent::Python,
     client::{Client, Overrides, Settings, TokenSource, variables},
     model::{Address, Error, ErrorKind, limits},
-    wire::dial::Security,
+    transport::dial::Security,
 };
 
 /// A number, which unlike the standard library's can be handed to Python.

@@ -15,7 +15,8 @@ use crate::{
     client::{Settings, TokenSource, credential_files},
     model::{Address, limits},
     server::{self, Config, EtcdOptions, Server, Storage},
-    wire::{self, dial::Security},
+    system,
+    transport::dial::Security,
 };
 
 #[derive(Args)]
@@ -108,7 +109,7 @@ impl Serve {
     }
 
     pub fn data_dir(&self) -> anyhow::Result<PathBuf> {
-        self.data_dir.clone().map_or_else(|| Ok(wire::state_directory()?.join("server")), Ok)
+        self.data_dir.clone().map_or_else(|| Ok(system::state_directory()?.join("server")), Ok)
     }
 
     pub fn options(&self, settings: &Settings, credentials: Option<PathBuf>) -> anyhow::Result<server::Options> {

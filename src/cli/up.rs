@@ -12,7 +12,7 @@ use super::{
     output::{Output, hint},
     serve::Serve,
 };
-use crate::{agent::Python, client::Settings, server::Server, wire::dial::Security};
+use crate::{agent::Python, client::Settings, server::Server, transport::dial::Security};
 
 #[derive(Args)]
 #[command(

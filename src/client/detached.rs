@@ -113,7 +113,7 @@ impl Client {
                         Err(status) => break status,
                     }
                 };
-                outage.endure(status.into()).await?;
+                outage.wait_or_fail(status.into()).await?;
             }
         }
     }

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Settings, dialling::first_to_answer};
 use crate::{
     model::Result,
+    transport::{Settings, dial::Connection, first_to_answer},
     wire::{
         api::{CheckAliveRequest, CheckAliveResponse, cluster_service_client::ClusterServiceClient},
         check_revision,
-        dial::Connection,
     },
 };
 

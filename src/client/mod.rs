@@ -1,44 +1,33 @@
 //! The Rust client: unary calls that outlast a restart of the server, and owners.
 
-pub(crate) mod book;
-mod credit;
+mod assembler;
 mod detached;
-mod dialling;
 mod groups;
 mod health;
-mod job;
-mod keeper;
 mod lines;
-mod open_job;
-mod owner;
-pub(crate) mod session;
-mod settings;
-mod unfinished;
+pub(crate) mod owner;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use assembler::OutputAssembler;
 pub use health::check_alive;
-pub use job::{Job, Submitter};
 pub use lines::Lines;
-pub use open_job::Event;
-pub use owner::Owner;
-pub use settings::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
+pub use owner::{Event, Job, Owner, Submitter};
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
-use self::session::Backoff;
+pub use crate::transport::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use crate::{
     model::{Error, ErrorKind, Result},
+    transport::{Link, Token, session::Backoff},
     wire::{
-        Token,
         api::{self, cluster_service_client::ClusterServiceClient},
-        dial::Connection,
         values::random,
     },
 };
 
 /// How long a call keeps trying to get back to a server that it has reached before.
-const PATIENCE: Duration = Duration::from_secs(60);
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A single group or job can be larger than gRPC's default of 4 MiB.
 const REPLY_BYTES: usize = 64 << 20;
 
@@ -51,18 +40,6 @@ pub struct Client {
     link: Arc<Mutex<Option<Arc<Link>>>>,
 }
 
-/// A connection to a server that has proved itself.
-pub(crate) struct Link {
-    pub connection: Connection,
-    pub token: Token,
-}
-
-impl Link {
-    pub fn service(&self) -> Service {
-        InterceptedService::new(self.connection.channel.clone(), self.token.clone())
-    }
-}
-
 /// Counts the time that a call has spent without a server.
 #[derive(Default)]
 struct Outage {
@@ -73,12 +50,15 @@ struct Outage {
 
 impl Outage {
     /// Waits before the next try, or gives the error back if it is final.
-    async fn endure(&mut self, error: Error) -> Result<()> {
+    async fn wait_or_fail(&mut self, error: Error) -> Result<()> {
         // A call that ran for a good while before it failed had a server meanwhile.
-        if self.last_error.replace(Instant::now()).is_some_and(|last| last.elapsed() > PATIENCE / 2) {
-            (self.since, self.backoff) = Default::default();
+        if self.last_error.replace(Instant::now()).is_some_and(|last| last.elapsed() > OUTAGE_TIMEOUT / 2) {
+            self.since = None;
+            self.backoff = Backoff::default();
         }
-        if error.kind != ErrorKind::Unavailable || self.since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+        if error.kind != ErrorKind::Unavailable
+            || self.since.get_or_insert_with(Instant::now).elapsed() > OUTAGE_TIMEOUT
+        {
             return Err(error);
         }
         self.backoff.wait().await;
@@ -100,7 +80,7 @@ impl Client {
         Owner::connect(self.clone()).await
     }
 
-    /// Makes a call, again and again while the server is away. So it must be safe to repeat.
+    /// Repeats the call while the server is away, so it must be safe to repeat.
     async fn call<T, F>(&self, mut call: impl FnMut(Service) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -110,7 +90,7 @@ impl Client {
             let link = self.link(failed.take(), &mut outage).await?;
             match call(link.service()).await {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(status) => outage.endure(status.into()).await?,
+                Err(status) => outage.wait_or_fail(status.into()).await?,
             }
             failed = Some(link);
         }
@@ -127,11 +107,11 @@ impl Client {
             }
             match self.settings.connect().await {
                 Ok(link) => return Ok(shared.insert(Arc::new(link)).clone()),
-                // With no server ever reached, the address is more likely wrong than the server away.
+                // If no server was ever reached, the address is probably wrong, so there is no point in waiting.
                 Err(error) if shared.is_none() => return Err(error),
                 Err(error) => {
                     drop(shared);
-                    outage.endure(error).await?;
+                    outage.wait_or_fail(error).await?;
                 }
             }
         }

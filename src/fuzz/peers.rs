@@ -17,7 +17,7 @@ use crate::{
     },
     scheduler::{Config, Scheduler},
     store::{decode_all, encode},
-    wire::{api, link::Decode, values::selection_from},
+    wire::{Decode, api, values::selection_from},
 };
 
 const CLUSTER: ClusterId = ClusterId(1);

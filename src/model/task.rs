@@ -109,6 +109,11 @@ impl Failure {
         FailureKind::Cancelled.because("cancelled")
     }
 
+    /// A command has exited with this status, which is not 0.
+    pub fn exited(code: i32) -> Self {
+        Self { kind: FailureKind::Failed, message: format!("exit status {code}"), exit_code: Some(code) }
+    }
+
     pub fn group_removed() -> Self {
         FailureKind::GroupRemoved.because("group removed")
     }

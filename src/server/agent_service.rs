@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    role::Shared,
+    context::Shared,
     streams::{self, Replies},
 };
 use crate::{

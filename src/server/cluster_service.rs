@@ -5,10 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use tonic::{Request, Response, Status};
 
-use super::{
-    Storage,
-    role::{Role, Shared},
-};
+use super::{Storage, context::Shared, role::Role};
 use crate::{
     model::{Error, NodeId, PROTOCOL_REVISION, VERSION, limits},
     wire::{
@@ -38,8 +35,7 @@ impl ClusterService for Cluster {
         request: Request<api::CheckAliveRequest>,
     ) -> Result<Response<api::CheckAliveResponse>, Status> {
         let request = request.into_inner();
-        let refusal =
-            Some(self.0.role.borrow()).filter(|role| !self.0.health.is_ready(role)).map(|role| role.refusal());
+        let refusal = Some(self.0.role.borrow()).filter(|role| !self.0.is_ready(role)).map(|role| role.refusal());
         let nodes_alive = match refusal {
             Some(refusal) => return Err(refusal.into()),
             None if request.node_ids.is_empty() => Vec::new(),

@@ -19,7 +19,7 @@ use crate::{
 pub struct Committer {
     requests: mpsc::UnboundedSender<(Commit, Vec<Write>)>,
     outcomes: mpsc::UnboundedReceiver<anyhow::Result<Commit>>,
-    tenure: Option<watch::Receiver<Instant>>,
+    lease_deadline: Option<watch::Receiver<Instant>>,
     is_busy: bool,
 }
 
@@ -27,7 +27,7 @@ impl Committer {
     /// The task closes the store and ends once the committer is dropped.
     pub fn start(mut store: Store, seconds: Histogram) -> (Self, JoinHandle<anyhow::Result<()>>) {
         let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let committer = Self { requests, outcomes, tenure: store.tenure(), is_busy: false };
+        let committer = Self { requests, outcomes, lease_deadline: store.lease_deadline(), is_busy: false };
         let storing = async move {
             while let Some((commit, writes)) = commits.recv().await {
                 let started = Instant::now();
@@ -61,8 +61,11 @@ impl Committer {
         Some(outcome.unwrap_or_else(|| Err(anyhow!("the store's thread has died"))))
     }
 
-    pub fn check_tenure(&self, now: Instant) -> anyhow::Result<()> {
-        ensure!(self.tenure.as_ref().is_none_or(|tenure| now < *tenure.borrow()), "the leader's lease ran out");
+    pub fn check_lease(&self, now: Instant) -> anyhow::Result<()> {
+        ensure!(
+            self.lease_deadline.as_ref().is_none_or(|lease_deadline| now < *lease_deadline.borrow()),
+            "the leader's lease ran out"
+        );
         Ok(())
     }
 }

@@ -13,22 +13,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     committer::Committer,
+    loop_monitor::LoopMonitor,
     peers::{Peers, Watchers},
-    role::{Role, Shared},
 };
 use crate::{
     model::{
-        ClusterId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
-        messages::{ToNode, ToOwner},
+        ClusterId, DirectoryId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
+        messages::{ClusterEpoch, OutputRange, ToNode, ToOwner},
         records::Record,
         views::Loss,
     },
-    scheduler::{Commit, Scheduler},
+    scheduler::{Commit, Config, Scheduler},
     store::Store,
     wire::values::random_id,
 };
 
-/// Events that may wait for the loop. A stream whose frame finds no room is not read meanwhile.
+/// This many events may wait for the loop. A stream whose frame finds no room is not read meanwhile.
 const QUEUED_EVENTS: usize = 1024;
 /// How long one turn applies events before it schedules.
 const TURN: Duration = Duration::from_millis(2);
@@ -78,8 +78,8 @@ pub struct Driver {
     pub owners: Peers<OwnerId, ToOwner>,
     pub group_watchers: Watchers<GroupId>,
     pub job_watchers: Watchers<JobId>,
-    /// Those who wait for a node to send output.
-    pub reads: FxHashMap<u64, oneshot::Sender<Result<Bytes, String>>>,
+    /// The calls that wait for a node to send output, by the id of their request.
+    reads: FxHashMap<u64, oneshot::Sender<Result<Bytes, String>>>,
     replies: VecDeque<(Commit, Box<dyn FnOnce() + Send>)>,
 }
 
@@ -105,40 +105,48 @@ impl Clock {
 
 impl Driver {
     /// Leads until `shutdown` is cancelled or the store fails, and closes the store.
+    ///
+    /// `set_handle` gets the handle once the loop takes calls, and `None` once it no longer does.
     pub async fn lead(
-        shared: &Arc<Shared>,
+        config: Config,
+        monitor: Arc<LoopMonitor>,
         mut store: Store,
         records: Vec<Record>,
         shutdown: &CancellationToken,
+        set_handle: impl Fn(Option<Handle>),
     ) -> anyhow::Result<()> {
-        let (clock, config) = (Clock::new(), shared.options.scheduler);
+        let clock = Clock::new();
         let load = move || Scheduler::load(config, records, ClusterId(random_id()), clock.at_start);
         let mut scheduler = tokio::task::spawn_blocking(load).await?;
-        // The new epoch is durable before anything is said in its name.
+        // The new epoch must be durable before any peer hears of it.
         if let Some((commit, writes)) = scheduler.effects.take_writes() {
             store.commit(writes).await?;
             scheduler.committed(commit);
         }
 
-        let (committer, storing) = Committer::start(store, shared.metrics.commit_seconds.clone());
+        let (committer, storing) = Committer::start(store, monitor.commit_seconds.clone());
 
-        let ((events, inbox), epoch) = (mpsc::channel(QUEUED_EVENTS), scheduler.epoch());
-        shared.role.send_replace(Role::Leader(Handle {
-            cluster: epoch.cluster,
-            events,
-            calls: Arc::new(Semaphore::new(limits::CALLS)),
-        }));
-        tracing::info!(cluster = %epoch.cluster, epoch = epoch.epoch, "ready");
-        let (nodes, owners, group_watchers, job_watchers, reads, replies) = Default::default();
-        let driver = Self { scheduler, nodes, owners, group_watchers, job_watchers, reads, replies };
-        let outcome = tokio::spawn(driver.run(shared.clone(), clock, inbox, committer, shutdown.clone())).await;
-        shared.role.send_replace(if shutdown.is_cancelled() { Role::Stopping } else { Role::Starting });
+        let (events, inbox) = mpsc::channel(QUEUED_EVENTS);
+        let ClusterEpoch { cluster, epoch } = scheduler.epoch();
+        set_handle(Some(Handle { cluster, events, calls: Arc::new(Semaphore::new(limits::CALLS)) }));
+        tracing::info!(%cluster, epoch, "ready");
+        let driver = Self {
+            scheduler,
+            nodes: Peers::default(),
+            owners: Peers::default(),
+            group_watchers: Watchers::default(),
+            job_watchers: Watchers::default(),
+            reads: FxHashMap::default(),
+            replies: VecDeque::new(),
+        };
+        let outcome = tokio::spawn(driver.run(monitor, clock, inbox, committer, shutdown.clone())).await;
+        set_handle(None);
         outcome?.and(storing.await?)
     }
 
     async fn run(
         mut self,
-        shared: Arc<Shared>,
+        monitor: Arc<LoopMonitor>,
         clock: Clock,
         mut inbox: mpsc::Receiver<Event>,
         mut committer: Committer,
@@ -157,8 +165,8 @@ impl Driver {
                 () = &mut alarm, if !is_due => {}
             }
             let started = Instant::now();
-            committer.check_tenure(started)?;
-            shared.health.pulse();
+            committer.check_lease(started)?;
+            monitor.count_turn();
             self.scheduler.advance(clock.time_at(started));
             if let Some(commit) = committed {
                 self.scheduler.committed(commit);
@@ -171,14 +179,14 @@ impl Driver {
             self.flush();
 
             let (deadline, turn) = (clock.instant_at(self.scheduler.deadline()), started.elapsed());
-            shared.metrics.turn_seconds.observe(turn.as_secs_f64());
+            monitor.turn_seconds.observe(turn.as_secs_f64());
             is_due = deadline <= started + turn;
             // An alarm in the past would wake this task at once, and tokio then reads no socket for dozens of turns.
             if !is_due && (alarm.deadline() != deadline.into() || alarm.is_elapsed()) {
                 alarm.as_mut().reset(deadline.into());
             }
             if is_due || turn >= TURN {
-                // What this turn has woken may be queued behind it on this thread, and the next may follow at once.
+                // The tasks that this turn has woken may be queued on this thread, and would otherwise wait for the next turn too.
                 tokio::task::yield_now().await;
             }
         }
@@ -195,13 +203,38 @@ impl Driver {
         Ok(())
     }
 
+    /// Asks the node with this data directory for a piece of output. Returns `None` if there is no such node.
+    pub fn read_output(
+        &mut self,
+        directory: DirectoryId,
+        range: OutputRange,
+    ) -> Result<Option<oneshot::Receiver<Result<Bytes, String>>>> {
+        let read = random_id();
+        if !self.scheduler.send_to_directory(directory, ToNode::Read { read, range })? {
+            return Ok(None);
+        }
+        let (reader, answer) = oneshot::channel();
+        self.reads.retain(|_, reader| !reader.is_closed());
+        self.reads.insert(read, reader);
+        Ok(Some(answer))
+    }
+
+    pub fn finish_read(&mut self, read: u64, data: Result<Bytes, String>) {
+        if let Some(reader) = self.reads.remove(&read) {
+            // The call may have timed out.
+            _ = reader.send(data);
+        }
+    }
+
     /// Sends the messages and replies that wait for no commit.
     pub fn flush(&mut self) {
         let effects = &mut self.scheduler.effects;
         for (node, message, urgency) in effects.nodes.ready.drain(..) {
-            let farewell = if let ToNode::Dismissed(reason) = &message { Some(reason.clone()) } else { None };
-            farewell.iter().for_each(|reason| tracing::info!(%node, reason, "node is gone"));
-            self.nodes.send(node, message, urgency, farewell.is_some());
+            if let ToNode::Dismissed(reason) = &message {
+                tracing::info!(%node, reason, "node is gone");
+            }
+            let is_last = matches!(message, ToNode::Dismissed(_));
+            self.nodes.send(node, message, urgency, is_last);
         }
         for Loss { node, name, reason, bundles, leases, .. } in effects.losses.drain(..) {
             tracing::warn!(%node, name, reason, bundles, leases, "node lost; its bundles move and its tasks run again");

@@ -11,10 +11,7 @@ use http::{Method, Request, Response, header::AUTHORIZATION};
 use tonic::{Status, body::Body, service::Routes};
 use tower::{Service, ServiceExt};
 
-use super::{
-    role::{Role, Shared},
-    web,
-};
+use super::{context::Shared, role::Role, web};
 use crate::model::{Error, ErrorKind};
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 
-use super::{role::Shared, streams::Replies};
+use super::{context::Shared, streams::Replies};
 use crate::{
     model::{GroupId, GroupRef, GroupState, Result, views::GroupView},
     wire::{

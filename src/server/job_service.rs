@@ -5,24 +5,19 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use itertools::Itertools;
-use tokio::sync::oneshot;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
+    context::Shared,
     driver::stepped_down,
-    role::Shared,
     streams::{self, Replies},
 };
 use crate::{
-    model::{
-        Channel, ErrorKind, JobId, OwnerId, Result,
-        messages::{OutputRange, ToNode},
-        views::ItemFilter,
-    },
+    model::{Channel, ErrorKind, JobId, OwnerId, Result, messages::OutputRange, views::ItemFilter},
     wire::{
         api::{self, job_service_server::JobService, list_items_request::Filter},
         stored_result, submission_from,
-        values::{channel_from, id_text, page_start, random_id},
+        values::{channel_from, id_text, page_start},
     },
 };
 
@@ -32,19 +27,14 @@ pub struct Jobs(pub Arc<Shared>);
 
 /// The next piece of output that a node keeps. It is empty at the end.
 async fn fetch(shared: &Shared, job: JobId, index: u64, channel: Channel, offset: u64) -> Result<Bytes> {
-    let (reader, answer) = oneshot::channel();
     let ask = shared.call(move |driver| {
         let (directory, run, node_name) = driver.scheduler.output_location(job, index)?;
-        let (read, range) = (random_id(), OutputRange { job, run, channel, offset });
-        let was_asked = driver.scheduler.send_to_directory(directory, ToNode::Read { read, range })?;
-        driver.reads.retain(|_, reader| !reader.is_closed());
-        driver.reads.extend(was_asked.then_some((read, reader)));
-        Ok((node_name, was_asked))
+        Ok((node_name, driver.read_output(directory, OutputRange { job, run, channel, offset })?))
     });
-    let (node_name, was_asked) = ask.await?;
-    let data = match was_asked {
-        false => Err("no agent is running on its data directory".into()),
-        true => tokio::time::timeout(READ_TIMEOUT, answer)
+    let (node_name, answer) = ask.await?;
+    let data = match answer {
+        None => Err("no agent is running on its data directory".into()),
+        Some(answer) => tokio::time::timeout(READ_TIMEOUT, answer)
             .await
             .unwrap_or(Ok(Err("it does not answer".into())))
             .map_err(|_| stepped_down())?,

@@ -1,4 +1,4 @@
-//! Leading on a store, and with etcd standing by until there is the chance to.
+//! Leads on an embedded store. With etcd, stands by until this server wins an election.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,16 +6,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Storage,
+    context::Shared,
     driver::Driver,
-    role::{Leader, Role, Shared},
+    role::{Leader, Role},
 };
 use crate::{
     model::{Address, Result, records::Record},
     store::{Campaign, Embedded, Etcd, Store},
-    wire::{
-        api::{GetClusterMetadataRequest, GetClusterMetadataResponse, cluster_service_client::ClusterServiceClient},
-        dial::Connection,
-    },
+    transport::dial::Connection,
+    wire::api::{GetClusterMetadataRequest, GetClusterMetadataResponse, cluster_service_client::ClusterServiceClient},
 };
 
 const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(100);
@@ -29,15 +28,26 @@ pub async fn run(shared: &Arc<Shared>, shutdown: &CancellationToken) -> anyhow::
                 store.load().await.map(|records| (store, records))
             };
             let Some((store, records)) = shutdown.run_until_cancelled(load).await.transpose()? else { return Ok(()) };
-            Driver::lead(shared, store, records, shutdown).await
+            lead(shared, store, records, shutdown).await
         }
         Storage::Etcd(options) => take_turns(shared, Etcd::new(options)?, shutdown).await,
     }
 }
 
+async fn lead(shared: &Shared, store: Store, records: Vec<Record>, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let set_role = |handle| {
+        shared.role.send_replace(match handle {
+            Some(handle) => Role::Leader(handle),
+            None if shutdown.is_cancelled() => Role::Stopping,
+            None => Role::Starting,
+        });
+    };
+    Driver::lead(shared.options.scheduler, shared.monitor.clone(), store, records, shutdown, set_role).await
+}
+
 async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationToken) -> anyhow::Result<()> {
     while let Some((store, records)) = shutdown.run_until_cancelled(stand_by(shared, &etcd)).await.transpose()? {
-        if let Err(error) = Driver::lead(shared, store, records, shutdown).await {
+        if let Err(error) = lead(shared, store, records, shutdown).await {
             tracing::warn!(error = format!("{error:#}"), "stepping down");
             tokio::time::sleep(CAMPAIGN_INTERVAL).await;
         }
@@ -47,11 +57,11 @@ async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationTok
 
 /// Forwards to whoever leads, until this server has won and loaded the store.
 async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
-    let mut complaint = String::new();
+    let mut last_problem = String::new();
     loop {
         // A leader whose loop is stuck lets its lease run out, so that a standby takes over.
         let watched = shared.clone();
-        let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.health.is_stuck()).await {
+        let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.monitor.is_stuck()).await {
             Ok(Campaign::Won(term)) => {
                 forget_leader(shared);
                 let mut store = Store::Etcd(term);
@@ -69,7 +79,7 @@ async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, V
             }
         };
         let problem = problem.map_or(String::new(), |error: anyhow::Error| format!("{error:#}"));
-        if std::mem::replace(&mut complaint, problem.clone()) != problem && !problem.is_empty() {
+        if std::mem::replace(&mut last_problem, problem.clone()) != problem && !problem.is_empty() {
             tracing::warn!(error = problem, "standing by");
         }
         tokio::time::sleep(CAMPAIGN_INTERVAL).await;
@@ -86,7 +96,7 @@ fn forget_leader(shared: &Shared) {
     });
 }
 
-/// For when etcd cannot be asked. It may be only this server that cannot reach it.
+/// Asks the leader itself when etcd does not answer, since only this server may be cut off from etcd.
 async fn forget_leader_unless_it_leads(shared: &Shared) {
     let Role::Standby(leader) = shared.role.borrow().clone() else { return };
     let answer = tokio::time::timeout(4 * LEADER_TIMEOUT, metadata(&leader.connection)).await;

@@ -15,14 +15,12 @@ use prometheus_client::{
         counter::{ConstCounter, Counter},
         family::Family,
         gauge::{ConstGauge, Gauge},
-        histogram::{Histogram, exponential_buckets},
         info::Info,
     },
     registry::Registry,
 };
-use tokio::sync::Mutex;
 
-use super::role::{Role, Shared};
+use super::{context::Shared, role::Role};
 use crate::model::{Resource, VERSION, views::Totals};
 
 /// `CPU`, `GPU`, `memory`, and then the first others by name.
@@ -30,30 +28,16 @@ const RESOURCES_SHOWN: usize = 32;
 /// The probe port needs no token, so scrapes share their reads of the loop.
 const FRESH_FOR: Duration = Duration::from_millis(500);
 /// A stuck loop must not take the rest of the metrics with it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TOTALS_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Labelled<M> = Family<[(&'static str, String); 1], M>;
-
-pub struct Metrics {
-    pub commit_seconds: Histogram,
-    pub turn_seconds: Histogram,
-    latest: Mutex<Option<(Instant, Option<Totals>)>>,
-}
-
-impl Default for Metrics {
-    fn default() -> Self {
-        let from_25_micros_to_6_seconds = || Histogram::new(exponential_buckets(25e-6, 4.0, 10));
-        let (commit_seconds, turn_seconds) = (from_25_micros_to_6_seconds(), from_25_micros_to_6_seconds());
-        Self { commit_seconds, turn_seconds, latest: Mutex::default() }
-    }
-}
 
 /// This server's own metrics, and if it leads those of the cluster.
 pub async fn scrape(shared: &Shared) -> Response {
     let (mut registry, role) = (Registry::with_prefix("billet"), shared.role.borrow().clone());
-    let (metrics, flag) = (&shared.metrics, |is_so: bool| ConstGauge::new(i64::from(is_so)));
+    let (metrics, flag) = (&shared.monitor, |is_so: bool| ConstGauge::new(i64::from(is_so)));
     registry.register("build", "The server's release", Info::new([("version", VERSION)]));
-    registry.register("ready", "Whether this server takes calls", flag(shared.health.is_ready(&role)));
+    registry.register("ready", "Whether this server takes calls", flag(shared.is_ready(&role)));
     registry.register("leader", "Whether this server makes the decisions", flag(matches!(role, Role::Leader(_))));
     registry.register("commit_seconds", "How long the store's commits take", metrics.commit_seconds.clone());
     registry.register("loop_turn_seconds", "How long the turns of the loop take", metrics.turn_seconds.clone());
@@ -68,9 +52,9 @@ pub async fn scrape(shared: &Shared) -> Response {
 }
 
 async fn totals(shared: &Shared) -> Option<Totals> {
-    let mut latest = shared.metrics.latest.lock().await;
+    let mut latest = shared.latest_totals.lock().await;
     if latest.as_ref().is_none_or(|(read, _)| read.elapsed() > FRESH_FOR) {
-        let totals = tokio::time::timeout(PATIENCE, shared.call(|driver| Ok(driver.scheduler.totals()))).await;
+        let totals = tokio::time::timeout(TOTALS_TIMEOUT, shared.call(|driver| Ok(driver.scheduler.totals()))).await;
         *latest = Some((Instant::now(), totals.ok().and_then(Result::ok)));
     }
     latest.as_ref()?.1.clone()

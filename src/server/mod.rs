@@ -1,15 +1,17 @@
 //! The server: tonic's services, and the loop that drives the scheduler.
 
+mod accept_runtime;
 mod agent_service;
 mod cluster_service;
 mod committer;
+mod context;
 mod driver;
-mod front;
 mod gate;
 mod group_service;
 mod health;
 mod job_service;
 mod leadership;
+mod loop_monitor;
 mod metrics;
 mod page;
 mod peers;
@@ -27,28 +29,19 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use self::{
-    agent_service::Agents,
-    cluster_service::Cluster,
-    front::Front,
-    gate::Gate,
-    group_service::Groups,
-    health::Health,
-    job_service::Jobs,
-    role::{Role, Shared},
+    accept_runtime::AcceptRuntime, agent_service::Agents, cluster_service::Cluster, context::Shared, gate::Gate,
+    group_service::Groups, job_service::Jobs, role::Role,
 };
 use crate::{
     model::{Address, VERSION, limits},
     system,
+    transport::{Token, dial::Security, health::Reporter, listener::Listener, tls},
     wire::{
-        self, Token,
+        self,
         api::{
             agent_service_server::AgentServiceServer, cluster_service_server::ClusterServiceServer,
             job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
         },
-        dial::Security,
-        health::Reporter,
-        listener::Listener,
-        tls,
     },
 };
 pub use crate::{scheduler::Config, store::EtcdOptions};
@@ -81,8 +74,17 @@ pub struct Options {
 impl Options {
     /// With the defaults of `billet serve` for the rest.
     pub fn new(listen: Address, storage: Storage, token: Token) -> Self {
-        let (probe_listen, advertise, tls, tls_client_ca, security, scheduler) = Default::default();
-        Self { listen, probe_listen, advertise, storage, token, tls, tls_client_ca, security, scheduler }
+        Self {
+            listen,
+            probe_listen: None,
+            advertise: None,
+            storage,
+            token,
+            tls: None,
+            tls_client_ca: None,
+            security: Security::default(),
+            scheduler: Config::default(),
+        }
     }
 }
 
@@ -126,8 +128,8 @@ impl Server {
             advertise: Address { tls: uses_tls.then_some(true), ..advertise },
             options,
             role: watch::Sender::new(Role::Starting),
-            health: Health::default(),
-            metrics: Default::default(),
+            monitor: Arc::default(),
+            latest_totals: Default::default(),
             started: SystemTime::now(),
         };
         Ok(Self { listener, probe_listener, local_listener: None, shared: Arc::new(shared) })
@@ -146,18 +148,18 @@ impl Server {
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
         let Self { listener, probe_listener, local_listener, shared } = self;
         tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
-        let (front, reporter) = (Front::start()?, Reporter::new(&health::SERVICES));
-        let watchdog = front.spawn(health::watch(shared.clone(), reporter.clone()));
+        let (accepting, reporter) = (AcceptRuntime::start()?, Reporter::new(&health::SERVICES));
+        let watchdog = accepting.spawn(health::watch(shared.clone(), reporter.clone()));
 
         let (closing, mut ports) = (CancellationToken::new(), Vec::new());
         let gate = Gate::new(routes(&shared)?.add_service(reporter.service()), shared.clone());
         for listener in [listener].into_iter().chain(local_listener) {
-            ports.push(front.spawn(listener.serve(gate.clone(), Handle::current(), closing.clone())));
+            ports.push(accepting.spawn(listener.serve(gate.clone(), Handle::current(), closing.clone())));
         }
         if let Some(listener) = probe_listener {
             tracing::info!(address = %listener.address, "listening for probes");
             let routes = web::with_metrics(Routes::new(reporter.service()), shared.clone());
-            ports.push(front.spawn(listener.serve(routes, Handle::current(), closing.clone())));
+            ports.push(accepting.spawn(listener.serve(routes, Handle::current(), closing.clone())));
         }
 
         let closed = closing.drop_guard();

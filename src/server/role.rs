@@ -1,28 +1,17 @@
-//! What this server is just now, and what its services share.
+//! Whether this server leads or stands by just now.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::sync::Arc;
 
 use http::{HeaderValue, Request, Response, Version};
-use tokio::sync::watch;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use super::{
-    Options,
-    driver::{Driver, Handle},
-    health::Health,
-    metrics::Metrics,
-};
+use super::driver::Handle;
 use crate::{
     model::{Address, Error, ErrorKind, Result},
-    wire::dial::Connection,
+    transport::dial::Connection,
 };
 
-/// How long a call waits for a server that is starting or has no leader, before it is refused.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// Marks a call that a standby has forwarded, so that two standbys cannot pass it back and forth.
 const FORWARDED: &str = "billet-forwarded";
 
@@ -67,38 +56,5 @@ impl Role {
             Self::Standby(_) => "the leader is changing; try again",
             Self::Stopping => "the server is shutting down",
         })
-    }
-}
-
-pub struct Shared {
-    pub options: Options,
-    pub advertise: Address,
-    pub role: watch::Sender<Role>,
-    pub health: Health,
-    pub metrics: Metrics,
-    pub started: SystemTime,
-}
-
-impl Shared {
-    /// The role, once it is known or the patience for that has run out.
-    pub async fn settled_role(&self) -> Role {
-        let mut roles = self.role.subscribe();
-        _ = tokio::time::timeout(PATIENCE, roles.wait_for(|role| !matches!(role, Role::Starting))).await.is_ok();
-        roles.borrow().clone()
-    }
-
-    pub fn handle(&self) -> Result<Handle> {
-        match &*self.role.borrow() {
-            Role::Leader(handle) => Ok(handle.clone()),
-            role => Err(role.refusal()),
-        }
-    }
-
-    /// See [`Handle::call`].
-    pub async fn call<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Driver) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.handle()?.call(work).await
     }
 }

@@ -7,9 +7,9 @@ use tokio::sync::oneshot;
 use tonic::{Status, Streaming};
 
 use super::{
+    context::Shared,
     driver::{Driver, Handle, stepped_down},
     peers::{Mailbox, Peers},
-    role::Shared,
 };
 use crate::{
     model::{
@@ -17,26 +17,24 @@ use crate::{
         messages::{FromNode, FromOwner, ToNode, ToOwner},
     },
     scheduler::Config,
-    wire::{
-        api,
-        link::{self, Decode, Frame, Inbox, Pulled},
-    },
+    transport::frames::{self, Frame, Inbox, Pulled},
+    wire::{Decode, api},
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How one kind of peer, named by its id, talks to the scheduler.
 pub trait Peer: Hash + Eq + Copy + Send + Sync + 'static {
-    type Said: Send + 'static;
-    type Told: Into<<Self::Response as Frame>::Message> + Send + 'static;
-    type Request: Frame<Message: Decode<Self::Said>>;
+    type Incoming: Send + 'static;
+    type Outgoing: Into<<Self::Response as Frame>::Message> + Send + 'static;
+    type Request: Frame<Message: Decode<Self::Incoming>>;
     type Response: Frame;
 
     fn heartbeat(config: &Config) -> Duration;
-    fn peers(driver: &mut Driver) -> &mut Peers<Self, Self::Told>;
-    fn greet(driver: &mut Driver, first: Self::Said) -> Result<Self>;
-    fn hear(self, driver: &mut Driver, messages: Vec<Self::Said>);
-    fn hang_up(self, driver: &mut Driver);
+    fn peers(driver: &mut Driver) -> &mut Peers<Self, Self::Outgoing>;
+    fn connect(driver: &mut Driver, first: Self::Incoming) -> Result<Self>;
+    fn receive(self, driver: &mut Driver, messages: Vec<Self::Incoming>);
+    fn disconnect(self, driver: &mut Driver);
 }
 
 fn no_hello() -> Error {
@@ -44,8 +42,8 @@ fn no_hello() -> Error {
 }
 
 impl Peer for NodeId {
-    type Said = FromNode;
-    type Told = ToNode;
+    type Incoming = FromNode;
+    type Outgoing = ToNode;
     type Request = api::JoinRequest;
     type Response = api::JoinResponse;
 
@@ -57,32 +55,32 @@ impl Peer for NodeId {
         &mut driver.nodes
     }
 
-    fn greet(driver: &mut Driver, first: FromNode) -> Result<Self> {
+    fn connect(driver: &mut Driver, first: FromNode) -> Result<Self> {
         let FromNode::Hello(hello) = first else { return Err(no_hello()) };
         let node = hello.node;
         tracing::info!(%node, name = hello.spec.name, resources = %hello.spec.resources, "node connected");
         driver.scheduler.node_hello(hello).map(|()| node)
     }
 
-    fn hear(self, driver: &mut Driver, messages: Vec<FromNode>) {
+    fn receive(self, driver: &mut Driver, messages: Vec<FromNode>) {
         driver.scheduler.heard_from_node(self);
         for message in messages {
             match message {
-                FromNode::Data { read, data } => _ = driver.reads.remove(&read).map(|reader| reader.send(data)),
+                FromNode::Data { read, data } => driver.finish_read(read, data),
                 message => driver.scheduler.node_message(self, message),
             }
         }
     }
 
-    fn hang_up(self, driver: &mut Driver) {
+    fn disconnect(self, driver: &mut Driver) {
         tracing::info!(node = %self, "node disconnected");
         driver.scheduler.node_disconnected(self);
     }
 }
 
 impl Peer for OwnerId {
-    type Said = FromOwner;
-    type Told = ToOwner;
+    type Incoming = FromOwner;
+    type Outgoing = ToOwner;
     type Request = api::OwnRequest;
     type Response = api::OwnResponse;
 
@@ -94,20 +92,20 @@ impl Peer for OwnerId {
         &mut driver.owners
     }
 
-    fn greet(driver: &mut Driver, first: FromOwner) -> Result<Self> {
+    fn connect(driver: &mut Driver, first: FromOwner) -> Result<Self> {
         let FromOwner::Hello(hello) = first else { return Err(no_hello()) };
         let owner = hello.owner;
         driver.scheduler.owner_hello(hello).map(|()| owner)
     }
 
-    fn hear(self, driver: &mut Driver, messages: Vec<FromOwner>) {
+    fn receive(self, driver: &mut Driver, messages: Vec<FromOwner>) {
         driver.scheduler.heard_from_owner(self);
         for message in messages {
             driver.scheduler.owner_message(self, message);
         }
     }
 
-    fn hang_up(self, _: &mut Driver) {}
+    fn disconnect(self, _: &mut Driver) {}
 }
 
 pub type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -125,7 +123,7 @@ pub fn serve<P: Peer>(shared: &Shared, incoming: Streaming<P::Request>) -> Resul
             mailbox.close();
         }
     });
-    let frames = link::frames::<P::Response, _>(mailbox.wake.clone(), move || {
+    let frames = frames::frames::<P::Response, _>(mailbox.wake.clone(), move || {
         let (messages, is_open) = mailbox.take();
         Pulled { messages, heartbeat: is_open.then_some(heartbeat) }
     });
@@ -140,24 +138,24 @@ pub fn serve<P: Peer>(shared: &Shared, incoming: Streaming<P::Request>) -> Resul
 async fn read<P: Peer>(
     handle: Handle,
     mut inbox: Inbox<P::Request>,
-    mailbox: &Arc<Mailbox<P::Told>>,
+    mailbox: &Arc<Mailbox<P::Outgoing>>,
     ended: oneshot::Receiver<()>,
 ) -> Result<()> {
     let first_messages = async {
         loop {
             let messages = inbox.next().await?;
             if !messages.is_empty() {
-                return Result::<Vec<P::Said>>::Ok(messages);
+                return Result::<Vec<P::Incoming>>::Ok(messages);
             }
         }
     };
     let mut messages = tokio::time::timeout(HELLO_TIMEOUT, first_messages).await.map_err(|_| no_hello())??;
     let (first, own) = (messages.remove(0), mailbox.clone());
-    // Not a call, which would wait for the next commit while the peer's heartbeats go unread.
+    // `Handle::call` would wait for the next commit, and the peer's heartbeats would go unread meanwhile.
     let (reply, greeted) = oneshot::channel();
     handle
         .tell(move |driver| {
-            _ = reply.send(P::greet(driver, first).inspect(|peer| P::peers(driver).connect(*peer, own)))
+            _ = reply.send(P::connect(driver, first).inspect(|peer| P::peers(driver).connect(*peer, own)))
         })
         .await?;
     let peer = greeted.await.map_err(|_| stepped_down())??;
@@ -166,20 +164,24 @@ async fn read<P: Peer>(
         loop {
             let own = mailbox.clone();
             handle
-                .tell(move |driver| _ = P::peers(driver).is_current(peer, &own).then(|| peer.hear(driver, messages)))
+                .tell(move |driver| {
+                    if P::peers(driver).is_current(peer, &own) {
+                        peer.receive(driver, messages)
+                    }
+                })
                 .await?;
             messages = inbox.next().await?;
         }
     };
     let outcome = tokio::select! { biased; outcome = feed => outcome, _ = ended => Ok(()) };
     let own = mailbox.clone();
-    let hang_up = move |driver: &mut Driver| {
+    let disconnect = move |driver: &mut Driver| {
         if P::peers(driver).is_current(peer, &own) {
             P::peers(driver).disconnect(peer);
-            peer.hang_up(driver);
+            peer.disconnect(driver);
         }
     };
-    // Told later, so that the peer first gets the reason.
-    tokio::spawn(async move { handle.tell(hang_up).await });
+    // The loop is told later, so that the peer gets the error before its stream is closed.
+    tokio::spawn(async move { handle.tell(disconnect).await });
     outcome
 }

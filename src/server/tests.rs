@@ -6,7 +6,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use super::{Options, Server, Storage, driver::Driver, role::Shared};
+use super::{Options, Server, Storage, context::Shared, driver::Driver};
 use crate::{
     client::{Client, Settings, check_alive},
     model::{
@@ -88,10 +88,10 @@ async fn a_call_gets_through_between_the_turns_of_a_long_search() {
     client.groups(None).await.unwrap();
     let group = server.shared.call(|driver| start_long_search(&mut driver.scheduler)).await.unwrap();
     for _ in 0..3 {
-        let before = server.shared.health.turns();
+        let before = server.shared.monitor.turns();
         let reason = client.group(&group, Duration::ZERO).await.unwrap().waiting_reason.unwrap();
         if reason.kind() == api::waiting_reason::Kind::Searching {
-            fewest_turns = fewest_turns.min(server.shared.health.turns() - before);
+            fewest_turns = fewest_turns.min(server.shared.monitor.turns() - before);
         }
     }
     assert!(fewest_turns < 10, "a call took {fewest_turns} turns");

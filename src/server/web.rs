@@ -9,10 +9,7 @@ use http::{
 };
 use tonic::{body::Body, service::Routes};
 
-use super::{
-    metrics, page,
-    role::{Role, Shared},
-};
+use super::{context::Shared, metrics, page, role::Role};
 
 /// These only read, so the page's key will do in place of the token.
 pub async fn answer(shared: Arc<Shared>, request: Request<Body>) -> Response<Body> {

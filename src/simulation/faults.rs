@@ -166,13 +166,12 @@ impl Trial {
         let (group, detached) = (self.pick(&self.groups.clone()), self.pick(&self.detached_jobs.clone()));
         match (self.world.random.u8(..8), job, group, detached) {
             (0 | 1, Some(job), ..) => {
-                (0..60).step_by(3).for_each(|index| self.world.owners[owner].book.cancel(job, index))
+                (0..60).step_by(3).for_each(|index| self.world.owners[owner].state.cancel(job, index))
             }
-            (2, Some(job), ..) => self.world.owners[owner].book.cancel_all(job),
+            (2, Some(job), ..) => self.world.owners[owner].state.cancel_all(job),
             (3, Some(job), ..) => {
-                self.world.owners[owner].book.close(job);
+                self.world.owners[owner].state.close(job);
                 self.world.owners[owner].jobs.remove(&job);
-                self.world.owners[owner].book.stirred.retain(|stirred| *stirred != job);
             }
             (4, _, Some(group), _) if !self.world.servers.is_empty() => {
                 self.lasting_groups.retain(|lasting| *lasting != group);
@@ -182,7 +181,7 @@ impl Trial {
             (6, _, Some(group), _) if !self.world.servers.is_empty() => {
                 _ = self.world.scheduler().withdraw_bundles(&group.into());
             }
-            (7, Some(job), ..) => self.world.owners[owner].book.cancel_unstarted(job, 0..30),
+            (7, Some(job), ..) => self.world.owners[owner].state.cancel_unstarted(job, 0..30),
             _ => {}
         }
     }
@@ -227,7 +226,7 @@ impl Trial {
             }
             11 => world.kill_owner(owner),
             12 | 17 => world.drain_node(node),
-            13 => world.owners[owner].book.leave(),
+            13 => world.owners[owner].state.leave(),
             _ => {}
         }
     }
@@ -283,7 +282,7 @@ impl Trial {
         self.world.heartbeats_carry_messages = true;
         self.check_results();
 
-        self.world.owners.iter_mut().for_each(|owner| owner.book.leave());
+        self.world.owners.iter_mut().for_each(|owner| owner.state.leave());
         self.run_until("something stays booked or stored", |trial| {
             let (status, world) = (trial.world.leader().totals(), &trial.world);
             let counts = [
@@ -296,7 +295,7 @@ impl Trial {
             status.free == status.total
                 && counts == [0; 5]
                 && !world.store.keys().any(|key| matches!(key, Key::Owner(_) | Key::Dispatch(..)))
-                && world.nodes.iter().all(|node| node.is_dead || node.ledger.is_empty())
+                && world.nodes.iter().all(|node| node.is_dead || node.state.is_empty())
         });
 
         for job in self.world.leader().jobs(0, 0).items {

@@ -44,7 +44,7 @@ fn each_strategy_lays_bundles_out_as_it_says() {
     for (strategy, count, expected) in cases {
         let mut world = World::with_nodes(&["CPU=4"; 3]);
         let group = world.create(group_of(strategy, &vec!["CPU=1"; count]));
-        let expected = expected.into_iter().map(|at| Some(world.nodes[at].ledger.node())).collect_vec();
+        let expected = expected.into_iter().map(|at| Some(world.nodes[at].state.node())).collect_vec();
         assert_eq!(world.nodes_of(group), expected, "{strategy} of {count}");
     }
 }
@@ -181,7 +181,7 @@ fn selectors_and_same_label_hold_also_for_repairs_and_added_bundles() {
     let mut world = World::with_nodes(&["CPU=1@rack=1", "CPU=1@rack=2", "CPU=1@rack=2", "CPU=9"]);
     let mut request = group_of(Strategy::Spread, &["CPU=1"; 2]);
     request.spec.same_label = Some("rack".into());
-    let (group, id) = (world.create(request), |world: &World, at: usize| Some(world.nodes[at].ledger.node()));
+    let (group, id) = (world.create(request), |world: &World, at: usize| Some(world.nodes[at].state.node()));
     assert_eq!(world.nodes_of(group), [id(&world, 1), id(&world, 2)]);
 
     world.kill_node(1);
@@ -310,7 +310,7 @@ fn each_rank_of_a_gang_finds_its_own_gpu_at_its_local_rank() {
         );
         assert_eq!(start.devices, [rank.devices[rank.local_rank as usize]]);
     }
-    world.owners[0].book.close(job);
+    world.owners[0].state.close(job);
     world.expect_idle();
 }
 
@@ -338,7 +338,7 @@ fn a_gang_that_loses_a_node_restarts_all_of_its_ranks() {
 #[test]
 fn a_gang_runs_again_if_its_last_rank_ends_while_the_node_of_an_ended_one_is_away() {
     let mut world = World::with_nodes(&["CPU=1"; 3]);
-    let (job, first) = (world.run(gang(2, "CPU=1", Work::lasting(100)), []), world.nodes[0].ledger.node());
+    let (job, first) = (world.run(gang(2, "CPU=1", Work::lasting(100)), []), world.nodes[0].state.node());
     world.run_for(ms(50));
     world.nodes[1].cut_off_until = world.now + ms(500);
     world.cut_node(1);
@@ -371,7 +371,7 @@ fn a_long_line_of_groups_costs_next_to_no_passes_while_nothing_changes() {
         let mut passes = 0;
         while world.now < start + ms(seconds * 1000) {
             world.now = scheduler.deadline().max(world.now);
-            world.nodes.iter().for_each(|node| scheduler.heard_from_node(node.ledger.node()));
+            world.nodes.iter().for_each(|node| scheduler.heard_from_node(node.state.node()));
             scheduler.advance(world.now);
             scheduler.pass();
             passes += 1;

@@ -64,7 +64,7 @@ fn a_task_that_arrives_as_the_request_is_withdrawn_is_not_stranded() {
         world.run(JobSpec { priority: 1, ..job("CPU=1") }, [Work::lasting(30)]);
         let job = world.run(job("CPU=1"), [Work::lasting(1)]);
         world.run_for(ms(5));
-        world.owners[0].book.cancel(job, 0);
+        world.owners[0].state.cancel(job, 0);
         world.run_for(ms(gap));
         world.submit(0, job, [Work::lasting(1)]);
         world.finish(job, ms(100));
@@ -216,7 +216,7 @@ fn a_cancel_at_any_moment_gives_one_final_state_soon_and_spares_the_next_task() 
         let mut world = fixed(2, &["CPU=1"]);
         let job = world.run(job("CPU=1"), Work::lasting(20).times(4));
         world.run_for(ms(moment));
-        world.owners[0].book.cancel(job, 2);
+        world.owners[0].state.cancel(job, 2);
         world.run_until(ms(8), |world| world.results(job).contains_key(&2));
         world.finish(job, ms(100));
         assert!(world.failures(job).iter().all(|(index, _)| *index == 2));
@@ -265,11 +265,11 @@ fn jobs_with_ever_new_keys_leave_nothing_behind() {
         let spec = |number: i32| JobSpec { env: [("N".into(), format!("{round}/{number}"))].into(), ..job("CPU=1") };
         for job in (0..100).map(|number| world.run(spec(number), [Work::lasting(0)])).collect_vec() {
             world.finish(job, ms(200));
-            world.owners[0].book.close(job);
+            world.owners[0].state.close(job);
         }
         world.run_for(limits::LONGEST_HEARTBEAT + ms(5));
         let status = world.scheduler().totals();
-        assert!(status.jobs + status.scheduling_keys == 0 && world.nodes[0].ledger.is_empty());
+        assert!(status.jobs + status.scheduling_keys == 0 && world.nodes[0].state.is_empty());
     }
 }
 
@@ -297,7 +297,7 @@ fn the_spread_hint_uses_every_node_and_the_other_stays_with_the_caller() {
     world.finish(spread, ms(50));
     assert!(world.starts_of(spread).map(|start| start.node).all_unique());
 
-    let (last, blocker) = (world.nodes[2].ledger.node(), world.pack(&["CPU=8", "CPU=8"]));
+    let (last, blocker) = (world.nodes[2].state.node(), world.pack(&["CPU=8", "CPU=8"]));
     world.run(job("CPU=1"), [Work { millis: 500, ..parent_of(0) }]);
     world.run_until(ms(20), |world| world.owners.len() == 2);
     world.remove(blocker);
@@ -327,12 +327,12 @@ fn a_jobs_counts_outlast_a_restart_and_cancels_do_not_count_as_failures() {
     let tasks = [fail, Work::lasting(1), long, long, long, Work { millis: 100, ..fail }];
     let job = world.run(JobSpec { max_failures: Some(3), ..job("CPU=1") }, tasks);
     world.run_for(ms(10));
-    [2, 3].into_iter().for_each(|index| world.owners[0].book.cancel(job, index));
+    [2, 3].into_iter().for_each(|index| world.owners[0].state.cancel(job, index));
     world.run_until(ms(100), |world| world.results(job).len() == 4 && world.starts.contains_key(&(job, 5)));
 
     // One node stays away, so the job is still unsettled when its owner has had the other's failure and reconnects.
     let away = world.starts[&(job, 4)].last().unwrap().node;
-    world.nodes.iter_mut().find(|node| node.ledger.node() == away).unwrap().cut_off_until = world.now + ms(300);
+    world.nodes.iter_mut().find(|node| node.state.node() == away).unwrap().cut_off_until = world.now + ms(300);
     world.crash();
     world.start_server();
     world.run_until(ms(200), |world| world.results(job).len() == 5);
@@ -352,7 +352,7 @@ fn a_crash_at_any_moment_neither_repeats_a_task_nor_loses_a_cancel() {
         world.delay = ms(delay);
         let job = world.run(job("CPU=1"), [Work::lasting(60_000), Work::lasting(12)]);
         world.run_for(ms(10));
-        world.owners[0].book.cancel(job, 0);
+        world.owners[0].state.cancel(job, 0);
         world.run_for(ms(moment / 2));
         world.crash();
         world.start_server();
@@ -450,7 +450,7 @@ fn a_stalled_store_holds_up_only_the_work_that_needs_it() {
     for _ in 0..3 {
         let plain = world.run(job("CPU=1"), Work::lasting(1).times(20).chain([Work::lasting(60_000)]));
         world.run_until(ms(100), |world| world.results(plain).len() == 20);
-        world.owners[0].book.cancel_all(plain);
+        world.owners[0].state.cancel_all(plain);
         world.finish(plain, ms(20));
     }
     assert_eq!(world.starts_of(careful).count(), 0);

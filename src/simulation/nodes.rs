@@ -1,10 +1,10 @@
-//! Agents: the real ledger, driven as the real agent drives it.
+//! Agents: the real `NodeState`, driven as the real agent drives it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{World, ms, resources, streams::Stream, tasks::Running};
 use crate::{
-    agent::ledger::{Ledger, Order},
+    agent::state::{Action, NodeState},
     model::{
         DirectoryId, JobId, NodeId, NodeSpec, Resource, Time, limits,
         messages::{FromNode, ToNode},
@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub struct Node {
-    pub ledger: Ledger,
+    pub state: NodeState,
     pub spec: Arc<NodeSpec>,
     pub stream: Option<Stream<FromNode, ToNode>>,
     pub running: Vec<Running>,
@@ -50,7 +50,7 @@ impl World {
             directory: DirectoryId(id),
         });
         self.nodes.push(Node {
-            ledger: Ledger::new(NodeId(id), spec.clone(), drain_timeout),
+            state: NodeState::new(NodeId(id), spec.clone(), drain_timeout),
             spec,
             stream: None,
             running: Vec::new(),
@@ -80,14 +80,14 @@ impl World {
     pub(super) fn drain_node(&mut self, at: usize) {
         let node = &mut self.nodes[at];
         node.drain_ends.get_or_insert(self.now + node.drain_timeout);
-        node.ledger.drain(self.now);
+        node.state.drain(self.now);
     }
 
     /// The server may or may not notice.
     pub(super) fn cut_node(&mut self, at: usize) {
-        let (id, is_noticed) = (self.nodes[at].ledger.node(), self.random.bool());
+        let (id, is_noticed) = (self.nodes[at].state.node(), self.random.bool());
         self.trace(format_args!("{id} has no stream"));
-        self.nodes[at].ledger.disconnect();
+        self.nodes[at].state.disconnect();
         if let Some(stream) = self.nodes[at].stream.take().filter(|stream| stream.is_greeted && is_noticed)
             && let Some(server) = self.server(stream.server)
         {
@@ -96,7 +96,7 @@ impl World {
     }
 
     pub(super) fn deliver_from_node(&mut self, at: usize, server: u64) {
-        let id = self.nodes[at].ledger.node();
+        let id = self.nodes[at].state.node();
         let Some(stream) = self.nodes[at].stream.as_mut().filter(|stream| stream.server == server) else { return };
         let Some(said) = stream.said.receive(self.now) else { return };
         stream.is_greeted = true;
@@ -119,20 +119,20 @@ impl World {
             return;
         }
         for message in node.stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
-            if node.ledger.dismissal().is_none() {
-                node.ledger.hear(message, now);
+            if node.state.dismissal().is_none() {
+                node.state.receive(message, now);
             }
         }
-        let heartbeat = node.ledger.heartbeat;
-        node.stream.take_if(|_| node.ledger.dismissal().is_some());
+        let heartbeat = node.state.heartbeat();
+        node.stream.take_if(|_| node.state.dismissal().is_some());
         let server =
             node.stream.as_ref().filter(|stream| !stream.is_silent(heartbeat, now)).map(|stream| stream.server);
         if server.is_none_or(|server| !self.has_server(server)) {
             self.cut_node(at);
             self.reconnect_node(at);
         }
-        if now >= self.nodes[at].ledger.next_tick {
-            self.nodes[at].ledger.tick(now);
+        if now >= self.nodes[at].state.next_tick() {
+            self.nodes[at].state.tick(now);
         }
         self.obey_orders(at);
         self.work(at);
@@ -140,7 +140,7 @@ impl World {
         self.send_from_node(at);
 
         let node = &self.nodes[at];
-        node.ledger.check();
+        node.state.check();
         let contexts = node.running.iter().map(|running| &running.assignment.context);
         let own = contexts.filter(|context| context.grant.lender.is_none());
         let cpu: i64 = own.map(|context| context.job.spec.resources.get(&Resource::Cpu).0).sum();
@@ -149,12 +149,12 @@ impl World {
     }
 
     fn send_from_node(&mut self, at: usize) {
-        let (arrival, Node { ledger, stream, .. }) = (self.arrival(), &mut self.nodes[at]);
+        let (arrival, Node { state, stream, .. }) = (self.arrival(), &mut self.nodes[at]);
         let Some(Stream { said, is_greeted, .. }) = stream else { return };
-        let heartbeat = ledger.heartbeat.unwrap_or(limits::LONGEST_HEARTBEAT);
+        let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);
         let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
-        if ledger.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
-            let messages = ledger.pull();
+        if state.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
+            let messages = state.take_outgoing();
             let is_leaving = messages.iter().any(|message| matches!(message, FromNode::Goodbye));
             said.add(messages);
             said.send(arrival);
@@ -167,48 +167,48 @@ impl World {
     fn note_leaving(&mut self, at: usize) {
         let node = &self.nodes[at];
         let is_in_time = node.drain_ends.is_some_and(|end| self.now < end);
-        if is_in_time { &mut self.left } else { &mut self.lost }.insert(node.ledger.node());
+        if is_in_time { &mut self.left } else { &mut self.lost }.insert(node.state.node());
     }
 
     /// An agent that has left or was dismissed is followed by another on its data directory.
     fn reconnect_node(&mut self, at: usize) {
-        let (server, ledger) = (self.some_server(), &self.nodes[at].ledger);
-        let has_exited = ledger.may_leave() || ledger.is_overdue(self.now);
-        if (has_exited || ledger.dismissal().is_some()) && self.nodes[at].running.is_empty() {
+        let (server, state) = (self.some_server(), &self.nodes[at].state);
+        let has_exited = state.may_leave() || state.is_overdue(self.now);
+        if (has_exited || state.dismissal().is_some()) && self.nodes[at].running.is_empty() {
             if has_exited {
                 self.note_leaving(at);
             }
             let (id, node) = (NodeId(self.next_id()), &mut self.nodes[at]);
-            node.ledger = Ledger::new(id, node.spec.clone(), node.drain_timeout);
-            node.ledger.kept_jobs = node.kept.iter().map(|(job, _)| *job).collect();
+            node.state = NodeState::new(id, node.spec.clone(), node.drain_timeout);
+            node.state.set_kept_jobs(node.kept.iter().map(|(job, _)| *job).collect());
             node.drain_ends = None;
         }
         let node = &mut self.nodes[at];
-        if let Some(server) = server.filter(|_| node.ledger.dismissal().is_none() && self.now >= node.cut_off_until) {
-            node.ledger.connect();
+        if let Some(server) = server.filter(|_| node.state.dismissal().is_none() && self.now >= node.cut_off_until) {
+            node.state.connect();
             node.stream = Some(Stream::to(server, self.now));
         }
     }
 
     fn obey_orders(&mut self, at: usize) {
-        for order in std::mem::take(&mut self.nodes[at].ledger.orders) {
+        for order in self.nodes[at].state.take_actions() {
             // Each round of a gang has a port of its own.
             let (port, node) = (self.last_id as u32, &mut self.nodes[at]);
             match order {
-                Order::Interrupt(lease) if !node.ledger.is_stopped(lease) => {}
-                Order::Interrupt(lease) => {
+                Action::Interrupt(lease) if !node.state.is_stopped(lease) => {}
+                Action::Interrupt(lease) => {
                     let mut running = node.running.iter_mut();
                     let running = running.find(|running| running.assignment.context.grant.lease == lease).unwrap();
                     running.interrupt(self.now + self.delay.max(ms(2)));
                 }
-                Order::FindPort(lease) => {
-                    node.ledger.say(FromNode::Port { lease, port });
+                Action::FindPort(lease) => {
+                    node.state.send(FromNode::Port { lease, port });
                     self.last_id += 1;
                 }
-                Order::EndWorkers(program) => node.ledger.say(FromNode::WorkersEnded(program)),
-                Order::DeleteOutput(job) => node.kept.retain(|(kept, _)| *kept != job),
-                Order::DeleteRun(job, run) => assert!(node.kept.remove(&(job, run))),
-                Order::WakeWriters | Order::Read { .. } => {}
+                Action::EndWorkers(program) => node.state.send(FromNode::WorkersEnded(program)),
+                Action::DeleteOutput(job) => node.kept.retain(|(kept, _)| *kept != job),
+                Action::DeleteRun(job, run) => assert!(node.kept.remove(&(job, run))),
+                Action::WakeWriters | Action::Read { .. } => {}
             }
         }
     }

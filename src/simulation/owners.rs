@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::{World, job, streams::Stream, tasks::piece};
 use crate::{
-    client::{Event, book::Book},
+    client::{Event, owner::state::OwnerState},
     model::{
         JobId, JobSpec, OwnerId, Parent, TaskResult, Time, limits,
         messages::{FromOwner, ToOwner},
@@ -127,7 +127,7 @@ impl Job {
 
 pub struct Owner {
     pub id: OwnerId,
-    pub book: Book,
+    pub state: OwnerState,
     pub stream: Option<Stream<FromOwner, ToOwner>>,
     pub jobs: BTreeMap<JobId, Job>,
     pub is_dead: bool,
@@ -139,17 +139,17 @@ pub struct Owner {
 
 impl Owner {
     pub fn has_ended(&self) -> bool {
-        self.is_dead || self.book.dismissal.is_some()
+        self.is_dead || self.state.dismissal().is_some()
     }
 }
 
 impl World {
     pub(super) fn add_owner(&mut self, parent: Option<Parent>) -> usize {
         let (id, is_child) = (OwnerId(self.next_id()), parent.is_some());
-        let book = Book::new(id, parent);
+        let state = OwnerState::new(id, parent);
         self.owners.push(Owner {
             id,
-            book,
+            state,
             stream: None,
             jobs: BTreeMap::new(),
             is_dead: false,
@@ -163,16 +163,16 @@ impl World {
 
     pub(super) fn open(&mut self, owner: usize, spec: Arc<JobSpec>) -> JobId {
         let (id, ranks) = (JobId(self.next_id()), spec.gang.map_or(0, |gang| gang.size as usize));
-        self.owners[owner].book.open(id, spec);
+        self.owners[owner].state.open(id, spec);
         self.owners[owner].jobs.insert(id, Job { payloads: vec![Bytes::new(); ranks], ..Job::default() });
         id
     }
 
     pub(super) fn submit(&mut self, owner: usize, job: JobId, tasks: impl IntoIterator<Item = Work>) {
-        let (Owner { book, jobs, .. }, payloads) =
+        let (Owner { state, jobs, .. }, payloads) =
             (&mut self.owners[owner], tasks.into_iter().map(Work::payload).collect::<Vec<_>>());
         jobs.get_mut(&job).unwrap().payloads.extend(payloads.clone());
-        book.submit(job, payloads);
+        state.submit(job, payloads);
     }
 
     pub(super) fn spawn_children(&mut self, parent: Parent, spec: &JobSpec, count: u8) -> (usize, JobId) {
@@ -191,7 +191,7 @@ impl World {
     }
 
     pub(super) fn cut_owner(&mut self, at: usize) {
-        self.owners[at].book.disconnect();
+        self.owners[at].state.disconnect();
         self.owners[at].stream = None;
     }
 
@@ -218,26 +218,26 @@ impl World {
         if owner.has_ended() || now < owner.frozen_until {
             return;
         }
-        let Owner { book, stream, jobs, is_reading, .. } = owner;
+        let Owner { state, stream, jobs, is_reading, .. } = owner;
         for message in stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
-            book.hear(message);
+            state.receive(message);
         }
-        for id in if *is_reading { std::mem::take(&mut book.stirred) } else { Vec::new() } {
+        for id in if *is_reading { state.take_jobs_with_events().collect() } else { Vec::new() } {
             let mut events = VecDeque::new();
-            book.take_events(id, &mut events);
+            state.take_events(id, &mut events);
             for event in events {
                 jobs.get_mut(&id).unwrap().take(event);
             }
         }
-        if book.dismissal.is_some() {
+        if state.dismissal().is_some() {
             return *stream = None;
         }
         let server =
-            stream.as_ref().filter(|stream| !stream.is_silent(book.heartbeat, now)).map(|stream| stream.server);
+            stream.as_ref().filter(|stream| !stream.is_silent(state.heartbeat(), now)).map(|stream| stream.server);
         if server.is_none_or(|server| !self.has_server(server)) {
             self.cut_owner(at);
             if let Some(server) = self.some_server().filter(|_| now >= self.owners[at].cut_off_until) {
-                self.owners[at].book.connect();
+                self.owners[at].state.connect();
                 self.owners[at].stream = Some(Stream::to(server, now));
             }
         }
@@ -245,19 +245,19 @@ impl World {
     }
 
     fn send_from_owner(&mut self, at: usize) {
-        let (arrival, Owner { book, stream, .. }) = (self.arrival(), &mut self.owners[at]);
+        let (arrival, Owner { state, stream, .. }) = (self.arrival(), &mut self.owners[at]);
         let Some(Stream { said, is_greeted, .. }) = stream else { return };
-        let heartbeat = book.heartbeat.unwrap_or(limits::LONGEST_HEARTBEAT);
+        let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);
         let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
-        if book.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
-            for message in book.pull() {
+        if state.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
+            for message in state.take_outgoing() {
                 if self.overtakes && matches!(message, FromOwner::Cancel { .. }) {
                     said.add_early(message.clone());
                 }
                 said.add([message]);
             }
             said.send(arrival);
-            book.check();
+            state.check();
         }
     }
 }

@@ -132,8 +132,8 @@ impl World {
         for (node, message, urgency) in std::mem::take(&mut self.servers[at].scheduler.effects.nodes.ready) {
             self.trace_message::<api::ToNode>(format_args!("server {id} to {node}"), &message);
             self.history.check_to_node(node, &message, &self.store);
-            let known = self.nodes.iter_mut().find(|known| known.ledger.node() == node);
-            let Some((is_welcome, Some(stream))) = known.map(|it| (it.ledger.heartbeat.is_some(), &mut it.stream))
+            let known = self.nodes.iter_mut().find(|known| known.state.node() == node);
+            let Some((is_welcome, Some(stream))) = known.map(|it| (it.state.heartbeat().is_some(), &mut it.stream))
             else {
                 continue;
             };
@@ -152,7 +152,7 @@ impl World {
             let (arrival, node) = (self.arrival(), &mut self.nodes[position]);
             let Some(stream) = node.stream.as_mut().filter(|stream| stream.server == id) else { continue };
             let has_beaten = stream.told.beat(heartbeat, self.now, arrival);
-            if urgent.contains(&node.ledger.node()) || (has_beaten && self.heartbeats_carry_messages) {
+            if urgent.contains(&node.state.node()) || (has_beaten && self.heartbeats_carry_messages) {
                 stream.told.send(arrival);
             }
         }

@@ -8,7 +8,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
-    agent::ledger::{Assignment, Outcome},
+    agent::state::{Assignment, Outcome},
     model::{
         Channel, FailureKind, JobId, LeaseId, NodeId, OutputChunk, Parent, Time,
         messages::{Rank, ValuePiece},
@@ -52,7 +52,7 @@ pub fn piece(number: u8) -> Vec<u8> {
 
 impl World {
     pub(super) fn work(&mut self, at: usize) {
-        while let Some(lease) = self.nodes[at].ledger.attend() {
+        while let Some(lease) = self.nodes[at].state.next_runnable() {
             self.start_next(at, lease, self.now);
         }
         let mut position = 0;
@@ -79,17 +79,17 @@ impl World {
             Behaviour::Flaky => self.random.bool().then(|| FailureKind::Crashed.because("crashed")),
             _ => None,
         };
-        let is_stopped = self.nodes[at].ledger.is_stopped(lease);
+        let is_stopped = self.nodes[at].state.is_stopped(lease);
         let mut starts = self.starts.get_mut(&(job, assignment.task.index)).unwrap().iter_mut();
         starts.rfind(|start| start.lease == lease).unwrap().was_cut_off = failure.is_some() || is_stopped;
         match child {
             Some((owner, _)) if is_interrupted => self.kill_owner(owner),
-            Some((owner, _)) => self.owners[owner].book.leave(),
+            Some((owner, _)) => self.owners[owner].state.leave(),
             None => {}
         }
         if is_interrupted || failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Crashed) {
             // A process that is gone has no tasks.
-            self.nodes[at].ledger.confirm_recall(lease);
+            self.nodes[at].state.confirm_recall(lease);
         }
         let value = assignment.task.payload.clone();
         let is_value =
@@ -97,19 +97,19 @@ impl World {
         let outcome = Outcome { failure, value, has_overflowed: pieces_written > 0 || is_value, ..Outcome::default() };
         // Tasks that take no time follow each other within one step.
         let end = if ends == started { ends } else { self.now };
-        self.nodes[at].ledger.finish(assignment, outcome, end);
+        self.nodes[at].state.finish(assignment, outcome, end);
         self.start_next(at, lease, end);
     }
 
     /// Returns whether the task is over.
     fn advance_task(&mut self, at: usize, position: usize) -> bool {
-        let Node { ledger, running, kept, .. } = &mut self.nodes[at];
+        let Node { state, running, kept, .. } = &mut self.nodes[at];
         let Running { assignment, work, ends, pieces_written, child, is_interrupted, .. } = &mut running[position];
         let (context, index, run) = (&assignment.context, assignment.task.index, assignment.run);
         if self.hands_over && self.random.bool() {
-            match ledger.wants_recall(context.grant.lease) {
-                true => ledger.confirm_recall(context.grant.lease),
-                false => drop(ledger.hand_over(context.grant.lease)),
+            match state.wants_recall(context.grant.lease) {
+                true => state.confirm_recall(context.grant.lease),
+                false => drop(state.hand_over(context.grant.lease)),
             }
         }
         let pieces = if let Behaviour::Print(pieces) | Behaviour::Return(pieces) = work.behaviour { pieces } else { 0 };
@@ -117,12 +117,12 @@ impl World {
             let data = || piece(*pieces_written).into();
             match work.behaviour {
                 _ if context.job.recipient.owner().is_none() => _ = kept.insert((context.job.job, run)),
-                Behaviour::Print(_) if ledger.has_room(context) => {
-                    ledger.add_output(context, OutputChunk { index, run, channel: Channel::Stdout, data: data() });
+                Behaviour::Print(_) if state.request_room(context) => {
+                    state.add_output(context, OutputChunk { index, run, channel: Channel::Stdout, data: data() });
                 }
-                Behaviour::Return(_) if ledger.has_room_for_value(context) => {
+                Behaviour::Return(_) if state.request_room_for_value(context) => {
                     let remaining = usize::from(pieces - *pieces_written - 1).min(3) * CLAIMED_BYTES;
-                    ledger.add_value(context, ValuePiece { index, run, data: data(), remaining });
+                    state.add_value(context, ValuePiece { index, run, data: data(), remaining });
                 }
                 _ => return *is_interrupted && self.now >= *ends,
             }
@@ -136,22 +136,22 @@ impl World {
     fn start_next(&mut self, at: usize, lease: LeaseId, now: Time) {
         let node = &mut self.nodes[at];
         let assignment = loop {
-            let Some(assignment) = node.ledger.start(lease, now) else { return };
+            let Some(assignment) = node.state.start(lease, now) else { return };
             let is_other = assignment.context.job.spec.program.handler() == Some("other");
             if self.now < node.short_until && !assignment.is_handed_over {
-                node.ledger.give_back_unstarted(assignment, "file descriptors");
+                node.state.give_back_unstarted(assignment, "file descriptors");
             } else if is_other && node.cannot_start_other {
-                node.ledger.finish(assignment, Outcome::failed(FailureKind::CannotStart.because("cannot start")), now);
+                node.state.finish(assignment, Outcome::failed(FailureKind::CannotStart.because("cannot start")), now);
             } else {
                 break assignment;
             }
         };
-        let (context, index, ledger) = (assignment.context.clone(), assignment.task.index, &node.ledger);
-        let cluster = ledger.epoch().unwrap().cluster;
-        let parent = Parent { cluster, node: ledger.node(), lease, job: context.job.job, index };
+        let (context, index, state) = (assignment.context.clone(), assignment.task.index, &node.state);
+        let cluster = state.epoch().unwrap().cluster;
+        let parent = Parent { cluster, node: state.node(), lease, job: context.job.job, index };
         self.note_start(&assignment, parent);
         if let Some(program) = context.job.root_owner.filter(|_| self.hands_over) {
-            self.nodes[at].ledger.add_program(program);
+            self.nodes[at].state.add_program(program);
         }
         let work = Work::from_payload(&assignment.task.payload, &context.job.spec.context);
         let child = match work.behaviour {

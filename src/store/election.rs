@@ -60,7 +60,7 @@ pub struct Term {
     revision: i64,
     /// Counts this term's transactions, so that a repeated or late one changes nothing.
     sequence: u64,
-    tenure: watch::Receiver<Instant>,
+    lease_deadline: watch::Receiver<Instant>,
     _renewal: AbortOnDropHandle<()>,
 }
 
@@ -92,20 +92,20 @@ impl Etcd {
         let claim = TxnRequest { compare: vec![created_at(self.key(LEADER), 0)], success };
         let answer = self.transact(claim, TRANSACTION_TIMEOUT).await.map_err(described)?;
         let Some(header) = answer.header.filter(|_| answer.succeeded) else { return Ok(Campaign::Lost) };
-        let (extend, tenure) = watch::channel(asked_at + Duration::from_secs(LEASE_SECONDS as u64));
+        let (extend, lease_deadline) = watch::channel(asked_at + Duration::from_secs(LEASE_SECONDS as u64));
         let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_renewing(lease, extend, is_working)));
         Ok(Campaign::Won(Term {
             etcd: self.clone(),
             lease,
             revision: header.revision,
             sequence: 0,
-            tenure,
+            lease_deadline,
             _renewal: renewal,
         }))
     }
 
-    /// The tenure counts from when a renewal was sent, so it ends here before it can end in etcd.
-    async fn keep_renewing(self, lease: i64, tenure: watch::Sender<Instant>, is_working: impl Fn() -> bool) {
+    /// The lease_deadline counts from when a renewal was sent, so it ends here before it can end in etcd.
+    async fn keep_renewing(self, lease: i64, lease_deadline: watch::Sender<Instant>, is_working: impl Fn() -> bool) {
         loop {
             while !is_working() {
                 tokio::time::sleep(RENEWAL_INTERVAL).await;
@@ -118,7 +118,7 @@ impl Etcd {
             });
             match renewal.await {
                 // A lease that is gone is renewed for 0 s, with no error.
-                Ok(answer) => _ = tenure.send(sent_at + Duration::from_secs(answer.ttl.max(0) as u64)),
+                Ok(answer) => _ = lease_deadline.send(sent_at + Duration::from_secs(answer.ttl.max(0) as u64)),
                 Err(status) => tracing::debug!(error = status.message(), "cannot renew the leader's lease"),
             }
             tokio::time::sleep_until((sent_at + RENEWAL_INTERVAL).into()).await;
@@ -127,8 +127,8 @@ impl Etcd {
 }
 
 impl Term {
-    pub(super) fn tenure(&self) -> watch::Receiver<Instant> {
-        self.tenure.clone()
+    pub(super) fn lease_deadline(&self) -> watch::Receiver<Instant> {
+        self.lease_deadline.clone()
     }
 
     pub(super) async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
@@ -173,7 +173,11 @@ impl Term {
                 Ok(true) => return Ok(()),
                 Ok(false) => bail!("another server has become the leader"),
                 Err(status) if status.code() == Code::Unavailable && started.elapsed() < RETRY_TIME => {
-                    ensure!(Instant::now() < *self.tenure.borrow(), "the leader's lease ran out: {}", status.message());
+                    ensure!(
+                        Instant::now() < *self.lease_deadline.borrow(),
+                        "the leader's lease ran out: {}",
+                        status.message()
+                    );
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
                 Err(status) => return Err(described(status)).context("cannot write to the store"),

@@ -12,7 +12,7 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use tokio::task::spawn_blocking;
 
 use super::format;
-use crate::{model::records::Write, wire};
+use crate::{model::records::Write, system};
 
 pub const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 /// Every record is in memory anyway, so the cache only serves writes.
@@ -28,7 +28,7 @@ impl Embedded {
     /// Makes the directory and an empty store if there are none.
     pub async fn open(directory: PathBuf) -> anyhow::Result<Self> {
         let path = directory.join("store.redb");
-        let lock = wire::lock_directory(&directory, "server", "stop that one, or pass another --data-dir")
+        let lock = system::lock_directory(&directory, "server", "stop that one, or pass another --data-dir")
             .with_context(|| format!("cannot use the data directory {}", directory.display()))?;
         if !path.try_exists()? {
             create(&path, &directory).with_context(|| format!("cannot create the store {}", path.display()))?;

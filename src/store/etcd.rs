@@ -15,13 +15,13 @@ use tonic::{
     transport::{Channel, Identity},
 };
 
-use crate::wire::{is_transient, root_cause};
 use crate::{
     model::{Address, ErrorKind, Result},
+    system::read_file,
+    transport::dial::{self, Security},
     wire::{
-        dial::{self, Security},
         etcd::{KeyValue, RangeRequest, RangeResponse, TxnRequest, TxnResponse, kv_client::KvClient},
-        read_file,
+        is_transient, root_cause,
     },
 };
 

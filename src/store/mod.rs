@@ -53,8 +53,8 @@ impl Store {
     }
 
     /// Says until when no other server can have taken over. `None` for a store that no other server can use.
-    pub fn tenure(&self) -> Option<tokio::sync::watch::Receiver<Instant>> {
-        if let Self::Etcd(term) = self { Some(term.tenure()) } else { None }
+    pub fn lease_deadline(&self) -> Option<tokio::sync::watch::Receiver<Instant>> {
+        if let Self::Etcd(term) = self { Some(term.lease_deadline()) } else { None }
     }
 
     /// Lets the next server start at once.

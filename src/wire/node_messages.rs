@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use itertools::Itertools;
 
 use super::{
+    Decode,
     api::{self, from_node as from, from_node::gave_back, to_node as to},
     check_revision,
-    link::Decode,
     tasks::{tasks_from, tasks_to},
     values::*,
 };

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{
+    Decode,
     api::{self, from_owner as from, to_owner as to},
     check_revision,
-    link::Decode,
     tasks::{tasks_from, tasks_to},
     values::*,
 };

@@ -24,7 +24,7 @@ use crate::{
         output::{Output, note},
     },
     client::{Client, Event, Job, Owner},
-    model::{FailureKind, JobSpec},
+    model::{Failure, FailureKind, JobSpec},
 };
 
 /// How far the items are read ahead of the results.
@@ -134,8 +134,8 @@ impl Tally {
 
 fn status_of_single(summary: Summary) -> u8 {
     let Some((failure, node_name)) = summary.last_failure else { return 0 };
-    // A command that merely exits with a status has said what it has to say.
-    if failure.message != format!("exit status {}", failure.exit_code.unwrap_or(0)) {
+    // A plain exit status is passed on and needs no note.
+    if failure.exit_code.is_none_or(|code| failure != Failure::exited(code)) {
         note(super::describe_failure("the task", &node_name, &failure.message));
     }
     // As from coreutils' `timeout`.

@@ -15,14 +15,14 @@ use super::{
 };
 use crate::{
     cli::output::{note, write_json},
-    client::Lines,
+    client::{Lines, OutputAssembler},
     model::{Channel, OutputChunk, TaskResult, limits},
     wire::{api, stored_result},
 };
 
 pub enum Print {
     Output(OutputChunk),
-    /// With its item.
+    /// A result, with its task's item.
     Finished(TaskResult, Bytes),
 }
 
@@ -66,8 +66,8 @@ pub struct Printer {
     json: bool,
     stdout: BufWriter<Stdout>,
     spool: Spool,
-    /// Each task's output so far, with the run that wrote each piece.
-    held: BTreeMap<u64, Vec<(u64, Channel, Piece)>>,
+    /// The output of the tasks that have not finished.
+    held: OutputAssembler<(Channel, Piece)>,
     /// All that is to be printed for each finished task that waits for earlier ones.
     finished: BTreeMap<u64, Vec<(Channel, Piece)>>,
     next: u64,
@@ -78,8 +78,17 @@ pub struct Printer {
 
 impl Printer {
     pub fn new(mode: Mode, json: bool) -> Self {
-        let (spool, held, finished, live_runs, lines) = Default::default();
-        Self { mode, json, stdout: BufWriter::new(io::stdout()), spool, held, finished, next: 0, live_runs, lines }
+        Self {
+            mode,
+            json,
+            stdout: BufWriter::new(io::stdout()),
+            spool: Spool::default(),
+            held: OutputAssembler::default(),
+            finished: BTreeMap::new(),
+            next: 0,
+            live_runs: BTreeMap::new(),
+            lines: Lines::default(),
+        }
     }
 
     pub fn run(mut self, mut prints: QueuedPrints, bar: &ProgressBar) -> io::Result<()> {
@@ -157,7 +166,7 @@ impl Printer {
                 write_to(&mut self.stdout, channel, |writer| writer.write_all(&ready))
             }
             Mode::Whole | Mode::Ordered => {
-                self.held.entry(index).or_default().push((run, channel, self.spool.hold(data)?));
+                self.held.add(index, run, (channel, self.spool.hold(data)?));
                 Ok(())
             }
         }
@@ -175,21 +184,20 @@ impl Printer {
 
     /// What to print for a finished task: the output of the run that counts, and then its value. Or else a line of JSON.
     fn text_of(&mut self, result: TaskResult, item: Bytes) -> io::Result<(Vec<(Channel, Piece)>, Bytes)> {
-        let last_run = result.detail.as_ref().map(|detail| detail.run);
-        let (mut pieces, mut gathered) = (Vec::new(), [Vec::new(), Vec::new()]);
-        for (run, channel, piece) in self.held.remove(&result.index).unwrap_or_default() {
-            match channel {
-                _ if Some(run) != last_run => self.spool.release(piece, io::sink())?,
-                _ if self.json => self.spool.release(piece, &mut gathered[usize::from(channel == Channel::Stderr)])?,
-                _ => pieces.push((channel, piece)),
-            }
+        let output = self.held.finish(&result);
+        for (_, piece) in output.discarded {
+            self.spool.release(piece, io::sink())?;
         }
         if !self.json {
-            return Ok((pieces, result.value));
+            return Ok((output.counted, result.value));
+        }
+        let mut gathered = [Vec::new(), Vec::new()];
+        for (channel, piece) in output.counted {
+            self.spool.release(piece, &mut gathered[usize::from(channel == Channel::Stderr)])?;
         }
         let ([stdout, stderr], mut line) = (gathered.map(Bytes::from), Vec::new());
         write_json(&mut line, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
-        Ok((pieces, line.into()))
+        Ok((Vec::new(), line.into()))
     }
 
     fn print_pieces(&mut self, pieces: Vec<(Channel, Piece)>) -> io::Result<()> {

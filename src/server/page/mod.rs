@@ -10,7 +10,7 @@ use http::{
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::role::Shared;
+use super::context::Shared;
 use crate::{
     model::{
         Resource, VERSION,

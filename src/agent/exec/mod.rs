@@ -1,0 +1,40 @@
+//! The three ways to run a task: as a command, as a Rust function, or in a worker process.
+
+mod command;
+mod function;
+pub mod process;
+
+use std::collections::BTreeMap;
+
+use self::{
+    function::Function,
+    process::{Assigned, IdleProcesses, Launch},
+};
+use super::{os::shortage::Shortage, state::Outcome, task::Call};
+use crate::model::{FailureKind, Program};
+
+/// What a node offers under a handler's name.
+pub enum Handler {
+    Function(Function),
+    Process(Launch),
+}
+
+/// Runs the task to its end. `process` is the worker process that the task's lease is using, if it has one.
+pub fn run(
+    call: &Call,
+    handlers: &BTreeMap<String, Handler>,
+    idle: &impl IdleProcesses,
+    process: &mut Option<Box<Assigned>>,
+) -> Result<Outcome, Shortage> {
+    match &call.assignment.context.job.spec.program {
+        Program::Command { args, append_item } => command::run(call, args, *append_item),
+        Program::Handler(name) => match handlers.get(name) {
+            Some(Handler::Function(function)) => Ok(function::run(call, function)),
+            Some(Handler::Process(launch)) => process::run(call, name, launch, idle, process),
+            None => {
+                let message = format!("node {} has no handler {name:?}", call.node.spec.name);
+                Ok(Outcome::failed(FailureKind::CannotStart.because(message)))
+            }
+        },
+    }
+}

@@ -1,0 +1,38 @@
+//! All that must match for a worker process to be used again.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    agent::task::Call,
+    model::{Amount, Devices, LeaseId, OwnerId},
+};
+
+#[derive(PartialEq)]
+pub struct Kind {
+    pub(super) handler: String,
+    env: BTreeMap<String, String>,
+    workdir: Option<String>,
+    threads: usize,
+    pub(super) devices: Devices,
+    pub(super) gpu_share: Amount,
+    /// A Python worker serves one program, and ends with it.
+    pub(super) program: Option<OwnerId>,
+    /// A gang's rank has its variables from its start, and so ends with its lease.
+    pub(super) rank_lease: Option<LeaseId>,
+}
+
+impl Kind {
+    pub(super) fn of(call: &Call, handler: &str, is_python: bool) -> Self {
+        let (context, job) = (&call.assignment.context, &call.assignment.context.job);
+        Self {
+            handler: handler.into(),
+            env: job.spec.env.clone(),
+            workdir: job.spec.workdir.clone(),
+            threads: call.threads(),
+            devices: context.grant.devices.clone(),
+            gpu_share: job.spec.resources.share_of_each_gpu(),
+            program: job.root_owner.or(job.recipient.owner()).filter(|_| is_python),
+            rank_lease: context.rank.as_ref().map(|_| call.lease()),
+        }
+    }
+}

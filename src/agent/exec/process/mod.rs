@@ -1,0 +1,142 @@
+//! Runs a task in a worker process, which stays warm for the next.
+
+mod kind;
+mod launch;
+mod pool;
+mod socket;
+mod start_up;
+mod worker;
+
+use std::{
+    io,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
+    time::{Duration, Instant},
+};
+
+pub use kind::Kind;
+pub use launch::Launch;
+pub use pool::{Assigned, Pool};
+use rustix::process::Signal;
+pub use worker::Process;
+
+use self::worker::Breakdown;
+use crate::{
+    agent::{
+        os::{
+            child::failure_of,
+            shortage::{self, Shortage},
+        },
+        state::Outcome,
+        task::{Call, TaskOutput},
+    },
+    model::{Failure, FailureKind, OwnerId, messages::Grant, shorten},
+};
+
+/// The node's [`Pool`], as the thread of a task uses it.
+pub trait IdleProcesses {
+    fn take_warm(&self, kind: &Kind) -> Option<Process>;
+
+    fn take_spare(&self, handler: &str) -> Option<Process>;
+
+    /// Says that the program is about to have a process here, which must end with it.
+    fn add_program(&self, program: OwnerId);
+
+    /// Asks for a longer term for the lease, if its end would cost its process.
+    fn report_start_up(&self, grant: &Grant, cost: Duration);
+}
+
+/// `held` is the process that ran the lease's last task, and that may have this one already.
+pub fn run(
+    call: &Call,
+    handler: &str,
+    launch: &Launch,
+    idle: &impl IdleProcesses,
+    held: &mut Option<Box<Assigned>>,
+) -> Result<Outcome, Shortage> {
+    let started = (!call.assignment.is_handed_over).then(Instant::now);
+    let mut assigned = match held.take() {
+        Some(assigned) if call.assignment.is_handed_over => assigned,
+        last => match find(call, handler, launch, idle, last) {
+            Ok(assigned) => assigned,
+            Err(error) if let Some(lacking) = shortage::of(&error) => return Err(Shortage(lacking)),
+            Err(error) => return Ok(Outcome::failed(cannot_start(call, handler, &error.to_string()))),
+        },
+    };
+    let (process, mut sink) = (&mut assigned.process, TaskOutput::new(call));
+    match process.await_result(call, &mut sink) {
+        Ok(result) => {
+            if let Some(cost) = started.and_then(|started| process.measure_start_up(call, started.elapsed())) {
+                idle.report_start_up(&call.assignment.context.grant, cost);
+            }
+            *held = Some(assigned);
+            Ok(sink.finish_with(result.value, result.error.map(|error| FailureKind::Failed.because(error))))
+        }
+        Err(breakdown) => {
+            let status = process.child.end_tree(&mut sink);
+            call.control.confirm_recall(call.lease());
+            // A KILL before the process's Hello is the kernel's, when memory runs out. Nothing of the task has run then.
+            let was_killed = status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
+            if was_killed && matches!(breakdown, Breakdown::Died) && !process.socket.has_greeted() {
+                return Err(Shortage("memory"));
+            }
+            let why = explain(breakdown, status);
+            let failure = match process.socket.has_greeted() {
+                true => Failure { message: format!("the worker process died: {}", why.message), ..why },
+                false => cannot_start(call, handler, &format!("{}{}", why.message, sink.stderr_tail())),
+            };
+            Ok(sink.finish(Some(failure)))
+        }
+    }
+}
+
+fn explain(breakdown: Breakdown, status: io::Result<ExitStatus>) -> Failure {
+    match (breakdown, status) {
+        (Breakdown::Misbehaved(error), _) | (_, Err(error)) => {
+            FailureKind::Crashed.because(format!("it was ended after an error in talking to it ({error})"))
+        }
+        (Breakdown::Stopped | Breakdown::Died, Ok(status)) => {
+            let failure = failure_of(status).unwrap_or_else(|| FailureKind::Crashed.because("exit status 0"));
+            Failure { kind: FailureKind::Crashed, ..failure }
+        }
+    }
+}
+
+fn cannot_start(call: &Call, handler: &str, why: &str) -> Failure {
+    let node = &call.node.spec.name;
+    FailureKind::CannotStart.because(shorten(&format!("node {node} cannot start worker {handler:?}: {why}"), 1000))
+}
+
+/// Sends the task to a live process: the lease's last one, a warm one, or else a new one.
+fn find(
+    call: &Call,
+    handler: &str,
+    launch: &Launch,
+    idle: &impl IdleProcesses,
+    last: Option<Box<Assigned>>,
+) -> io::Result<Box<Assigned>> {
+    let kind = Kind::of(call, handler, launch.is_python);
+    let pooled = std::iter::from_fn(|| idle.take_warm(&kind));
+    let warm = last.map(|last| last.process).into_iter().chain(pooled).find_map(Process::if_alive);
+    let mut process = warm.map_or_else(|| start(call, launch, idle, &kind), Ok)?;
+    process.socket.send_running(call);
+    Ok(Box::new(Assigned { process, kind }))
+}
+
+/// Takes a spare interpreter, or else starts a process.
+fn start(call: &Call, launch: &Launch, idle: &impl IdleProcesses, kind: &Kind) -> io::Result<Process> {
+    call.wait_for_gpus();
+    if let Some(program) = kind.program {
+        idle.add_program(program);
+    }
+    let spare = call.variables_for_spare().and_then(|variables| {
+        let spares = std::iter::from_fn(|| idle.take_spare(&kind.handler));
+        let mut spare = spares.filter_map(Process::if_alive).next()?;
+        spare.socket.send_with_first_task(variables);
+        Some(spare)
+    });
+    let start_new = || launch.start(|command| call.configure(command), call.node);
+    let mut process = spare.map_or_else(start_new, Ok)?;
+    process.note_set_up(call, true);
+    Ok(process)
+}

@@ -1,0 +1,180 @@
+//! Worker processes that have no task: warm ones, spare interpreters, and those that are exiting.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{kind::Kind, worker::Process};
+use crate::{
+    agent::state::NodeState,
+    model::{Amount, Devices, LeaseId, OwnerId, Time},
+};
+
+/// A process that belongs to no single program is ended after this long without a task.
+const SHARED_TIMEOUT: Duration = Duration::from_secs(60);
+/// A process beyond the number that the node keeps warm gets this long, since its lease may be about to send more.
+const SURPLUS_TIMEOUT: Duration = Duration::from_secs(1);
+/// A spare that was taken is replaced this much later, so as not to slow the start of the program that took it.
+const REFILL_DELAY: Duration = Duration::from_secs(1);
+
+/// A process that has run a task, and so serves one kind of work.
+pub struct Assigned {
+    pub(super) process: Process,
+    pub(super) kind: Kind,
+}
+
+struct Idle {
+    process: Process,
+    kind: Kind,
+    last_lease: LeaseId,
+    since: Time,
+}
+
+#[derive(Default)]
+struct Spares {
+    ready: Vec<Process>,
+    /// How many more to start.
+    missing: usize,
+}
+
+pub struct Pool {
+    /// The one that has been idle the longest comes first.
+    idle: Vec<Idle>,
+    kept_warm: usize,
+    /// Each handler has its own.
+    spares: BTreeMap<String, Spares>,
+    refill_at: Time,
+    /// The processes that the caller has yet to end.
+    retired: Vec<Process>,
+    /// The GPUs and the program of each retired process that is not yet gone, by its id.
+    exiting: BTreeMap<u64, (Devices, Option<OwnerId>)>,
+    is_closed: bool,
+}
+
+impl Pool {
+    /// `spares` says how many interpreters to keep ready for each handler.
+    pub fn new(cpus: usize, gpus: usize, spares: impl Iterator<Item = (String, usize)>) -> Self {
+        Self {
+            idle: Vec::new(),
+            kept_warm: (2 * cpus).max(8) + gpus,
+            spares: spares.map(|(handler, missing)| (handler, Spares { ready: Vec::new(), missing })).collect(),
+            refill_at: Time::ZERO,
+            retired: Vec::new(),
+            exiting: BTreeMap::new(),
+            is_closed: false,
+        }
+    }
+
+    pub fn add(&mut self, Assigned { process, kind }: Assigned, last_lease: LeaseId, since: Time) {
+        self.idle.push(Idle { process, kind, last_lease, since });
+    }
+
+    /// Takes the one that was used last, so that any surplus stays idle and is ended.
+    pub fn take(&mut self, kind: &Kind) -> Option<Process> {
+        let position = self.idle.iter().rposition(|idle| idle.kind == *kind)?;
+        Some(self.idle.remove(position).process)
+    }
+
+    /// Whether a process that fell idle now would push another out.
+    pub fn is_full(&self) -> bool {
+        self.idle.len() >= self.kept_warm
+    }
+
+    pub fn take_spare(&mut self, handler: &str, now: Time) -> Option<Process> {
+        let spares = self.spares.get_mut(handler)?;
+        let spare = spares.ready.pop()?;
+        spares.missing += 1;
+        self.refill_at = now + REFILL_DELAY;
+        Some(spare)
+    }
+
+    /// A handler for which a spare should start now. The caller must then call `add_spare`.
+    pub fn next_missing_spare(&mut self, now: Time) -> Option<String> {
+        if self.is_closed || now < self.refill_at {
+            return None;
+        }
+        let (handler, spares) = self.spares.iter_mut().find(|(_, spares)| spares.missing > 0)?;
+        spares.missing -= 1;
+        Some(handler.clone())
+    }
+
+    /// `spare` is `None` if it could not be started. Another is then tried later.
+    pub fn add_spare(&mut self, handler: &str, spare: Option<Process>, now: Time) {
+        let Some(spares) = self.spares.get_mut(handler) else { return };
+        match spare {
+            Some(spare) => spares.ready.push(spare),
+            None => {
+                spares.missing += 1;
+                self.refill_at = now + REFILL_DELAY;
+            }
+        }
+    }
+
+    fn retire(&mut self, position: usize) {
+        let Idle { process, kind, .. } = self.idle.remove(position);
+        self.exiting.insert(process.id(), (kind.devices, kind.program));
+        self.retired.push(process);
+    }
+
+    /// Retires those whose program or gang has ended, and those that have been idle for too long.
+    pub fn retire_unwanted(&mut self, state: &NodeState, now: Time) {
+        loop {
+            let has_surplus = self.idle.len() > self.kept_warm;
+            let is_unwanted = |Idle { kind, since, .. }: &Idle| {
+                let idle_for = now.saturating_sub(*since);
+                self.is_closed
+                    || (has_surplus && idle_for >= SURPLUS_TIMEOUT)
+                    || kind.rank_lease.is_some_and(|lease| !state.has_lease(lease))
+                    || kind.program.map_or(idle_for >= SHARED_TIMEOUT, |program| !state.has_program(program))
+            };
+            let Some(position) = self.idle.iter().position(is_unwanted) else { return };
+            self.retire(position);
+        }
+    }
+
+    /// Retires idle processes on these GPUs, the oldest first, until the rest fit beside the present leases.
+    pub fn make_room_on(&mut self, devices: &Devices, state: &NodeState) {
+        for device in devices {
+            // A process whose lease goes on is counted with that lease.
+            let is_extra = |idle: &Idle| idle.kind.devices.contains(device) && !state.has_lease(idle.last_lease);
+            let free = Amount::ONE.0 - state.leased_share(*device).0;
+            while self.idle.iter().filter(|idle| is_extra(idle)).map(|idle| idle.kind.gpu_share.0).sum::<i64>() > free
+                && let Some(oldest) = self.idle.iter().position(is_extra)
+            {
+                self.retire(oldest);
+            }
+        }
+    }
+
+    /// The caller must end it, and then call `note_exit`.
+    pub fn next_retired(&mut self) -> Option<Process> {
+        self.retired.pop()
+    }
+
+    /// Returns the program that the process served.
+    pub fn note_exit(&mut self, process: u64) -> Option<OwnerId> {
+        self.exiting.remove(&process).and_then(|(_, program)| program)
+    }
+
+    pub fn is_exiting_on(&self, devices: &Devices) -> bool {
+        self.exiting.values().any(|(held, _)| held.iter().any(|device| devices.contains(device)))
+    }
+
+    pub fn is_exiting_for(&self, program: OwnerId) -> bool {
+        self.exiting.values().any(|(_, served)| *served == Some(program))
+    }
+
+    /// Replaces missing spares without the usual delay, since a program has ended and the next may follow at once.
+    pub fn refill_now(&mut self) {
+        self.refill_at = Time::ZERO;
+    }
+
+    /// Retires every process. Spares have nothing to save, and are killed.
+    pub fn close(&mut self, state: &NodeState, now: Time) {
+        self.is_closed = true;
+        self.spares.clear();
+        self.retire_unwanted(state, now);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.idle.is_empty() && self.exiting.is_empty()
+    }
+}

@@ -1,0 +1,200 @@
+//! The agent's end of a worker process's socket. It never blocks, so that a stuck process can still be ended.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    net::Shutdown,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::net::UnixStream,
+    },
+    sync::{Arc, Weak},
+};
+
+use bytes::Buf;
+use rustix::{
+    event::PollFlags,
+    io::Errno,
+    net::{SendFlags, send},
+};
+
+pub use crate::wire::api::from_worker::Result as TaskResult;
+use crate::{
+    agent::task::Call,
+    model::{
+        JobId, LeaseId, Task,
+        messages::{JobDefinition, batches},
+    },
+    wire::{
+        api::{self, from_worker, to_worker},
+        pieces::Pieces,
+        worker_frames::{self, Reader},
+    },
+};
+
+/// A process keeps the contexts of at most this many jobs.
+const KNOWN_JOBS: usize = 256;
+
+pub enum Received {
+    Hello,
+    Result(TaskResult),
+    Recalled,
+    Preparing(bool),
+}
+
+pub struct WorkerSocket {
+    socket: UnixStream,
+    reader: Reader,
+    unsent: Pieces,
+    hello: Option<from_worker::Hello>,
+    is_recalling: bool,
+    is_closed: bool,
+    /// The jobs that the process has been told of, oldest first.
+    known: VecDeque<(JobId, Weak<JobDefinition>)>,
+    /// The lease and the job for which it was last sent variables.
+    place: Option<(LeaseId, JobId)>,
+    /// Variables that a spare interpreter could not be started with.
+    unsent_variables: BTreeMap<String, String>,
+}
+
+impl WorkerSocket {
+    pub fn new(socket: UnixStream) -> Self {
+        Self {
+            socket,
+            reader: Reader::default(),
+            unsent: Pieces::default(),
+            hello: None,
+            is_recalling: false,
+            is_closed: false,
+            known: VecDeque::new(),
+            place: None,
+            unsent_variables: BTreeMap::new(),
+        }
+    }
+
+    pub fn send_with_first_task(&mut self, variables: BTreeMap<String, String>) {
+        self.unsent_variables = variables;
+    }
+
+    /// Tells the process to exit.
+    pub fn close(&self) {
+        // It fails only if the process is gone.
+        _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    pub fn has_greeted(&self) -> bool {
+        self.hello.is_some()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
+    /// No tasks are added during a recall, since its answer would seem to cover them too.
+    pub fn takes_pipeline(&self) -> bool {
+        self.hello.is_some_and(|hello| hello.answers_recalls) && !self.is_recalling
+    }
+
+    fn send(&mut self, message: to_worker::Message) {
+        worker_frames::encode(&api::ToWorker { message: Some(message) }, &mut self.unsent);
+    }
+
+    /// Sends the call's own task, after its job if the process does not know that.
+    pub fn send_running(&mut self, call: &Call) {
+        let job = &call.assignment.context.job;
+        if !self.known.iter().any(|(id, _)| *id == job.job) {
+            while let Some(at) = self.job_to_forget() {
+                let (id, _) = self.known.remove(at).expect("it was just found");
+                self.send(to_worker::Message::Forget(id.0));
+            }
+            self.known.push_back((job.job, Arc::downgrade(job)));
+            let (context, has_timeout) = (call.context().clone(), job.spec.timeout.is_some());
+            self.send(to_worker::Message::Define(to_worker::Define { job: job.job.0, context, has_timeout }));
+        }
+        self.send_tasks(call, vec![call.assignment.task.clone()]);
+    }
+
+    fn job_to_forget(&self) -> Option<usize> {
+        let ended = self.known.iter().position(|(_, job)| job.strong_count() == 0);
+        ended.or((self.known.len() >= KNOWN_JOBS).then_some(0))
+    }
+
+    pub fn send_tasks(&mut self, call: &Call, tasks: Vec<Task>) {
+        let (lease, job) = (call.lease(), call.assignment.context.job.job);
+        for batch in batches(tasks, Task::weight) {
+            let has_moved = self.place.replace((lease, job)) != Some((lease, job));
+            let mut env = std::mem::take(&mut self.unsent_variables);
+            if has_moved {
+                env.extend(call.changing_variables());
+            }
+            let tasks = batch.into_iter().map(|Task { index, attempt, payload, .. }| to_worker::Task {
+                index,
+                attempt,
+                payload,
+            });
+            self.send(to_worker::Message::Run(to_worker::Run { job: job.0, tasks: tasks.collect(), env }));
+        }
+    }
+
+    pub fn recall(&mut self) {
+        if !std::mem::replace(&mut self.is_recalling, true) {
+            self.send(to_worker::Message::Recall(to_worker::Recall {}));
+        }
+    }
+
+    /// Writes as much as the socket takes.
+    pub fn flush(&mut self) -> io::Result<()> {
+        while let Some(piece) = self.unsent.first() {
+            match send(&self.socket, piece, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) => piece.advance(count),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+                // It has died, and what it sent before is still to be read.
+                Err(Errno::PIPE | Errno::CONNRESET) => piece.clear(),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// What to wait for on the socket.
+    pub fn interest(&self) -> (BorrowedFd<'_>, PollFlags) {
+        (self.socket.as_fd(), if self.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT })
+    }
+
+    /// Reads what is there, and returns how much that was.
+    pub fn receive(&mut self) -> io::Result<usize> {
+        let count = self.reader.receive(&self.socket)?;
+        self.is_closed = count.is_none();
+        Ok(count.unwrap_or(0))
+    }
+
+    /// Returns the next message that has been read whole.
+    pub fn next(&mut self) -> io::Result<Option<Received>> {
+        while let Some(api::FromWorker { message }) = self.reader.next()? {
+            match message {
+                Some(from_worker::Message::Hello(hello)) if !self.has_greeted() => {
+                    self.hello = Some(hello);
+                    return Ok(Some(Received::Hello));
+                }
+                Some(from_worker::Message::Result(result)) if self.has_greeted() => {
+                    return Ok(Some(Received::Result(result)));
+                }
+                Some(from_worker::Message::Recalled(_)) if std::mem::take(&mut self.is_recalling) => {
+                    return Ok(Some(Received::Recalled));
+                }
+                Some(from_worker::Message::Preparing(is_preparing)) if self.has_greeted() => {
+                    return Ok(Some(Received::Preparing(is_preparing)));
+                }
+                Some(_) => {
+                    return Err(io::Error::other("it must send Hello once and first, and Recalled only when asked"));
+                }
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,204 @@
+//! One worker process: waiting for its results, and ending it.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use super::{
+    socket::{Received, TaskResult, WorkerSocket},
+    start_up::StartUp,
+};
+use crate::{
+    agent::{
+        os::child::{Child, OutputSink, Until},
+        task::{Call, Pipelined, TaskOutput},
+    },
+    model::{Channel, LeaseId, limits},
+};
+
+/// A process may take this long to start. Its preparation for a job pauses the time-out for no longer than this.
+const LONGEST_SET_UP: Duration = Duration::from_secs(120);
+/// While a process has this many tasks waiting, its results are left to gather for a moment. Waking up for each would
+/// cost more than an empty task does.
+const BUSY_TASKS: usize = 64;
+const GATHERING: Duration = Duration::from_micros(200);
+
+pub struct Process {
+    id: u64,
+    pub(super) child: Child,
+    pub(super) socket: WorkerSocket,
+    /// How long it gets to exit by itself once its socket is closed.
+    exit_grace: Duration,
+    /// While it starts or prepares, this says when the time for that is up.
+    set_up_due: Option<Instant>,
+    has_exited: bool,
+    start_up: StartUp,
+    /// The cost that the server was last told, and for which lease.
+    reported_start_up: Option<(LeaseId, Duration)>,
+    _scratch: Scratch,
+}
+
+/// Why a task has no result from its process.
+pub(super) enum Breakdown {
+    /// The task must end, and takes the process with it.
+    Stopped,
+    Died,
+    Misbehaved(io::Error),
+}
+
+impl From<io::Error> for Breakdown {
+    fn from(error: io::Error) -> Self {
+        Self::Misbehaved(error)
+    }
+}
+
+/// Removes the worker's folder when it is dropped.
+pub struct Scratch(pub PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // Most workers never make it.
+        _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+/// Logs what a process prints while it has no task, since that belongs to no owner.
+struct Log;
+
+impl OutputSink for Log {
+    fn wait_for_room(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, _: Channel, data: &[u8]) {
+        tracing::debug!(output = %data.escape_ascii(), "an idle worker process printed");
+    }
+}
+
+impl Process {
+    pub(super) fn new(id: u64, child: Child, socket: WorkerSocket, exit_grace: Duration, scratch: Scratch) -> Self {
+        Self {
+            id,
+            child,
+            socket,
+            exit_grace,
+            set_up_due: None,
+            has_exited: false,
+            start_up: StartUp::default(),
+            reported_start_up: None,
+            _scratch: scratch,
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Returns the process, unless it has died while it was idle. In that case, what it left running is ended.
+    pub(super) fn if_alive(mut self) -> Option<Self> {
+        if self.child.wait_and_forward(Until { exit: true, ..Until::after(Duration::ZERO) }, &mut Log).unwrap_or(true) {
+            self.end();
+            return None;
+        }
+        Some(self)
+    }
+
+    /// Closes its socket, gives it time to exit by itself, and then ends its tree.
+    pub fn end(mut self) {
+        self.socket.close();
+        let deadline = Instant::now() + self.exit_grace;
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && !self.child.wait_and_forward(Until { exit: true, ..Until::after(left) }, &mut Log).unwrap_or(true)
+        {
+        }
+        if let Err(error) = self.child.end_tree(&mut Log) {
+            tracing::warn!(%error, "cannot end a worker process");
+        }
+    }
+
+    /// Takes the time of a task that was not pipelined. Returns the process's cost of starting, if that is news.
+    pub(super) fn measure_start_up(&mut self, call: &Call, took: Duration) -> Option<Duration> {
+        self.start_up.measure(call.assignment.context.job.job, took);
+        let latest = (call.lease(), self.start_up.cost());
+        (self.reported_start_up.replace(latest) != Some(latest)).then_some(latest.1)
+    }
+
+    pub(super) fn note_set_up(&mut self, call: &Call, is_under_way: bool) {
+        self.set_up_due = is_under_way.then(|| Instant::now() + LONGEST_SET_UP);
+        call.control.set_timeout_paused(call.lease(), is_under_way);
+    }
+
+    pub(super) fn await_result(&mut self, call: &Call, sink: &mut TaskOutput) -> Result<TaskResult, Breakdown> {
+        let mut stopped = None;
+        // Only its first preparation pauses the time-out, or a task could run for ever.
+        let mut may_prepare = true;
+        loop {
+            match self.socket.next()? {
+                Some(Received::Result(result)) => return Ok(result),
+                Some(Received::Hello) => self.note_set_up(call, false),
+                Some(Received::Preparing(begins)) => self.note_set_up(call, begins && std::mem::take(&mut may_prepare)),
+                Some(Received::Recalled) => call.control.confirm_recall(call.lease()),
+                // What it sent before it died still counts.
+                None if self.has_exited && self.socket.receive()? > 0 => {}
+                None if self.has_exited || self.socket.is_closed() => return Err(Breakdown::Died),
+                None => {
+                    let handed = self.update_pipeline(call, &mut stopped)?;
+                    self.exchange(call, sink, handed, stopped)?;
+                }
+            }
+        }
+    }
+
+    /// Hands over more tasks or recalls them. Returns how many are behind the running one.
+    fn update_pipeline(&mut self, call: &Call, stopped: &mut Option<Instant>) -> Result<usize, Breakdown> {
+        let Pipelined { tasks, handed, wants_recall, is_stopped } =
+            call.control.take_pipelined(call.lease(), self.socket.takes_pipeline());
+        // The process may have moved on to a later task, so it is ended only once it has given the others back.
+        if is_stopped && (handed == 0 || stopped.get_or_insert_with(Instant::now).elapsed() >= limits::STOP_GRACE) {
+            return Err(Breakdown::Stopped);
+        }
+        self.socket.send_tasks(call, tasks);
+        if wants_recall {
+            self.socket.recall();
+        }
+        Ok(handed)
+    }
+
+    /// Writes what it can, and waits for something to read.
+    fn exchange(
+        &mut self,
+        call: &Call,
+        sink: &mut TaskOutput,
+        handed: usize,
+        stopped: Option<Instant>,
+    ) -> io::Result<()> {
+        if self.set_up_due.is_some_and(|due| due <= Instant::now()) {
+            if !self.socket.has_greeted() {
+                return Err(io::Error::other(format!("no Hello came within {LONGEST_SET_UP:?}")));
+            }
+            self.note_set_up(call, false);
+        }
+        self.socket.flush()?;
+        if handed >= BUSY_TASKS && self.socket.is_flushed() {
+            std::thread::sleep(GATHERING);
+        }
+        // Results that the owner is not ready for stay in the socket, which pauses the process.
+        sink.wait_for_owner();
+        let deadline = stopped.map(|stopped| stopped + limits::STOP_GRACE).or(self.set_up_due);
+        let until = Until {
+            exit: true,
+            interrupt: Some(call.interrupt.descriptor.as_fd()),
+            socket: Some(self.socket.interest()),
+            timeout: deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+        };
+        self.has_exited = self.child.wait_and_forward(until, sink)?;
+        if self.socket.receive()? > 0 {
+            // A task may have printed and finished since that wait ended.
+            self.child.wait_and_forward(Until::after(Duration::ZERO), sink)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A child process with its output pipes: waiting on it, and ending its whole tree.
+
+use std::{
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::process::ExitStatusExt,
+    },
+    process::{Command, ExitStatus},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+    process::{Pid, PidfdFlags, Signal, pidfd_open},
+};
+use smallvec::SmallVec;
+
+use super::{
+    guardian::{Guardian, Watch},
+    shortage,
+    spawn::spawn,
+    tree::{Mark, Tree},
+};
+use crate::model::{Channel, Failure, FailureKind, limits};
+
+/// How often processes that were signalled are looked for.
+const POLL: Duration = Duration::from_millis(5);
+const PIPE_BYTES: usize = 64 << 10;
+
+/// Where a child's output goes.
+pub trait OutputSink {
+    /// Waits until more can be written. Returns false if that cannot be waited for.
+    fn wait_for_room(&self) -> bool;
+    fn write(&mut self, channel: Channel, data: &[u8]);
+}
+
+/// The events that end a wait. Output always does.
+#[derive(Default)]
+pub struct Until<'a> {
+    pub exit: bool,
+    pub interrupt: Option<BorrowedFd<'a>>,
+    pub socket: Option<(BorrowedFd<'a>, PollFlags)>,
+    pub timeout: Option<Duration>,
+}
+
+impl Until<'_> {
+    pub fn after(timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..Self::default() }
+    }
+}
+
+/// Dropping it kills it, unless it has been waited for.
+pub struct Child {
+    process: Unreaped,
+    exit: OwnedFd,
+    /// Standard output and error, until they are closed.
+    pipes: [Option<OwnedFd>; 2],
+    _watch: Watch,
+}
+
+struct Unreaped(std::process::Child, Mark);
+
+impl Unreaped {
+    fn tree(&self) -> Tree {
+        Tree::new(Pid::from_child(&self.0), self.1.clone())
+    }
+}
+
+impl Drop for Unreaped {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            self.tree().signal(Signal::KILL);
+            _ = self.0.wait();
+        }
+    }
+}
+
+impl Child {
+    /// Starts it in a process group of its own. `command` keeps the writing ends of the pipes until it is dropped.
+    pub fn spawn(command: &mut Command, mark: Mark, guardian: &Guardian) -> io::Result<Self> {
+        let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
+        let watch = guardian.reserve()?;
+        let process = Unreaped(spawn(command.stdout(to_stdout).stderr(to_stderr))?, mark);
+        let group = Pid::from_child(&process.0);
+        let exit = shortage::wait_out(|| watch.set(group).and_then(|()| Ok(pidfd_open(group, PidfdFlags::empty())?)));
+        // It may have run by now, so this must not look like a shortage that kept it from starting.
+        let exit = exit.map_err(io::Error::other)?;
+        Ok(Self { process, exit, pipes: [Some(stdout.into()), Some(stderr.into())], _watch: watch })
+    }
+
+    pub fn has_open_pipes(&self) -> bool {
+        self.pipes.iter().any(Option::is_some)
+    }
+
+    pub fn status(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.process.0.try_wait()
+    }
+
+    /// Whether anything is left in its process group. This takes one system call, while finding its tree reads all of `/proc`.
+    pub fn has_group(&self) -> bool {
+        rustix::process::test_kill_process_group(Pid::from_child(&self.process.0)).is_ok()
+    }
+
+    /// Sends TERM, and KILL after a grace period. Then passes on what is left in the pipes.
+    pub fn end_tree(&mut self, sink: &mut impl OutputSink) -> io::Result<ExitStatus> {
+        let (mut tree, started) = (self.process.tree(), Instant::now());
+        tree.signal(Signal::TERM);
+        while started.elapsed() < limits::STOP_GRACE && !tree.has_ended() {
+            let exit = self.status()?.is_none();
+            self.wait_and_forward(Until { exit, ..Until::after(POLL) }, sink)?;
+        }
+        // A process that this user may not signal is not waited for without end.
+        while !tree.known_members_ended() && started.elapsed() < limits::STOP_GRACE * 30 && tree.signal(Signal::KILL) {
+            std::thread::sleep(POLL);
+        }
+        for (channel, pipe) in Channel::ALL.into_iter().zip(std::mem::take(&mut self.pipes)) {
+            let Some(pipe) = pipe else { continue };
+            let mut left = rustix::io::ioctl_fionread(&pipe)? as usize;
+            while left > 0 {
+                left = read(&pipe, channel, sink)?.map_or(0, |count| left.saturating_sub(count));
+            }
+        }
+        self.process.0.wait()
+    }
+
+    /// Waits for output or for one of the other events, and passes output on. Returns whether it was the exit.
+    pub fn wait_and_forward(&mut self, until: Until, sink: &mut impl OutputSink) -> io::Result<bool> {
+        let has_room = sink.wait_for_room();
+        let [stdout, stderr] = self.pipes.each_ref().map(|pipe| pipe.as_ref().filter(|_| has_room).map(AsFd::as_fd));
+        let inputs = [stdout, stderr, until.exit.then(|| self.exit.as_fd()), until.interrupt];
+        let sources = inputs.iter().flatten().map(|input| (*input, PollFlags::IN)).chain(until.socket);
+        let mut events: SmallVec<_, 5> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        match poll(&mut events, until.timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            // EINVAL means that the limit of descriptors has been lowered below the few that are waited for.
+            Err(Errno::INVAL | Errno::NOMEM) => std::thread::sleep(POLL),
+            Err(error) => return Err(error.into()),
+        }
+        let mut happened = events.into_iter().map(|event| event.revents());
+        let [stdout, stderr, exit, _] =
+            inputs.map(|input| input.and_then(|_| happened.next()).unwrap_or(PollFlags::empty()));
+        drop(happened);
+
+        for ((slot, flags), channel) in self.pipes.iter_mut().zip([stdout, stderr]).zip(Channel::ALL) {
+            if let Some(pipe) = slot.take_if(|_| !flags.is_empty()).filter(|_| flags.contains(PollFlags::IN)) {
+                *slot = read(&pipe, channel, sink)?.map(|_| pipe);
+            }
+        }
+        Ok(!exit.is_empty())
+    }
+}
+
+/// Returns how much was read, or `None` at the end.
+fn read(pipe: &OwnedFd, channel: Channel, sink: &mut impl OutputSink) -> io::Result<Option<usize>> {
+    let mut buffer = [std::mem::MaybeUninit::uninit(); PIPE_BYTES];
+    let (data, _) = rustix::io::read(pipe, &mut buffer)?;
+    sink.write(channel, data);
+    Ok(Some(data.len()).filter(|count| *count > 0))
+}
+
+pub fn failure_of(status: ExitStatus) -> Option<Failure> {
+    match (status.code(), status.signal()) {
+        (Some(0), _) => None,
+        (Some(code), _) => Some(Failure::exited(code)),
+        (None, signal) => Some(Failure {
+            kind: FailureKind::Crashed,
+            message: format!("ended by {status}"),
+            exit_code: signal.map(|signal| 128 + signal),
+        }),
+    }
+}

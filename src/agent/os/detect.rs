@@ -1,0 +1,118 @@
+//! What this process may use: CPUs, memory and GPUs.
+
+use std::{env, fs, path::Path};
+
+use anyhow::ensure;
+use nvml_wrapper::{Device, Nvml, error::NvmlError};
+use procfs::{Current, Meminfo, process::Process};
+
+use crate::model::{Amount, Resource, Resources, limits};
+
+/// The variables that limit which GPUs a process sees. AMD's runtime reads both, and prefers the first.
+const VISIBLE_DEVICES: [&str; 2] = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
+
+#[derive(Default)]
+pub struct Gpus {
+    /// What `CUDA_VISIBLE_DEVICES` calls each.
+    pub names: Vec<String>,
+    /// They are NVML's indexes, which are CUDA's only under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    pub are_in_bus_order: bool,
+}
+
+/// The resources to offer, and the GPUs. `given` overrides what it names.
+pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
+    let mut resources = given.clone();
+    if !given.names(&Resource::Cpu) {
+        // Follows the affinity mask and the cgroup's quota.
+        resources.set(Resource::Cpu, Amount::new(std::thread::available_parallelism()?.get() as f64)?);
+    }
+    if !given.names(&Resource::Memory) {
+        resources.set(Resource::Memory, Amount::new(memory()? as f64)?);
+    }
+    let Gpus { names: mut gpus, are_in_bus_order } = match VISIBLE_DEVICES.iter().find_map(|name| env::var(name).ok()) {
+        Some(list) => Gpus { names: listed_gpus(&list), are_in_bus_order: false },
+        None => installed_gpus(),
+    };
+    if given.names(&Resource::Gpu) {
+        let (amount, count) = (given.get(&Resource::Gpu), given.get(&Resource::Gpu).ceiling());
+        ensure!(amount == Amount::new(count as f64)?, "a node offers whole GPUs, and not {}", amount.to_f64());
+        limits::check("GPUs", count, limits::GPUS_PER_NODE)?;
+        ensure!(
+            gpus.is_empty() || count <= gpus.len(),
+            "cannot offer {count} GPUs, since this process sees only {}",
+            gpus.len()
+        );
+        gpus = (0..count).map(|index| gpus.get(index).cloned().unwrap_or_else(|| index.to_string())).collect();
+    }
+    resources.set(Resource::Gpu, Amount::new(gpus.len() as f64)?);
+    Ok((resources.trimmed(), Gpus { names: gpus, are_in_bus_order }))
+}
+
+/// The machine's memory, or the lowest limit of this process's cgroup and those above it.
+fn memory() -> anyhow::Result<u64> {
+    let limits = Process::myself()?.cgroups()?.into_iter().flat_map(|cgroup| {
+        let (root, file) = match cgroup.hierarchy {
+            0 => ("/sys/fs/cgroup", "memory.max"),
+            _ if cgroup.controllers.iter().any(|name| name == "memory") => {
+                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+            }
+            _ => return Vec::new(),
+        };
+        Path::new(cgroup.pathname.trim_start_matches('/'))
+            .ancestors()
+            .map(|path| Path::new(root).join(path).join(file))
+            .collect()
+    });
+    // A cgroup with no limit has "max" there, or no such file.
+    let limits = limits.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
+    Ok(limits.fold(Meminfo::current()?.mem_total, u64::min))
+}
+
+/// As CUDA reads the list: an entry that is not valid, such as -1, hides itself and all after it.
+fn listed_gpus(list: &str) -> Vec<String> {
+    let is_valid =
+        |entry: &&str| entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-");
+    itertools::Itertools::unique(list.split(',').map(str::trim).take_while(is_valid)).map(Into::into).collect()
+}
+
+fn installed_gpus() -> Gpus {
+    let nvml = match Nvml::init() {
+        Ok(nvml) => nvml,
+        // A machine without the driver's library has none.
+        Err(NvmlError::LibloadingError(_)) => return Gpus::default(),
+        Err(error) => return none_because(&error),
+    };
+    let count = match nvml.device_count() {
+        Ok(count) => count,
+        Err(error) => return none_because(&error),
+    };
+    let devices = (0..count).map(|index| nvml.device_by_index(index));
+    let usable = devices.filter_map(|device| {
+        device.inspect_err(|error| tracing::warn!(%error, "NVML cannot open a GPU, so it is not offered")).ok()
+    });
+    let devices: Vec<_> = usable.collect();
+    // Some libraries cannot read UUIDs. But CUDA's indexes skip a GPU that is missing, and cannot name a MIG slice.
+    if devices.len() == count as usize && !devices.iter().any(uses_mig) {
+        return Gpus { names: (0..count).map(|index| index.to_string()).collect(), are_in_bus_order: true };
+    }
+    Gpus { names: devices.iter().flat_map(uuids).collect(), are_in_bus_order: false }
+}
+
+fn none_because(error: &NvmlError) -> Gpus {
+    tracing::warn!(%error, "NVML does not work, so no GPU is offered");
+    Gpus::default()
+}
+
+fn uses_mig(device: &Device) -> bool {
+    device.mig_mode().is_ok_and(|mode| mode.current == 1)
+}
+
+/// The GPU's own, or those of its MIG slices.
+fn uuids(device: &Device) -> Vec<String> {
+    if !uses_mig(device) {
+        return device.uuid().into_iter().collect();
+    }
+    // The count is that of the possible slices, and those that have not been made are not found.
+    let slices = (0..device.mig_device_count().unwrap_or(0)).filter_map(|index| device.mig_device_by_index(index).ok());
+    slices.filter_map(|slice| slice.uuid().ok()).collect()
+}

@@ -1,0 +1,8 @@
+//! What the agent needs of Linux: to start processes, to end them, and to find out what the machine has.
+
+pub mod child;
+pub mod detect;
+pub mod guardian;
+pub mod shortage;
+pub mod spawn;
+pub mod tree;

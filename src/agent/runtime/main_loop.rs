@@ -1,0 +1,96 @@
+//! The node's main loop. It ticks the state and keeps the stream going, until the agent has been drained.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::node::{Locked, Node};
+use crate::{agent::exec::Handler, model::messages::ToNode};
+
+/// Ends the tasks and their threads when it is dropped, which also happens when the agent's future is.
+struct StopGuard<'a>(&'a Node);
+
+impl Drop for StopGuard<'_> {
+    fn drop(&mut self) {
+        self.0.update(|state| state.receive(ToNode::Dismissed("the agent has stopped".into()), self.0.now()));
+        self.0.locked.lock().threads.close();
+    }
+}
+
+impl Node {
+    /// Cancelling `drain` starts a drain, and cancelling `hurry` cuts it short.
+    pub async fn run(self: Arc<Self>, drain: CancellationToken, hurry: CancellationToken) -> anyhow::Result<()> {
+        let _guard = StopGuard(&self);
+        let outcome = tokio::select! {
+            outcome = self.stay_connected() => outcome,
+            () = self.tick_until_drained(&drain, &hurry) => Ok(()),
+        };
+        self.wait_for_running_tasks().await;
+        let node = self.clone();
+        tokio::task::spawn_blocking(move || node.end_all_processes()).await?;
+        self.setup.guardian.dismiss();
+        tracing::info!("stopped");
+        Ok(outcome?)
+    }
+
+    /// Returns only if a drain is over and there is no server to say goodbye to. Otherwise the stream ends the agent.
+    async fn tick_until_drained(&self, drain: &CancellationToken, hurry: &CancellationToken) {
+        let mut is_draining = false;
+        let mut is_hurrying = false;
+        let mut has_logged_wait = false;
+        loop {
+            let alarm = {
+                let locked = &mut *self.locked.lock();
+                self.tick(locked);
+                let state = &locked.state;
+                let (is_connected, is_idle) = (state.heartbeat().is_some(), !state.is_running_tasks());
+                if (!is_connected && state.may_leave()) || (is_idle && state.is_overdue(self.now())) {
+                    return;
+                }
+                if state.is_draining() && !is_connected && is_idle && !has_logged_wait {
+                    has_logged_wait = true;
+                    tracing::info!("waiting until the drain's end for a server to take the last results");
+                }
+                locked.alarm = state.next_tick();
+                self.follow_up(locked);
+                locked.alarm
+            };
+            tokio::select! {
+                () = tokio::time::sleep_until((self.started + alarm).into()) => {}
+                () = self.wake_timer.notified() => {}
+                () = drain.cancelled(), if !is_draining => is_draining = true,
+                () = hurry.cancelled(), if !is_hurrying => is_hurrying = true,
+            }
+            // This is repeated, since a dismissed node starts over with a new state.
+            if is_hurrying {
+                self.update(|state| state.hurry(self.now()));
+            } else if is_draining {
+                self.update(|state| state.drain(self.now()));
+            }
+        }
+    }
+
+    fn tick(&self, locked: &mut Locked) {
+        let now = self.now();
+        locked.state.tick(now);
+        locked.processes.retire_unwanted(&locked.state, now);
+        while let Some(handler) = locked.processes.next_missing_spare(now) {
+            self.spawn_blocking(move |node| node.start_spare(&handler));
+        }
+    }
+
+    fn start_spare(&self, handler: &str) {
+        let Some(Handler::Process(launch)) = self.handlers.get(handler) else { return };
+        // A task that finds no spare starts its own interpreter, and reports why that fails.
+        let spare = launch.start_spare(&self.setup).ok();
+        self.locked.lock().processes.add_spare(handler, spare, self.now());
+    }
+
+    fn end_all_processes(&self) {
+        let mut guard = self.locked.lock();
+        let locked = &mut *guard;
+        locked.processes.close(&locked.state, self.now());
+        self.follow_up(locked);
+        self.process_exited.wait_while(&mut guard, |locked| !locked.processes.is_empty());
+    }
+}

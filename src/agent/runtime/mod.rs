@@ -1,0 +1,12 @@
+//! A running agent. Only this folder sees the lock around the node's state.
+
+mod control;
+mod lease_thread;
+mod main_loop;
+mod node;
+mod parker;
+pub mod probes;
+mod stream;
+mod threads;
+
+pub use node::{Node, Options};

@@ -1,0 +1,126 @@
+//! A node's stream to the server, opened again for as long as the agent runs.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::Notify;
+
+use super::node::Node;
+use crate::{
+    agent::state::NodeState,
+    model::{
+        ErrorKind, NodeId, Result,
+        messages::{FromNode, ToNode},
+    },
+    system,
+    transport::{
+        Link, Token,
+        session::{self, Backoff, Session},
+    },
+    wire::{api, values::random_id},
+};
+
+impl Node {
+    pub(super) async fn stay_connected(self: &Arc<Self>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        let mut last_error = None;
+        loop {
+            let outcome = session::run(self, &self.setup.settings).await;
+            let (dismissal, was_leaving) =
+                self.update(|state| (state.dismissal().map(str::to_owned), state.was_asked_to_leave()));
+            match (dismissal, outcome) {
+                (Some(_), _) if was_leaving => return Ok(()),
+                (Some(reason), _) => {
+                    tracing::warn!(reason, "this node was dismissed; stopping its tasks and joining as a new one");
+                    self.start_afresh().await;
+                }
+                (None, Err(error)) if error.kind != ErrorKind::Unavailable && !self.joined.is_cancelled() => {
+                    return Err(error);
+                }
+                (None, outcome) => {
+                    let error = outcome.err().map(|error| error.message);
+                    if last_error != error {
+                        tracing::warn!(error, "no server; trying again");
+                        backoff = Backoff::default();
+                        last_error = error;
+                    }
+                }
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn start_afresh(&self) {
+        self.wait_for_running_tasks().await;
+        self.update(|state| *state = NodeState::new(NodeId(random_id()), self.setup.spec.clone(), self.drain_timeout));
+    }
+}
+
+impl Session for Node {
+    type Outgoing = FromNode;
+    type Incoming = ToNode;
+    type Request = api::JoinRequest;
+    type Response = api::JoinResponse;
+    const PATH: &str = "/billet.v1.AgentService/Join";
+
+    fn wake(&self) -> &Arc<Notify> {
+        &self.wake_stream
+    }
+
+    fn begin(&self, link: &Link) -> Result<()> {
+        let mut token = self.token.lock();
+        let path = self.setup.directory.token_file();
+        // Reading first saves a write, which a full disk would refuse.
+        if token.is_none() {
+            *token = Token::read(&path).ok();
+        }
+        if token.as_ref().is_none_or(|token| token.text() != link.token.text()) {
+            system::write_private(&path, link.token.text(), true)
+                .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))?;
+            *token = Some(link.token.clone());
+        }
+        self.update(|state| {
+            if self.setup.spec.advertise.is_empty() {
+                state.advertise(link.connection.local_ip.to_string());
+            }
+            state.connect();
+        });
+        Ok(())
+    }
+
+    fn take_outgoing(&self) -> Vec<FromNode> {
+        let mut locked = self.locked.lock();
+        let messages = locked.state.take_outgoing();
+        locked.is_stream_awake = false;
+        self.follow_up(&mut locked);
+        self.room.notify_all();
+        messages
+    }
+
+    fn receive(&self, messages: Vec<ToNode>) -> bool {
+        let now = self.now();
+        self.update_from_stream(|state| {
+            for message in messages {
+                if matches!(message, ToNode::Drain) {
+                    tracing::info!("the server has this node drain");
+                }
+                if let ToNode::Welcome(welcome) = &message {
+                    tracing::info!(node = %state.node(), cluster = %welcome.epoch.cluster, "joined");
+                    if state.epoch().is_none() {
+                        state.set_kept_jobs(self.setup.kept_output.enter(welcome.epoch.cluster));
+                    }
+                    self.joined.cancel();
+                }
+                state.receive(message, now);
+            }
+            state.dismissal().is_none()
+        })
+    }
+
+    fn heartbeat(&self) -> Option<Duration> {
+        self.locked.lock().state.heartbeat()
+    }
+
+    fn end(&self) {
+        self.update(NodeState::disconnect);
+    }
+}

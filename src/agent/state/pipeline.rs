@@ -1,0 +1,172 @@
+//! One lease's tasks on the node.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+
+use super::handover::Deferred;
+use crate::model::{
+    Amount, Failure, FailureKind, JobId, Task, TaskResult, Time,
+    messages::{FromNode, Grant, JobDefinition, Rank},
+};
+
+/// What the tasks of one batch share.
+#[derive(Debug)]
+pub struct Context {
+    pub job: Arc<JobDefinition>,
+    pub grant: Arc<Grant>,
+    pub rank: Option<Box<Rank>>,
+}
+
+/// A task for a thread to run.
+pub struct Assignment {
+    pub context: Arc<Context>,
+    pub task: Task,
+    pub run: u64,
+    /// The store has no room even for short output.
+    pub keeps_all_output: bool,
+    /// The lease's worker process has it already.
+    pub is_handed_over: bool,
+}
+
+/// How a task ended, and the ends of its output.
+#[derive(Default)]
+pub struct Outcome {
+    pub failure: Option<Failure>,
+    pub value: Bytes,
+    pub stdout: Bytes,
+    pub stderr: Bytes,
+    /// Earlier output was sent in chunks, or for a detached job all of it is in the data directory.
+    pub has_overflowed: bool,
+}
+
+impl Outcome {
+    pub fn failed(failure: Failure) -> Self {
+        Self { failure: Some(failure), ..Self::default() }
+    }
+}
+
+pub struct Batch {
+    pub context: Arc<Context>,
+    pub tasks: VecDeque<Task>,
+    pub recall_at: Option<Time>,
+}
+
+pub struct Running {
+    pub job: JobId,
+    pub index: u64,
+    pub attempt: u32,
+    pub started: Time,
+    pub timeout: Option<Duration>,
+    /// When the time-out was paused, if it is paused now. `paused` is the total of the earlier pauses.
+    pub paused_since: Option<Time>,
+    pub paused: Duration,
+    /// Once this is set, the task ends with this failure whatever it returns.
+    pub stop: Option<Failure>,
+}
+
+/// Results of one job that are not yet in a report buffer.
+pub struct Finished {
+    pub job: Arc<JobDefinition>,
+    pub results: Vec<TaskResult>,
+    pub weight: usize,
+    pub busy: Duration,
+}
+
+pub struct Pipeline {
+    pub grant: Arc<Grant>,
+    /// This is 0 until its first task arrives.
+    pub share_of_each_gpu: Amount,
+    /// No batch here is empty.
+    pub waiting: VecDeque<Batch>,
+    /// How many of the waiting tasks, counted from the front, have been handed to a worker process.
+    pub handed: usize,
+    /// The changes that wait for the process to give those back.
+    pub deferred: Vec<Deferred>,
+    pub running: Option<Running>,
+    /// A thread is running it, or it waits for a thread or for room in a report buffer.
+    pub is_scheduled: bool,
+    pub finished: Option<Finished>,
+    /// A gang's rank that has ended, with its attempt. It waits for the verdict.
+    pub ended_rank: Option<(Arc<JobDefinition>, u32, TaskResult)>,
+}
+
+impl Pipeline {
+    pub fn new(grant: Grant) -> Self {
+        Self {
+            grant: Arc::new(grant),
+            share_of_each_gpu: Amount::ZERO,
+            waiting: VecDeque::new(),
+            handed: 0,
+            deferred: Vec::new(),
+            running: None,
+            is_scheduled: false,
+            finished: None,
+            ended_rank: None,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.stop.is_some())
+    }
+
+    /// The job, index and attempt of each task whose result is not in a report buffer, oldest first.
+    pub fn held(&self) -> impl Iterator<Item = (JobId, u64, u32)> {
+        let finished = self
+            .finished
+            .iter()
+            .flat_map(|finished| finished.results.iter().map(|result| (finished.job.job, result.index, 1)));
+        let ended = self.ended_rank.iter().map(|(job, attempt, result)| (job.job, result.index, *attempt));
+        let running = self.running.iter().map(|running| (running.job, running.index, running.attempt));
+        let waiting = self
+            .waiting
+            .iter()
+            .flat_map(|batch| batch.tasks.iter().map(|task| (batch.context.job.job, task.index, task.attempt)));
+        finished.chain(ended).chain(running).chain(waiting)
+    }
+
+    pub fn rank_ended(&self) -> Option<FromNode> {
+        let (.., result) = self.ended_rank.as_ref()?;
+        Some(FromNode::RankEnded { lease: self.grant.lease, failure: result.failure().cloned() })
+    }
+
+    /// Returns whether a running task has to be told. The first reason to stop is the one that counts.
+    pub fn interrupt(&mut self, failure: &Failure) -> bool {
+        let Some(running) = self.running.as_mut().filter(|running| running.stop.is_none()) else { return false };
+        running.stop = Some(failure.clone());
+        true
+    }
+
+    pub fn timeout_at(&self) -> Option<Time> {
+        let running =
+            self.running.as_ref().filter(|running| running.stop.is_none() && running.paused_since.is_none())?;
+        Some(running.started + running.paused + running.timeout?)
+    }
+
+    pub fn time_out(&mut self) -> bool {
+        let timeout = self.running.as_ref().and_then(|running| running.timeout).unwrap_or_default();
+        self.interrupt(
+            &FailureKind::TimedOut.because(format!("timed out after {}", humantime::format_duration(timeout))),
+        )
+    }
+
+    /// Results are held back while more tasks wait than have finished, which saves most messages for short commands.
+    /// Only tasks with a recall time count, so that the wait has a limit.
+    pub fn can_hold_results(&self) -> bool {
+        let finished = self.finished.as_ref().map_or(0, |finished| finished.results.len());
+        let mut waiting = 0;
+        self.waiting.iter().take_while(|batch| batch.recall_at.is_some()).any(|batch| {
+            waiting += batch.tasks.len();
+            waiting > finished
+        })
+    }
+
+    /// When the oldest unstarted task will have waited too long behind running ones.
+    pub fn recall_at(&self) -> Option<Time> {
+        self.waiting.front().filter(|_| self.is_running() && self.deferred.is_empty())?.recall_at
+    }
+}

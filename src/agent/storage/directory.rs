@@ -1,0 +1,54 @@
+//! The agent's data directory: its identity, its lock and the places of its files.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+
+use crate::{model::DirectoryId, system, wire::values::random_id};
+
+const SCRATCH: &str = "scratch";
+
+pub struct Directory {
+    root: PathBuf,
+    pub id: DirectoryId,
+    _lock: File,
+}
+
+/// A node's name as one harmless component of a path.
+pub fn file_name(name: &str) -> String {
+    let is_plain = !name.starts_with('.') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if is_plain { name.into() } else { hex::encode(ring::digest::digest(&ring::digest::SHA256, name.as_bytes())) }
+}
+
+impl Directory {
+    pub fn open(root: PathBuf) -> anyhow::Result<Self> {
+        let root = std::path::absolute(root)?;
+        let open = || {
+            let lock = system::lock_directory(&root, "agent", "give this one another --name or --data-dir")?;
+            // Looking first saves a write, which a full disk would refuse.
+            if !root.join("id").exists() {
+                system::write_private(&root.join("id"), &DirectoryId(random_id()).to_string(), false)?;
+            }
+            // An agent that was killed has left its workers' folders.
+            _ = fs::remove_dir_all(root.join(SCRATCH));
+            anyhow::Ok((fs::read_to_string(root.join("id"))?.trim().parse()?, lock))
+        };
+        let (id, lock) = open().with_context(|| format!("cannot use the data directory {}", root.display()))?;
+        Ok(Self { root, id, _lock: lock })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub fn scratch_folder(&self) -> PathBuf {
+        self.path(SCRATCH)
+    }
+
+    pub fn token_file(&self) -> PathBuf {
+        self.path("task-token")
+    }
+}

@@ -1,0 +1,7 @@
+//! The agent's data directory, and the output of detached tasks that it keeps there.
+
+pub mod directory;
+mod kept_output;
+
+pub use directory::Directory;
+pub use kept_output::{KeptOutput, RunFiles};

@@ -1,0 +1,82 @@
+//! One task with all that is needed to run it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Interrupt, TaskControl};
+use crate::{
+    agent::{
+        os::guardian::Guardian,
+        state::Assignment,
+        storage::{Directory, KeptOutput},
+    },
+    model::{LeaseId, NodeSpec, Parent},
+    transport::{Caller, Settings, TokenSource},
+};
+
+/// What a node has from its start, and all of its tasks share.
+pub struct NodeSetup {
+    pub spec: Arc<NodeSpec>,
+    pub settings: Settings,
+    pub has_gpus_in_bus_order: bool,
+    pub directory: Directory,
+    pub kept_output: KeptOutput,
+    pub guardian: Guardian,
+}
+
+/// One task, as its handler sees it.
+pub struct Call<'a> {
+    pub(in crate::agent) assignment: &'a Assignment,
+    pub(in crate::agent) node: &'a NodeSetup,
+    pub(in crate::agent) interrupt: &'a Interrupt,
+    pub(in crate::agent) control: &'a dyn TaskControl,
+}
+
+impl Call<'_> {
+    pub fn payload(&self) -> &Bytes {
+        &self.assignment.task.payload
+    }
+
+    /// The data that all tasks of the job share.
+    pub fn context(&self) -> &Bytes {
+        &self.assignment.context.job.spec.context
+    }
+
+    /// The task's index in its job, which in a gang is its rank.
+    pub fn index(&self) -> u64 {
+        self.assignment.task.index
+    }
+
+    /// Counts from 1.
+    pub fn attempt(&self) -> u32 {
+        self.assignment.task.attempt
+    }
+
+    /// Whether the task has been cancelled, has timed out or must otherwise end. What it returns no longer counts.
+    pub fn is_cancelled(&self) -> bool {
+        self.interrupt.is_set()
+    }
+
+    /// Settings for a client whose jobs are this task's children, and which inherits its group if the job says so.
+    pub fn settings(&self) -> Settings {
+        let (node, spec) = (self.node, &self.assignment.context.job.spec);
+        let caller =
+            Caller { parent: Some(self.as_parent()), group: spec.group, inherit: spec.inherit_placement_group };
+        Settings { caller, token: TokenSource::File(node.directory.token_file()), ..node.settings.clone() }
+    }
+
+    pub(in crate::agent) fn as_parent(&self) -> Parent {
+        self.control.parent(&self.assignment.context, self.index())
+    }
+
+    pub(in crate::agent) fn wait_for_gpus(&self) {
+        if !self.assignment.context.grant.devices.is_empty() {
+            self.control.wait_for_gpus(&self.assignment.context);
+        }
+    }
+
+    pub(in crate::agent) fn lease(&self) -> LeaseId {
+        self.assignment.context.grant.lease
+    }
+}

@@ -1,0 +1,104 @@
+//! The variables that tell a task where it runs.
+
+use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf, process::Command};
+
+use itertools::Itertools;
+
+use super::Call;
+use crate::{agent::os::guardian, model::Resource, transport::variables};
+
+pub const HIP_DEVICES: &str = "HIP_VISIBLE_DEVICES";
+
+impl Call<'_> {
+    /// The variables that a command would get in this task's place, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`.
+    /// `None` means that one of the agent's own is to be removed. Later ones win.
+    pub fn environment(&self) -> Vec<(&str, Option<OsString>)> {
+        let (node, context, settings) = (self.node, &self.assignment.context, self.settings());
+        let (spec, grant) = (&context.job.spec, &context.grant);
+        let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
+        let file = |path: Option<PathBuf>| Some(std::path::absolute(path?).ok()?.into());
+        let flag = |is_on: bool| is_on.then(|| "1".into());
+        let gpus = node.spec.gpu_names(context.rank.as_ref().map_or(&grant.devices, |rank| &rank.devices));
+
+        let mut all = vec![
+            ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&self.threads()))),
+            ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
+            // AMD's runtime would prefer the agent's list to the one above.
+            (HIP_DEVICES, None),
+            ("BILLET_NODE", text(&node.spec.name)),
+            ("BILLET_JOB", text(&context.job.job)),
+            (variables::TASK, text(&self.index())),
+            (variables::ATTEMPT, text(&self.attempt())),
+            ("BILLET_BUNDLE_INDEX", grant.bundle_index.and_then(|index| text(&index))),
+            (variables::GROUP, spec.group.and_then(|group| text(&group))),
+            (variables::INHERIT, flag(spec.inherit_placement_group)),
+            (variables::ADDRESS, text(&settings.addresses.iter().join(","))),
+            (variables::TOKEN, None),
+            (variables::TOKEN_FILE, Some(node.directory.token_file().into())),
+            (variables::CREDENTIALS, None),
+            (variables::TLS_CA, file(settings.security.tls_ca)),
+            (variables::TLS_IDENTITY, file(settings.security.tls_identity)),
+            (variables::ALLOW_PLAINTEXT, flag(settings.security.allow_plaintext)),
+        ];
+        if node.has_gpus_in_bus_order {
+            all.push(("CUDA_DEVICE_ORDER", text(&"PCI_BUS_ID")));
+        }
+        if let (Some(rank), Some(gang)) = (&context.rank, spec.gang) {
+            all.extend([
+                ("RANK", text(&self.index())),
+                ("WORLD_SIZE", text(&gang.size)),
+                ("LOCAL_RANK", text(&rank.local_rank)),
+                ("LOCAL_WORLD_SIZE", text(&rank.local_world_size)),
+                ("GROUP_RANK", text(&rank.group_rank)),
+                ("MASTER_ADDR", text(&rank.master_address)),
+                ("MASTER_PORT", text(&rank.master_port)),
+                // If an outer torchrun has left this set, no rank listens on the port.
+                ("TORCHELASTIC_USE_AGENT_STORE", None),
+            ]);
+        }
+        all.extend(spec.workdir.as_ref().filter(|path| path.starts_with('/')).map(|path| ("PWD", text(path))));
+        all.extend(spec.env.iter().map(|(name, value)| (name.as_str(), text(value))));
+        // These come last so that no job can replace them. The task's processes are found by them.
+        all.push((variables::PARENT, settings.caller.parent.and_then(|parent| text(&parent))));
+        all.push((guardian::MARK, text(&node.guardian.mark)));
+        all
+    }
+
+    pub(in crate::agent) fn threads(&self) -> usize {
+        self.assignment.context.job.spec.resources.get(&Resource::Cpu).ceiling().max(1)
+    }
+
+    /// Gives a process the task's variables and directory.
+    pub(in crate::agent) fn configure(&self, command: &mut Command) {
+        for (name, value) in self.environment() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        if let Some(workdir) = &self.assignment.context.job.spec.workdir {
+            command.current_dir(workdir);
+        }
+    }
+
+    /// Returns the variables for a spare interpreter, or `None` if the task needs some that must be set at the start.
+    pub(in crate::agent) fn variables_for_spare(&self) -> Option<BTreeMap<String, String>> {
+        let (context, spec) = (&self.assignment.context, &self.assignment.context.job.spec);
+        if context.rank.is_some() || spec.workdir.is_some() || spec.env.keys().any(|name| !name.starts_with("BILLET_"))
+        {
+            return None;
+        }
+        // A spare starts without `HIP_DEVICES`, and sending an empty value would set it.
+        let all = self.environment().into_iter().filter(|(name, _)| *name != HIP_DEVICES);
+        all.map(|(name, value)| Some((name.into(), value.unwrap_or_default().into_string().ok()?))).collect()
+    }
+
+    /// The variables that can differ between the jobs and leases of one worker process, as its protocol has them.
+    pub(in crate::agent) fn changing_variables(&self) -> BTreeMap<String, String> {
+        let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::GROUP, variables::INHERIT];
+        let values = self.environment().into_iter().filter(|(name, _)| names.contains(name));
+        let values = values.map(|(name, value)| (name, value.unwrap_or_default().to_string_lossy().into_owned()));
+        let without_index = self.as_parent().to_string().trim_end_matches(char::is_numeric).to_owned();
+        values.chain([(variables::PARENT, without_index)]).map(|(name, value)| (name.into(), value)).collect()
+    }
+}

@@ -1,0 +1,13 @@
+//! One running task, as the code that runs it sees it. That code reaches the node only through [`TaskControl`].
+
+mod call;
+mod control;
+mod environment;
+mod interrupt;
+mod output;
+
+pub use call::{Call, NodeSetup};
+pub use control::{Pipelined, TaskControl};
+pub use environment::HIP_DEVICES;
+pub use interrupt::Interrupt;
+pub use output::TaskOutput;

@@ -1,0 +1,180 @@
+//! Keeps an owner's stream going, and its state behind a lock that the owner's handles share.
+
+use std::{sync::Arc, task::Waker, time::Duration};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use super::state::OwnerState;
+use crate::{
+    model::{
+        Error, ErrorKind, JobId, OwnerId, Result,
+        messages::{FromOwner, ToOwner},
+    },
+    transport::{
+        Link, Settings,
+        session::{self, Backoff, Session},
+    },
+    wire::api,
+};
+
+/// How long an owner that is leaving tries to say so. After that, the server's time-out ends it.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a server that is reached but not ready gets to welcome a new owner.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub enum Status {
+    Starting,
+    Connected,
+    /// It is reconnecting after this error.
+    Away(Error),
+    Ended(Error),
+}
+
+pub struct Locked {
+    pub state: OwnerState,
+    pub readers: FxHashMap<JobId, Waker>,
+    /// Whether any server has been reached.
+    has_begun: bool,
+    pub end: Option<Error>,
+}
+
+pub struct Shared {
+    locked: Mutex<Locked>,
+    wake: Arc<Notify>,
+    pub status: watch::Sender<Status>,
+    leaving: Notify,
+}
+
+impl Shared {
+    /// Starts the task that keeps the stream going.
+    pub fn start(id: OwnerId, settings: Arc<Settings>) -> Arc<Self> {
+        let state = OwnerState::new(id, settings.caller.parent);
+        let locked = Mutex::new(Locked { state, readers: FxHashMap::default(), has_begun: false, end: None });
+        let shared = Arc::new(Self {
+            locked,
+            wake: Arc::default(),
+            status: watch::Sender::new(Status::Starting),
+            leaving: Notify::new(),
+        });
+        tokio::spawn(shared.clone().run(settings));
+        shared
+    }
+
+    /// Changes the state, and wakes whoever has something to do about it.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Locked) -> T) -> T {
+        let mut locked = self.locked.lock();
+        let outcome = change(&mut locked);
+        let Locked { state, readers, .. } = &mut *locked;
+        state.take_jobs_with_events().filter_map(|job| readers.remove(&job)).for_each(Waker::wake);
+        if state.has_urgent() {
+            self.wake.notify_one();
+        }
+        outcome
+    }
+
+    /// Reconnects for as long as it takes: the tasks are safe here, and agents keep their results.
+    async fn keep_connected(self: &Arc<Self>, settings: &Settings) -> Error {
+        let (started, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            let outcome = session::run(self, settings).await;
+            let (dismissal, was_welcomed, has_begun) = self.update(|locked| {
+                (locked.state.dismissal().map(str::to_owned), locked.state.was_ever_welcomed(), locked.has_begun)
+            });
+            let error = match (dismissal, outcome) {
+                (None, Err(error)) => error,
+                (reason, _) => {
+                    return ErrorKind::OwnerEnded
+                        .because(format!("the server has ended this client's work: {}", reason.unwrap_or_default()));
+                }
+            };
+            let is_starting = has_begun && error.kind == ErrorKind::Unavailable && started.elapsed() < START_TIMEOUT;
+            if !(was_welcomed || is_starting) || matches!(error.kind, ErrorKind::Invalid | ErrorKind::Incompatible) {
+                return error;
+            }
+            if was_welcomed && matches!(self.status.send_replace(Status::Away(error)), Status::Connected) {
+                backoff = Backoff::default();
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn run(self: Arc<Self>, settings: Arc<Settings>) {
+        let given_up = async {
+            self.leaving.notified().await;
+            tokio::time::sleep(GOODBYE_TIMEOUT).await;
+            ErrorKind::OwnerEnded.because("the owner is closed")
+        };
+        let error = tokio::select! { error = self.keep_connected(&settings) => error, error = given_up => error };
+        self.update(|locked| {
+            locked.end = Some(error.clone());
+            locked.readers.drain().for_each(|(_, reader)| reader.wake());
+        });
+        self.status.send_replace(Status::Ended(error));
+    }
+
+    pub fn leave(&self) {
+        self.update(|locked| locked.state.leave());
+        self.leaving.notify_one();
+    }
+}
+
+impl Session for Shared {
+    type Outgoing = FromOwner;
+    type Incoming = ToOwner;
+    type Request = api::OwnRequest;
+    type Response = api::OwnResponse;
+    const PATH: &str = "/billet.v1.JobService/Own";
+
+    fn wake(&self) -> &Arc<Notify> {
+        &self.wake
+    }
+
+    fn begin(&self, _: &Link) -> Result<()> {
+        self.update(|locked| {
+            locked.has_begun = true;
+            locked.state.connect();
+        });
+        Ok(())
+    }
+
+    fn take_outgoing(&self) -> Vec<FromOwner> {
+        self.locked.lock().state.take_outgoing()
+    }
+
+    fn receive(&self, messages: Vec<ToOwner>) -> bool {
+        let is_welcome = messages.iter().any(|message| matches!(message, ToOwner::Welcome(_)));
+        let goes_on = self.update(|locked| {
+            for message in messages {
+                locked.state.receive(message);
+            }
+            locked.state.dismissal().is_none()
+        });
+        if is_welcome {
+            self.status.send_replace(Status::Connected);
+        }
+        goes_on
+    }
+
+    fn heartbeat(&self) -> Option<Duration> {
+        self.locked.lock().state.heartbeat()
+    }
+
+    fn end(&self) {
+        self.locked.lock().state.disconnect();
+    }
+}
+
+/// Says goodbye when the last handle goes.
+pub struct Lifetime(pub Arc<Shared>);
+
+impl Drop for Lifetime {
+    fn drop(&mut self) {
+        self.0.leave();
+    }
+}

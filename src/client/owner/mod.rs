@@ -1,0 +1,104 @@
+//! An owner, as a program uses it.
+
+mod connection;
+mod credit;
+mod job;
+mod open_job;
+pub(crate) mod state;
+mod unfinished;
+
+use std::{sync::Arc, time::Duration};
+
+pub use job::{Job, Submitter};
+pub use open_job::Event;
+
+use self::connection::{Lifetime, Shared, Status};
+use super::Client;
+use crate::{
+    model::{Error, GroupRequest, JobId, JobSpec, OwnerId, Result},
+    wire::{api, values::random_id},
+};
+
+/// A connected client. Its jobs and groups end when it does, and outlast restarts of the server.
+#[derive(Clone)]
+pub struct Owner {
+    id: OwnerId,
+    client: Client,
+    shared: Arc<Shared>,
+    lifetime: Arc<Lifetime>,
+}
+
+impl Owner {
+    pub(super) async fn connect(client: Client) -> Result<Self> {
+        let id = OwnerId(random_id());
+        let shared = Shared::start(id, client.settings.clone());
+        let owner = Self { id, client, lifetime: Arc::new(Lifetime(shared.clone())), shared };
+        match owner.status_when(|status| !matches!(status, Status::Starting)).await {
+            Status::Ended(error) => Err(error),
+            _ => Ok(owner),
+        }
+    }
+
+    async fn status_when(&self, is_wanted: impl Fn(&Status) -> bool) -> Status {
+        self.shared.status.subscribe().wait_for(is_wanted).await.expect("the owner holds the sender").clone()
+    }
+
+    pub fn id(&self) -> OwnerId {
+        self.id
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// As [`Client::create_or_get`], but a group that this creates ends with the owner.
+    pub async fn create_or_get(&self, request: GroupRequest, wait: Duration) -> Result<api::CreateOrGetResponse> {
+        self.client.create_or_get(GroupRequest { owner: Some(self.id), ..request }, wait).await
+    }
+
+    /// Opens a job. If the server refuses it, each of its tasks fails with the reason. A gang comes with its tasks.
+    pub fn open(&self, spec: JobSpec) -> Result<Job> {
+        let spec: JobSpec = api::JobSpec::from(&self.client.settings.caller.place(spec)).try_into()?;
+        let id = JobId(random_id());
+        self.shared.update(|locked| locked.state.open(id, Arc::new(spec)));
+        Ok(Job::new(id, self.lifetime.clone()))
+    }
+
+    /// Waits until the server has been out of reach for this long, and returns the latest error.
+    pub async fn outage(&self, longer_than: Duration) -> Error {
+        loop {
+            self.status_when(|status| matches!(status, Status::Away(_))).await;
+            if tokio::time::timeout(longer_than, self.connected()).await.is_err()
+                && let Status::Away(error) = &*self.shared.status.borrow()
+            {
+                return error.clone();
+            }
+        }
+    }
+
+    /// Whether this many bytes of tasks and contexts are queued in this process, because the server's credit is spent.
+    /// A caller that can make tasks faster than they run should wait while that is so.
+    pub fn has_backlog_of(&self, bytes: usize) -> bool {
+        self.shared.update(|locked| locked.state.has_backlog_of(bytes))
+    }
+
+    /// Waits until the owner has ended, and returns why.
+    pub async fn ended(&self) -> Error {
+        match self.status_when(|status| matches!(status, Status::Ended(_))).await {
+            Status::Ended(error) => error,
+            _ => unreachable!("that is the status that was waited for"),
+        }
+    }
+
+    /// Waits until the owner has a stream to the server.
+    pub async fn connected(&self) {
+        self.status_when(|status| matches!(status, Status::Connected)).await;
+    }
+
+    /// Ends the owner's jobs and groups, and waits for the server to confirm. Dropping every handle does the same
+    /// without the wait.
+    pub async fn close(&self) {
+        self.shared.leave();
+        self.ended().await;
+    }
+}

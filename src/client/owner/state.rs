@@ -1,0 +1,292 @@
+//! An owner's state, with no I/O: what to send and when, what to send again, and which reports it has had before.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use super::{
+    credit::Credit,
+    open_job::{Event, OpenJob},
+};
+use crate::model::{
+    JobId, JobSpec, NodeId, OwnerId, Parent, Selection, limits,
+    messages::{ClusterEpoch, FromOwner, OwnerHello, Report, ToOwner},
+};
+
+pub struct OwnerState {
+    id: OwnerId,
+    parent: Option<Parent>,
+    epoch: Option<ClusterEpoch>,
+    /// This is set while the owner has a stream on which it has been welcomed.
+    heartbeat: Option<Duration>,
+    /// Why the server has forgotten this owner, once it has.
+    dismissal: Option<String>,
+    is_leaving: bool,
+    jobs: BTreeMap<JobId, OpenJob>,
+    /// Jobs with unsent tasks, which take turns at the credit.
+    backlog: VecDeque<JobId>,
+    /// Jobs that wait for credit for their large contexts, before they join the backlog.
+    large_jobs: VecDeque<JobId>,
+    backlog_bytes: usize,
+    outgoing: Vec<FromOwner>,
+    credit: Credit,
+    /// The sequence number of each node's latest report.
+    seen: FxHashMap<NodeId, u64>,
+    /// These two count the reports on the present stream.
+    received: u64,
+    acknowledged: u64,
+    owes_acknowledgement: bool,
+    unread_bytes: usize,
+    jobs_with_events: Vec<JobId>,
+}
+
+impl OwnerState {
+    pub fn new(id: OwnerId, parent: Option<Parent>) -> Self {
+        Self {
+            id,
+            parent,
+            epoch: None,
+            heartbeat: None,
+            dismissal: None,
+            is_leaving: false,
+            jobs: BTreeMap::new(),
+            backlog: VecDeque::new(),
+            large_jobs: VecDeque::new(),
+            backlog_bytes: 0,
+            outgoing: Vec::new(),
+            credit: Credit::default(),
+            seen: FxHashMap::default(),
+            received: 0,
+            acknowledged: 0,
+            owes_acknowledgement: false,
+            unread_bytes: 0,
+            jobs_with_events: Vec::new(),
+        }
+    }
+
+    pub fn heartbeat(&self) -> Option<Duration> {
+        self.heartbeat
+    }
+
+    pub fn dismissal(&self) -> Option<&str> {
+        self.dismissal.as_deref()
+    }
+
+    /// Lists the jobs that have got new events since the last call.
+    pub fn take_jobs_with_events(&mut self) -> impl Iterator<Item = JobId> {
+        self.jobs_with_events.drain(..)
+    }
+
+    pub fn was_ever_welcomed(&self) -> bool {
+        self.epoch.is_some()
+    }
+
+    pub fn connect(&mut self) {
+        self.disconnect();
+        self.outgoing.push(FromOwner::Hello(OwnerHello { owner: self.id, epoch: self.epoch, parent: self.parent }));
+    }
+
+    pub fn disconnect(&mut self) {
+        self.heartbeat = None;
+        self.received = 0;
+        self.acknowledged = 0;
+        self.owes_acknowledgement = false;
+        self.outgoing.clear();
+    }
+
+    /// Drops the message if there is no stream. After the next Welcome, `resume` sends all that still matters.
+    fn send(&mut self, message: FromOwner) {
+        if self.heartbeat.is_some() {
+            self.outgoing.push(message);
+        }
+    }
+
+    /// Changes a job, and keeps the sums over all jobs in step with it.
+    fn change<T>(&mut self, id: JobId, change: impl FnOnce(&mut OpenJob, &mut Vec<FromOwner>) -> T) -> Option<T> {
+        let job = self.jobs.get_mut(&id)?;
+        self.credit.release(job.usage());
+        self.backlog_bytes -= job.backlog_bytes();
+        self.unread_bytes -= job.unread_bytes();
+        let had_events = job.has_events();
+        let outcome = change(job, &mut self.outgoing);
+        self.credit.charge(job.usage());
+        self.backlog_bytes += job.backlog_bytes();
+        self.unread_bytes += job.unread_bytes();
+        if job.has_events() && !had_events {
+            self.jobs_with_events.push(id);
+        }
+        Some(outcome)
+    }
+
+    /// A gang comes with a task for each rank.
+    pub fn open(&mut self, id: JobId, spec: Arc<JobSpec>) {
+        let ranks = spec.gang.map_or(0, |gang| gang.size as usize);
+        self.jobs.insert(id, OpenJob::new(id, spec));
+        self.submit(id, std::iter::repeat_n(Bytes::new(), ranks));
+    }
+
+    /// Returns the indexes of the new tasks.
+    pub fn submit(&mut self, id: JobId, payloads: impl IntoIterator<Item = Bytes>) -> Range<u64> {
+        let submitted = self.change(id, |job, _| {
+            let had_unsent = job.has_unsent();
+            (job.submit(payloads), job.has_unsent() && !had_unsent, job.brings_large_context())
+        });
+        let Some((indexes, needs_turn, is_large)) = submitted else { return 0..0 };
+        if needs_turn {
+            if is_large { &mut self.large_jobs } else { &mut self.backlog }.push_back(id);
+        }
+        indexes
+    }
+
+    /// Cancels the whole job, with any tasks that are submitted later.
+    pub fn cancel_all(&mut self, id: JobId) {
+        if self.change(id, |job, _| job.cancel_all()) == Some(true) {
+            self.send(FromOwner::Cancel { job: id, tasks: Selection::All });
+        }
+    }
+
+    pub fn cancel(&mut self, id: JobId, index: u64) {
+        if self.change(id, |job, _| job.cancel(index)) != Some(true) {
+            return;
+        }
+        // The server looks through the queue once for each message, so cancels in a row share one.
+        match self.outgoing.last_mut() {
+            Some(FromOwner::Cancel { job, tasks: Selection::Only(indexes) }) if *job == id => indexes.push(index),
+            _ => self.send(FromOwner::Cancel { job: id, tasks: Selection::Only(vec![index]) }),
+        }
+    }
+
+    pub fn cancel_unstarted(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
+        let sent = self.change(id, |job, _| {
+            indexes.into_iter().filter(|index| job.cancel_unless_started(*index)).collect::<Vec<_>>()
+        });
+        if let Some(indexes) = sent.filter(|sent| !sent.is_empty()) {
+            self.send(FromOwner::CancelUnstarted { job: id, indexes });
+        }
+    }
+
+    pub fn close(&mut self, id: JobId) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        self.jobs_with_events.retain(|job| *job != id);
+        self.credit.release(job.usage());
+        self.backlog_bytes -= job.backlog_bytes();
+        self.unread_bytes -= job.unread_bytes();
+        if job.is_announced() {
+            self.send(FromOwner::Close(id));
+        }
+    }
+
+    pub fn leave(&mut self) {
+        self.is_leaving = true;
+        self.send(FromOwner::Goodbye);
+    }
+
+    /// Swaps the job's events with `events`, which must be empty.
+    pub fn take_events(&mut self, id: JobId, events: &mut VecDeque<Event>) {
+        self.change(id, |job, _| job.take_events(events));
+    }
+
+    /// Whether the tasks and contexts that wait for credit weigh this much.
+    pub fn has_backlog_of(&self, bytes: usize) -> bool {
+        self.backlog_bytes >= bytes.max(1)
+    }
+
+    /// An owner that is behind with reading holds its acknowledgements back, which pauses its tasks on their nodes.
+    fn can_acknowledge(&self) -> bool {
+        self.received > self.acknowledged && self.unread_bytes < limits::UNREAD_BYTES
+    }
+
+    fn can_start_large_job(&self) -> bool {
+        !self.large_jobs.is_empty() && self.credit.allows_large_context()
+    }
+
+    fn can_submit(&self) -> bool {
+        self.heartbeat.is_some()
+            && self.credit.allows_tasks()
+            && (!self.backlog.is_empty() || self.can_start_large_job())
+    }
+
+    /// Whether `take_outgoing` has something that should not wait for the next heartbeat.
+    pub fn has_urgent(&self) -> bool {
+        !self.outgoing.is_empty() || self.can_submit() || (self.owes_acknowledgement && self.can_acknowledge())
+    }
+
+    /// What to send next. It takes about a frame of new tasks at a time.
+    pub fn take_outgoing(&mut self) -> Vec<FromOwner> {
+        if self.can_acknowledge() {
+            self.acknowledged = self.received;
+            self.owes_acknowledgement = false;
+            self.send(FromOwner::Acknowledge(self.received));
+        }
+        let mut bytes = 0;
+        while self.can_submit() && bytes < limits::FRAME_BYTES {
+            let queue = if self.can_start_large_job() { &mut self.large_jobs } else { &mut self.backlog };
+            let id = queue.pop_front().expect("one of the queues has a job");
+            // Its tasks may have been cancelled while it waited.
+            let sent = self.change(id, |job, outgoing| job.has_unsent().then(|| job.send_batch(outgoing)));
+            bytes += sent.flatten().unwrap_or(0);
+            if self.jobs.get(&id).is_some_and(OpenJob::has_unsent) {
+                self.backlog.push_back(id);
+            }
+        }
+        std::mem::take(&mut self.outgoing)
+    }
+
+    pub fn receive(&mut self, message: ToOwner) {
+        match message {
+            ToOwner::Welcome(welcome) => {
+                self.epoch = Some(welcome.epoch);
+                self.heartbeat = Some(welcome.heartbeat);
+                self.resume();
+            }
+            ToOwner::Report(report) => self.take_report(report),
+            ToOwner::Credit(credit) => self.credit.set_limit(credit),
+            ToOwner::Waiting(id, reason) => self.add_event(id, Event::Waiting(reason)),
+            ToOwner::NodeAvoided(id, name) => self.add_event(id, Event::NodeAvoided(name)),
+            ToOwner::Dismissed(reason) => self.dismissal = Some(reason),
+        }
+    }
+
+    fn add_event(&mut self, id: JobId, event: Event) {
+        self.change(id, |job, _| job.add_event(event));
+    }
+
+    /// Sends the open jobs and their unfinished tasks again. This precedes any acknowledgement, or a node could drop a
+    /// result whose task the server is still about to get.
+    fn resume(&mut self) {
+        if self.is_leaving {
+            return self.send(FromOwner::Goodbye);
+        }
+        self.jobs.values().for_each(|job| job.resume(&mut self.outgoing));
+        self.outgoing.push(FromOwner::Resumed);
+    }
+
+    fn take_report(&mut self, Report { job: id, node, sequence, acknowledge_now, body }: Report) {
+        self.received += 1;
+        self.owes_acknowledgement |= acknowledge_now;
+        let is_repeat = node.is_some_and(|node| {
+            let seen = self.seen.entry(node).or_default();
+            std::mem::replace(seen, sequence.max(*seen)) >= sequence
+        });
+        if !is_repeat {
+            self.change(id, |job, _| job.take(body));
+        }
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        let sum = |part: fn(&OpenJob) -> usize| self.jobs.values().map(part).sum::<usize>();
+        assert_eq!(self.credit.used(), sum(|job| job.usage().tasks + job.usage().context));
+        assert_eq!((self.backlog_bytes, self.unread_bytes), (sum(OpenJob::backlog_bytes), sum(OpenJob::unread_bytes)));
+        for (id, job) in &self.jobs {
+            job.check();
+            assert!(!job.has_unsent() || self.backlog.contains(id) || self.large_jobs.contains(id), "{id} has no turn");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! What servers, agents and clients all need of the machine: their files, and enough descriptors.
+
+mod files;
+
+pub use files::{lock_directory, read_file, state_directory, write_private};
+use std::io;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Tasks inherit the limit, and some are slow with a huge one.
+const WANTED_DESCRIPTORS: u64 = 1 << 16;
+
+/// Each node and each running command takes descriptors, and the usual limit is 1,024.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(WANTED_DESCRIPTORS);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|current| current.max(wanted)), maximum })?)
+}

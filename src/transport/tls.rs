@@ -1,0 +1,64 @@
+//! A server's side of TLS.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use tokio::{io::AsyncWriteExt, time::timeout};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        RootCertStore, ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+        server::WebPkiClientVerifier,
+    },
+    server::TlsStream,
+};
+
+use super::accepted::Accepted;
+use crate::system::read_file;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+fn certificates(what: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let all = CertificateDer::pem_slice_iter(&read_file(what, path)?).collect::<Result<Vec<_>, _>>()?;
+    ensure!(!all.is_empty(), "{} has no certificate in PEM form", path.display());
+    Ok(all)
+}
+
+/// With `client_authority`, every client needs a certificate that it has signed.
+pub fn acceptor(certificate: &Path, key: &Path, client_authority: Option<&Path>) -> anyhow::Result<TlsAcceptor> {
+    #[expect(deprecated, reason = "the alternative, for its post-quantum key exchange, is far heavier to build")]
+    let provider = Arc::new(ring::default_provider());
+    let verifier = match client_authority {
+        Some(path) => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(certificates("certificate authority", path)?);
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let (chain, pem) = (certificates("certificate", certificate)?, read_file("key", key)?);
+    let secret =
+        PrivateKeyDer::from_pem_slice(&pem).with_context(|| format!("{} has no key in PEM form", key.display()))?;
+    let config = builder.with_client_cert_verifier(verifier).with_single_cert(chain, secret);
+    let mut config = config.with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}
+
+pub async fn shake_hands(acceptor: &TlsAcceptor, stream: Accepted) -> Option<TlsStream<Accepted>> {
+    let handshake = async {
+        let (error, mut stream) = match acceptor.accept(stream).into_fallible().await {
+            Ok(stream) => return Some(stream),
+            Err(refusal) => refusal,
+        };
+        tracing::debug!(%error, "a TLS handshake failed");
+        // Closing with something unread would reset the connection, and the client might never see the alert.
+        stream.shutdown().await.ok()?;
+        _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+        None
+    };
+    timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?
+}
