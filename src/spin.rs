@@ -1,7 +1,7 @@
-//! Waiting for another thread without sleeping, which saves a wake-up while there are CPUs to spare.
+//! Waits for another thread without sleeping, which saves a wake-up while there are CPUs to spare.
 //!
-//! Once all are busy it does harm: a thread that gives way loses a whole time slice, where one that sleeps is run as
-//! soon as it is woken. So a thread rests from spinning after each such loss.
+//! Once all CPUs are busy, spinning does harm. A thread that yields then loses a whole time slice, while one that
+//! sleeps is run as soon as it is woken. So after each such loss, a thread stops spinning for a while.
 
 use std::{
     cell::Cell,
@@ -9,18 +9,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Less than any time slice, and more than passing on a short task takes.
+/// A yield that takes longer than this has lost a time slice. Handing over a short task takes less.
 const LOST_SLICE: Duration = Duration::from_micros(500);
-/// How many times longer than the loss a rest is, which bounds the losses to a small part of the time.
+/// A thread stops spinning for this many times as long as it has lost, which keeps the losses to a small part of the
+/// time.
 const REST_FACTOR: u32 = 50;
-/// For a process that was stopped meanwhile.
+/// The limit matters if the whole process was stopped during a yield, which looks like a huge loss.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 thread_local! {
     static RESTS_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Returns when the condition holds or the time is up, and during a rest at once.
+/// Returns when the condition holds or the time is up. Returns at once if the thread has stopped spinning.
 pub fn until(longest: Duration, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     if RESTS_UNTIL.get().is_some_and(|end| started < end) {

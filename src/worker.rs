@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// How long a recall may go unread. Without this rest, every message would wake two threads.
+/// A recall may go unread for this long. Watching the socket all the time would wake two threads for each message.
 const WATCH_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What the agent wants done next.
@@ -44,7 +44,8 @@ pub struct Worker(Arc<Shared>);
 
 struct Shared {
     socket: UnixStream,
-    /// Held while writing too, so that results and the answers to recalls leave in the order in which they were decided.
+    /// The lock is held while writing too, so that results and the answers to recalls leave in the order in which they
+    /// were decided.
     state: Mutex<State>,
 }
 
@@ -60,7 +61,7 @@ struct State {
 impl Worker {
     /// Says hello on the socket that the agent has passed as descriptor 3.
     pub fn start(socket: UnixStream) -> io::Result<Self> {
-        // The tasks' own children have no business with it.
+        // Processes that tasks start must not inherit the socket.
         rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
         let shared = Arc::new(Shared { socket, state: Mutex::default() });
         let hello = from_worker::Message::Hello(from_worker::Hello { answers_recalls: true });
@@ -85,8 +86,8 @@ impl Worker {
         }
     }
 
-    /// Says that work begins or ends which only this process's first task of the job has, such as loading its code.
-    /// That does not count toward the task's time-out.
+    /// Tells the agent that set-up for a job begins or ends, such as loading its code. That time does not count toward
+    /// the time-out of the job's first task.
     pub fn set_preparing(&self, job: JobId, is_preparing: bool) -> io::Result<()> {
         let mut state = self.0.state.lock();
         if !state.jobs_with_timeout.contains(&job) {
@@ -109,11 +110,13 @@ impl Shared {
         _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
     }
 
-    /// Reads the socket while the worker's own thread is busy. That one meets any error again, and reports it.
+    /// Reads the socket while the main thread runs a task. Errors are left for the main thread, which meets them again
+    /// and reports them.
     fn watch(&self) {
         loop {
             self.wait_until_readable();
-            // Whoever has the lock is about to read anyway, or to start a task after which this looks again.
+            // If the lock is taken, the main thread is reading, or is about to start a task. The next check covers that
+            // case.
             if self.state.try_lock().is_some_and(|mut state| !state.receive(&self.socket).unwrap_or(false)) {
                 return;
             }
@@ -129,7 +132,9 @@ impl State {
         while let Some(api::ToWorker { message }) = self.reader.next()? {
             match message {
                 Some(to_worker::Message::Define(to_worker::Define { job, context, has_timeout })) => {
-                    self.jobs_with_timeout.extend(has_timeout.then_some(JobId(job)));
+                    if has_timeout {
+                        self.jobs_with_timeout.insert(JobId(job));
+                    }
                     self.steps.push_back(Step::Define(JobId(job), context));
                 }
                 Some(to_worker::Message::Forget(job)) => {
@@ -137,7 +142,9 @@ impl State {
                     self.steps.push_back(Step::Forget(JobId(job)));
                 }
                 Some(to_worker::Message::Run(to_worker::Run { job, tasks, env })) => {
-                    self.steps.extend((!env.is_empty()).then(|| Step::Enter(JobId(job), env)));
+                    if !env.is_empty() {
+                        self.steps.push_back(Step::Enter(JobId(job), env));
+                    }
                     self.steps.extend(tasks.into_iter().map(Step::Run));
                 }
                 Some(to_worker::Message::Recall(_)) => {

@@ -15,7 +15,7 @@ from ._code.context import ItemPickler, capture
 from ._code.pickling import NO_KEYS, dumps
 from ._functions import Functions
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import Future, GangJob, Job, MapJob, settling_threads
+from ._jobs import Future, GangJob, Job, MapJob, callback_threads
 from ._runtime import HANDLER
 from ._session import Session
 
@@ -205,7 +205,7 @@ class Executor(concurrent.futures.Executor):
         self._is_shut_down = True
         if cancel_futures:
             self._cancel_unstarted()
-        if wait and threading.get_ident() not in settling_threads:
+        if wait and threading.get_ident() not in callback_threads:
             self._finish()
         else:
             # Not a daemon, so that the interpreter waits for the tasks as it does for the standard executors'.

@@ -11,7 +11,7 @@ from ._jobs import Future, FutureJob
 from ._session import Session
 
 _KEPT_JOBS = 64
-# Workers hold what is kept too. Functions get less, since a large one is most often a closure that is used once.
+# Workers hold each open job's context too. Functions get less room, since a large one is often used only once.
 _KEPT_BYTES = 64 << 20
 _KEPT_FUNCTION_BYTES = 16 << 20
 
@@ -26,7 +26,7 @@ class Functions:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
-        # By the options and the context, oldest first.
+        # The open jobs are keyed by their options and context. The oldest comes first.
         self._jobs: dict[object, _Kept] = {}
         # Saves pickling a function that has not changed. The watch holds the function, so its id is not used again.
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
@@ -47,7 +47,7 @@ class Functions:
     ) -> FutureJob:
         captured, watch = context.capture_watched(function, keys)
         identity = (options[0], captured.identity())
-        # Not under the lock, which a future's callback may need.
+        # This happens outside the lock, which a future's callback may need.
         self._session.wait_for_room(0 if identity in self._jobs else captured.size())
         with self._lock:
             kept = self._jobs.pop(identity, None)

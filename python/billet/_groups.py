@@ -11,7 +11,7 @@ from ._errors import Error, logger
 
 Outcome = Literal["CREATED", "EXISTING", "INHERITED"]
 
-# How often a wait looks at why it waits.
+# A wait asks this often why the group is not ready.
 _REASON_INTERVAL = 1.0
 
 

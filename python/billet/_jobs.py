@@ -17,7 +17,7 @@ T = TypeVar("T")
 Ending = bytes | _native.LargePickle | BaseException
 
 # The threads that are running futures' callbacks, and so must not wait for futures.
-settling_threads: set[int] = set()
+callback_threads: set[int] = set()
 
 
 class Future(concurrent.futures.Future[T]):
@@ -29,7 +29,7 @@ class Future(concurrent.futures.Future[T]):
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        # Taken out in one step, so that only one of several callers goes on.
+        # The job is taken out in one step, so that only one of several concurrent callers cancels the task.
         if job := self.__dict__.pop("_job", None):
             self.set_running_or_notify_cancel()
             job.cancel(self._index)
@@ -43,7 +43,7 @@ class Future(concurrent.futures.Future[T]):
         except KeyboardInterrupt:
             self.cancel()
             raise
-        # Before Python 3.13, the base class takes an exception that is false for none.
+        # Before Python 3.13, the base class treats a falsy exception as no exception.
         if self._exception is not None:
             raise self._exception
         return result
@@ -66,7 +66,7 @@ def _settle(future: Future[Any], value: Ending) -> None:
     try:
         outcome, settle = _load(value), future.set_result
     except BaseException as error:
-        # Without the frames of this thread, which say nothing about the task.
+        # The frames of this thread are left out, since they say nothing about the task.
         outcome, settle = error.with_traceback(None), future.set_exception
     # A future that was cancelled meanwhile stays so.
     try:
@@ -112,7 +112,7 @@ class Job(ABC):
         self.abort(None)
 
     def cancel_unstarted(self, futures: list[int] | None) -> None:
-        """For the tasks of the futures with these indexes, or with `None` of all."""
+        """Cancels the unstarted tasks with these indexes, or all of them if `indexes` is `None`."""
         self._expects_cancels = True
         self.native.cancel_unstarted(self._tasks_of(futures))
 
@@ -160,7 +160,7 @@ class FutureJob(Job):
                 if future and self._is_expected_cancel(value):
                     future.cancel()
                 elif future:
-                    # A job that was stopped or refused stays so, and later tasks deserve a new one.
+                    # A job that was stopped or refused stays so, and later tasks need a new one.
                     if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                         self.is_open = False
                     _settle(future, value)
@@ -175,13 +175,13 @@ class FutureJob(Job):
 
     def spin_for_result(self, index: int) -> None:
         thread = threading.get_ident()
-        is_lone = len(self._futures) == 1 and index in self._futures and thread not in settling_threads
+        is_lone = len(self._futures) == 1 and index in self._futures and thread not in callback_threads
         if is_lone and (value := self.native.wait_briefly(index)):
-            settling_threads.add(thread)
+            callback_threads.add(thread)
             try:
                 self.take([index], [value])
             finally:
-                settling_threads.discard(thread)
+                callback_threads.discard(thread)
 
     def cancel(self, index: int) -> None:
         self.native.cancel(index)
@@ -218,7 +218,7 @@ class MapJob(Job):
         self._received = 0
         self._has_all_tasks = False
         self.submitted = 0
-        # Done when the job is, and cancels it.
+        # This future is done when the job is. Cancelling it cancels the job.
         self.future: Future[None] = Future()
         self.future._job, self.future._index = self, 0
 
@@ -234,7 +234,7 @@ class MapJob(Job):
         return list(range(self.submitted))
 
     def finish_submitting(self) -> None:
-        # Takes no lock, since the garbage collector may call it.
+        # This takes no lock, since the garbage collector may call it.
         self._has_all_tasks = True
         if not self.unfinished:
             self._end()
@@ -261,7 +261,7 @@ class MapJob(Job):
             self.future.set_result(None)
 
     def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
-        """In the order of the tasks. A time-out or Ctrl-C while it waits ends those that are left."""
+        """Yields the results in the order of the tasks. A time-out or Ctrl-C while it waits ends those that are left."""
         index, values = 0, self._values
         try:
             while index < self.submitted:

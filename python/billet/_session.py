@@ -15,13 +15,13 @@ from . import _errors, _native
 from ._code import snapshot
 from ._code.context import Context
 from ._errors import logger
-from ._jobs import Job, settling_threads
+from ._jobs import Job, callback_threads
 
 J = TypeVar("J", bound=Job)
 
 # With this much waiting for the server's credit, a caller that has more to submit waits too.
 _BACKLOG_BYTES = 64 << 20
-# The backlog is looked at each time that this much more has been submitted, with a little counted for each task.
+# The backlog is checked each time that this many more bytes have been submitted. Each task counts for a few more.
 _UNCHECKED_BYTES = 64 << 10
 _TASK_BYTES = 64
 
@@ -65,7 +65,7 @@ class Session:
         return list(self._jobs.values())
 
     def wait_for_room(self, size: int) -> None:
-        """For a caller that is about to submit this many bytes."""
+        """Blocks a caller that is about to submit this many bytes, while too much waits for the server's credit."""
         self._unchecked_bytes += size + _TASK_BYTES
         if self._unchecked_bytes < _UNCHECKED_BYTES:
             return
@@ -73,7 +73,7 @@ class Session:
         if self.refusal:
             raise self.refusal.with_traceback(None)
         # A callback must not wait, since its own thread is the one that makes room.
-        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.get_ident() not in settling_threads:
+        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.get_ident() not in callback_threads:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
             time.sleep(0.002)
@@ -105,7 +105,7 @@ class Session:
             self.refusal = self.refusal or refusal
 
     def _hand_out_events(self) -> None:
-        settling_threads.add(threading.get_ident())
+        callback_threads.add(threading.get_ident())
         try:
             while True:
                 self._hand_out(**self.owner.events())
@@ -117,7 +117,7 @@ class Session:
                 self.owner.close()
                 _open_sessions.discard(self)
         finally:
-            settling_threads.discard(threading.get_ident())
+            callback_threads.discard(threading.get_ident())
 
     def _hand_out(
         self,
@@ -150,7 +150,7 @@ def _print(is_stderr: bool, text: str) -> None:
     stream = sys.stderr if is_stderr else sys.stdout
     if stream is None:
         return
-    # A stream that is closed must not cost the results.
+    # If the stream is closed, the text is dropped, so that the results still arrive.
     with suppress(OSError, ValueError):
         encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -36,7 +36,7 @@ class Streams:
 
     def _put_back(self) -> None:
         for name in ("stdout", "stderr"):
-            # It can be any object.
+            # A task can have put any object in place of the stream.
             with suppress(Exception):
                 getattr(sys, name).flush()
         # Dropping a task's wrapper may close the stream under it, which the flush that follows then finds.

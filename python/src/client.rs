@@ -89,8 +89,8 @@ impl Client {
         let addresses = given.address.iter().flat_map(|list| list.split(',')).map(parse).collect::<PyResult<_>>()?;
         let token = given.token.as_deref().map(parse).transpose()?.map(TokenSource::Given);
         let Connection { credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = given;
-        let (token, security) =
-            (token.or(token_file.map(TokenSource::File)), Security { tls_ca, tls_identity, allow_plaintext });
+        let token = token.or(token_file.map(TokenSource::File));
+        let security = Security { tls_ca, tls_identity, allow_plaintext };
         let settings = Settings::from_env_with(Overrides { addresses, credentials, token, security });
         Ok(Self(billet::Client::new(settings.map_err(exception)?)))
     }

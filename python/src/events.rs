@@ -26,9 +26,9 @@ pub struct Events {
     values: Vec<Pickle>,
 }
 
-/// Whether it is for standard error, and whole lines.
+/// Whether the text is for standard error, and the text, in whole lines.
 type Print = (bool, String);
-/// Whether waiting will not end it, and the reason.
+/// Whether the job would wait for ever, and the reason.
 type Reason = (bool, String);
 /// The index, the kind, the message and the value.
 type Failure = (u64, &'static str, String, Pickle);
@@ -43,7 +43,8 @@ impl Events {
         let Self { prints, waiting, failures, indexes, values, .. } = self;
         match event {
             Event::Finished(result) => {
-                let (weight, TaskResult { index, value, detail }) = (result.weight(), result);
+                let weight = result.weight();
+                let TaskResult { index, value, detail } = result;
                 let failure = detail.map(Arc::unwrap_or_clone).and_then(|detail| {
                     for (channel, end) in [(Channel::Stdout, &detail.stdout), (Channel::Stderr, &detail.stderr)] {
                         prints.extend(print(channel, lines.finish(index, detail.run, channel, end)));
@@ -89,7 +90,8 @@ pub async fn forward(
 ) {
     let mut lines = Lines::default();
     while let Ok(first) = job.next().await {
-        let (mut events, mut bytes) = (Events { id: job.id().0, ..Events::default() }, 0);
+        let mut events = Events { id: job.id().0, ..Events::default() };
+        let mut bytes = 0;
         let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
         let mut left = ready.filter_map(|event| match event {
             Event::Finished(result) => handoff.offer(result).map(Event::Finished),

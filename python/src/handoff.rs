@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 
 const SPIN_FOR_RESULT: Duration = Duration::from_millis(1);
-/// After a wait in vain, this many are not tried, so that longer tasks cost the caller next to no CPU.
+/// After a wait that got no result, this many are skipped, so that longer tasks cost the caller next to no CPU.
 const SKIPPED_WAITS: u32 = 16;
 
 #[derive(Default)]
@@ -46,9 +46,11 @@ impl ResultHandoff {
         if state.finished != index || state.is_waited_for || state.skips_left > 0 {
             return None;
         }
-        (state.is_waited_for, state.wanted) = (true, Some(index));
+        state.is_waited_for = true;
+        state.wanted = Some(index);
         MutexGuard::unlocked(&mut state, || spin::until(SPIN_FOR_RESULT, || self.0.lock().wanted.is_none()));
-        (state.is_waited_for, state.skips_left) = (false, state.wanted.take().map_or(0, |_| SKIPPED_WAITS));
+        state.is_waited_for = false;
+        state.skips_left = state.wanted.take().map_or(0, |_| SKIPPED_WAITS);
         state.value.take()
     }
 }

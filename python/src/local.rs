@@ -48,7 +48,8 @@ fn failure(error: impl Into<anyhow::Error>) -> PyErr {
 impl Local {
     #[new]
     fn new(py: Python, resources: BTreeMap<String, f64>, program: PathBuf, handler: String) -> PyResult<Self> {
-        let (directory, token) = (TempDir::with_prefix("billet-")?, Token::generate());
+        let directory = TempDir::with_prefix("billet-")?;
+        let token = Token::generate();
         let resources = Resources::new(resources).map_err(exception)?;
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // While the system is short of threads, tokio queues blocking work if it has a thread left, and otherwise panics.
@@ -57,10 +58,12 @@ impl Local {
         let options = server::Options::new(parse("127.0.0.1:0")?, storage, token.clone());
         let server = py.detach(|| runtime.block_on(Server::bind(options))).map_err(failure)?;
 
-        let (settings, signals) = (Settings::new(server.address()?.into(), token), Signals::default());
+        let settings = Settings::new(server.address()?.into(), token);
+        let signals = Signals::default();
         let mut agent = Agent::new(settings.clone());
-        (agent.resources, agent.data_dir) = (resources, Some(directory.path().join("agent")));
-        // No other program will come.
+        agent.resources = resources;
+        agent.data_dir = Some(directory.path().join("agent"));
+        // A local cluster serves only this program, so it needs no spare interpreters.
         agent.spare_interpreters = 0;
         agent.python(Interpreter { program, handler });
         let mut serving = runtime.spawn(server.run(CancellationToken::new()));

@@ -17,7 +17,7 @@ use crate::{
     waiting::{runtime, wait},
 };
 
-/// Batches that Python has yet to take. Behind them, the owner's credit slows the tasks down.
+/// This many batches may wait for Python. Beyond that, the owner stops acknowledging, which slows the tasks down.
 const UNREAD_BATCHES: usize = 4;
 
 #[pyclass(frozen, module = "billet._native")]
@@ -30,7 +30,8 @@ pub struct Owner {
 impl Owner {
     pub fn new(owner: billet::Owner) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel(UNREAD_BATCHES);
-        let (watched, last) = (owner.clone(), sender.clone());
+        let watched = owner.clone();
+        let last = sender.clone();
         runtime()?.spawn(async move { _ = last.send(Err(watched.ended().await)).await });
         Ok(Self { owner, sender, receiver: Mutex::new(receiver) })
     }
@@ -55,7 +56,9 @@ impl Owner {
         let mut spec = JobSpec { context: shared(context), gang, ..options.0.clone() };
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
         let job = self.owner.open(spec).map_err(exception)?;
-        let (id, submitter, handoff) = (job.id().0, job.submitter(), Arc::<ResultHandoff>::default());
+        let id = job.id().0;
+        let submitter = job.submitter();
+        let handoff = Arc::<ResultHandoff>::default();
         let reader =
             AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, handoff.clone(), self.sender.clone())));
         Ok(Job { id, submitter, handoff, reader })

@@ -5,7 +5,7 @@ use pyo3::{IntoPyObjectExt, ffi, prelude::*, pybacked::PyBackedBytes, sync::PyOn
 
 /// Below this, a copy is cheaper than a reference that only the other side can release.
 const COPIED_BYTES: usize = 64 << 10;
-/// From `pybuffer.h`, which the stable ABI of 3.10 leaves out.
+/// This constant is from `pybuffer.h`, which the stable ABI of 3.10 leaves out.
 const PYBUF_READ: i32 = 0x100;
 
 pub fn shared(bytes: PyBackedBytes) -> Bytes {
@@ -36,7 +36,8 @@ impl<'py> IntoPyObject<'py> for Pickle {
 #[pyfunction]
 pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (py, loads) = (pickled.py(), LOADS.import(pickled.py(), "_pickle", "loads")?);
+    let py = pickled.py();
+    let loads = LOADS.import(pickled.py(), "_pickle", "loads")?;
     let Ok(large) = pickled.cast::<LargePickle>() else { return loads.call1((pickled,)) };
     let LargePickle(data) = large.get();
     // SAFETY: the view is read-only and ends with this call, since the C unpickler copies all that it keeps.

@@ -23,7 +23,8 @@ impl Variables {
         let shown: Bound<PyDict> = py.import("os")?.getattr("environ")?.getattr("_data")?.cast_into()?;
         let mut wanted = Vec::new();
         for (name, value) in shown.iter() {
-            let (name, value) = (name.cast_into::<PyBytes>()?, value.cast_into::<PyBytes>()?);
+            let name = name.cast_into::<PyBytes>()?;
+            let value = value.cast_into::<PyBytes>()?;
             if name.as_bytes().starts_with(PREFIX.as_bytes()) {
                 wanted.push((name.unbind(), Some(value.unbind())));
             }

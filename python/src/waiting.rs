@@ -22,7 +22,8 @@ pub fn runtime() -> PyResult<&'static Runtime> {
 }
 
 pub fn wait<T: Send>(py: Python, future: impl Future<Output = T> + Send) -> PyResult<T> {
-    let (runtime, mut future) = (runtime()?, pin!(future));
+    let runtime = runtime()?;
+    let mut future = pin!(future);
     loop {
         match py.detach(|| runtime.block_on(async { tokio::time::timeout(SIGNAL_INTERVAL, &mut future).await })) {
             Ok(value) => return Ok(value),

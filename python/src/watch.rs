@@ -72,7 +72,7 @@ pub struct Watch {
     /// The addresses of the objects that have been looked into, and those objects, so that no address is used again.
     seen: FxHashSet<usize>,
     kept: Vec<Object>,
-    /// Cleared by whoever finds an object whose changes a watch cannot see.
+    /// This is cleared when an object is found whose changes a watch cannot see.
     #[pyo3(get, set)]
     is_complete: bool,
 }

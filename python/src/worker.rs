@@ -1,4 +1,4 @@
-//! A Python worker's connection to its agent, and what it puts in order before each task.
+//! A Python worker's connection to its agent, and the state that it resets before each task.
 
 use std::{
     collections::BTreeMap,

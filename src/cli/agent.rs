@@ -122,7 +122,9 @@ impl AgentCommand {
         let signals = stop_on(Interrupts::catch()?);
         self.logs.start(output)?;
         let mut agent = self.node.agent(settings, python)?;
-        (agent.data_dir, agent.advertise, agent.probe_listen) = (self.data_dir, self.advertise, self.probe_listen);
+        agent.data_dir = self.data_dir;
+        agent.advertise = self.advertise;
+        agent.probe_listen = self.probe_listen;
         agent.run(signals).await.map(|()| SUCCESS)
     }
 }

@@ -69,7 +69,8 @@ impl Status {
         if !self.page {
             return print_status(client, output).await;
         }
-        let (settings, link) = (client.settings(), client.settings().connect().await?);
+        let settings = client.settings();
+        let link = client.settings().connect().await?;
         let address = link.connection.address();
         hint(&format!("{}\n", page_link(address, settings.security.uses_tls(address), &link.token)));
         Ok(SUCCESS)
@@ -92,7 +93,8 @@ fn describe_nodes(status: &api::GetClusterStatusResponse) -> String {
 }
 
 async fn print_status(client: &Client, output: Output) -> anyhow::Result<ExitCode> {
-    let (status, metadata) = (client.status().await?, client.metadata().await?);
+    let status = client.status().await?;
+    let metadata = client.metadata().await?;
     output.print(&status, |status| {
         let resources = status.total_resources.iter().map(|(resource, total)| {
             let free = status.free_resources.get(resource).copied().unwrap_or(0.0);

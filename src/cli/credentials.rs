@@ -13,7 +13,7 @@ use time::{Duration, OffsetDateTime};
 use super::{ExitCode, SUCCESS, Usage, output::hint};
 use crate::{client::credential_files as files, model::Address, system, transport::Token};
 
-/// So that the server's own machine and a forwarded port can use the certificate too.
+/// The certificate names these too, so that it works on the server's own machine and through a forwarded port.
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 
 #[derive(Args)]
@@ -49,8 +49,8 @@ impl Credentials {
         }
         // The authority's key is not kept, so nothing can be signed later.
         let mut authority = self.parameters("Billet authority", Vec::new(), &[])?;
-        (authority.is_ca, authority.key_usages) =
-            (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let issue = |parameters: CertificateParams| {
             let key = KeyPair::generate()?;
@@ -62,7 +62,9 @@ impl Credentials {
         let (certificate, key) = issue(self.parameters("Billet server", hosts, &both)?)?;
         let identity = issue(self.parameters("Billet client", Vec::new(), &both[1..])?)?;
 
-        let (token, authority, identity) = (Token::generate(), authority.pem(), identity.0 + &identity.1);
+        let token = Token::generate();
+        let authority = authority.pem();
+        let identity = identity.0 + &identity.1;
         let common = [(files::TOKEN, token.text()), (files::AUTHORITY, &authority), (files::IDENTITY, &identity)];
         write(&client, &common)?;
         write(&server, &common)?;
@@ -77,11 +79,14 @@ impl Credentials {
         hosts: Vec<String>,
         purposes: &[ExtendedKeyUsagePurpose],
     ) -> anyhow::Result<CertificateParams> {
-        let (mut parameters, now) = (CertificateParams::new(hosts)?, OffsetDateTime::now_utc());
+        let mut parameters = CertificateParams::new(hosts)?;
+        let now = OffsetDateTime::now_utc();
         parameters.distinguished_name.push(DnType::CommonName, name);
-        // From yesterday, for machines whose clocks are behind.
-        (parameters.not_before, parameters.not_after) = (now - Duration::DAY, now + Duration::days(self.days.into()));
-        (parameters.extended_key_usages, parameters.use_authority_key_identifier_extension) = (purposes.into(), true);
+        // It is valid from yesterday, for machines whose clocks are behind.
+        parameters.not_before = now - Duration::DAY;
+        parameters.not_after = now + Duration::days(self.days.into());
+        parameters.extended_key_usages = purposes.into();
+        parameters.use_authority_key_identifier_extension = true;
         Ok(parameters)
     }
 

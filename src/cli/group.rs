@@ -17,7 +17,7 @@ use crate::{
     wire::api,
 };
 
-/// How often a wait looks at why it waits.
+/// A command that waits for a group asks this often why it is not ready.
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 pub const EXAMPLES: &str = "\
@@ -224,7 +224,8 @@ fn describe(group: &Option<api::PlacementGroup>) -> String {
     let runs = group.bundles.iter().dedup_with_count().map(|(count, bundle)| {
         let indexes = if count == 1 { first.to_string() } else { format!("{first}-{}", first + count - 1) };
         first += count;
-        let (selector, gpus) = (cell(&bundle.label_selector), bundle.gpus.join(","));
+        let selector = cell(&bundle.label_selector);
+        let gpus = bundle.gpus.join(",");
         format!(
             "{indexes}\t{}\t{selector}\t{}\t{}\n",
             resources(&bundle.resources),
@@ -237,7 +238,8 @@ fn describe(group: &Option<api::PlacementGroup>) -> String {
 
 fn table(groups: &[api::PlacementGroup]) -> String {
     let rows = groups.iter().map(|group| {
-        let (state, strategy) = (word(group.state().as_str_name()), word(group.strategy().as_str_name()));
+        let state = word(group.state().as_str_name());
+        let strategy = word(group.strategy().as_str_name());
         let nodes = group.bundles.iter().map(|bundle| &bundle.node_id).filter(|node| !node.is_empty()).unique().count();
         format!(
             "{}\t{}\t{state}\t{strategy}\t{}\t{nodes}\t{}\n",

@@ -65,8 +65,10 @@ pub fn how_to_join(options: &Options, settings: &Settings, bound: SocketAddr) ->
 }
 
 pub fn first_steps(options: &Options, settings: &Settings, bound: SocketAddr) -> String {
-    let (address, billet) = (local_address(options, bound), std::env::args().next());
-    // As it was called, which under `cargo run` is not on the PATH. From the Python package, that is the interpreter.
+    let address = local_address(options, bound);
+    let billet = std::env::args().next();
+    // The hint names the command as it was called, since under `cargo run` it is not on the PATH. From the Python
+    // package, the program is the interpreter instead.
     let billet = billet.filter(|program| program.ends_with("/billet")).unwrap_or("billet".into());
     let mut exports = String::new();
     if address.to_string() != Address::DEFAULT {
@@ -77,7 +79,7 @@ pub fn first_steps(options: &Options, settings: &Settings, bound: SocketAddr) ->
     } else if options.tls.is_some() {
         exports += "  export BILLET_TLS_CA=FILE   # the authority that signed the certificate\n";
     }
-    // Output that is not a terminal may be a log, which the page's key stays out of.
+    // Output that is not a terminal may go to a log, so the status page's key is left out of it.
     let page = match io::stdout().is_terminal() {
         true => format!("The status page is at {}", page_link(&address, options.tls.is_some(), &options.token)),
         false => format!("`{billet} status --page` prints a link to the status page."),

@@ -114,7 +114,8 @@ impl JobCommand {
 }
 
 async fn wait(client: &Client, id: JobId) -> Result<api::Job, Error> {
-    let (cursor, mut reasons) = (client.job(id).await?.tasks.saturating_sub(1), Reasons::default());
+    let cursor = client.job(id).await?.tasks.saturating_sub(1);
+    let mut reasons = Reasons::default();
     let last = client.results(api::StreamResultsRequest { id: id.to_string(), cursor, no_wait: false, peek: true });
     let mut end = pin!(last.try_for_each(async |_| Ok(())));
     let explain = async {
@@ -135,10 +136,12 @@ async fn print_output(client: &Client, id: JobId, follow: bool, output: Output) 
         no_wait: !follow,
         peek: false
     }));
-    let (mut stdout, mut is_whole) = (io::BufWriter::new(io::stdout()), true);
+    let mut stdout = io::BufWriter::new(io::stdout());
+    let mut is_whole = true;
     while let Some(page) = pages.try_next().await? {
         for mut result in page.results {
-            let (index, is_on_node) = (result.index, result.output_on_node);
+            let index = result.index;
+            let is_on_node = result.output_on_node;
             for (channel, data) in [
                 (Channel::Stdout, &mut result.stdout),
                 (Channel::Value, &mut result.value),
@@ -198,7 +201,8 @@ async fn copy_from_node(
 }
 
 async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, output: Output) -> anyhow::Result<()> {
-    let (mut stdout, mut token) = (io::BufWriter::new(io::stdout()), Some(String::new()));
+    let mut stdout = io::BufWriter::new(io::stdout());
+    let mut token = Some(String::new());
     while let Some(page_token) = token {
         let page = client.items(id, filter, page_token).await?;
         if output.json {
@@ -251,7 +255,8 @@ fn describe(job: &Option<api::Job>) -> String {
 
 fn table(jobs: &[api::Job]) -> String {
     let rows = jobs.iter().map(|job| {
-        let (state, submitted) = (word(job.state().as_str_name()), job.submit_time.unwrap_or_default());
+        let state = word(job.state().as_str_name());
+        let submitted = job.submit_time.unwrap_or_default();
         format!(
             "{}\t{state}\t{}/{}\t{}\t{submitted}\t{}\n",
             job.id,

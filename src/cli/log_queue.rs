@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// More are dropped and counted.
+/// Lines beyond this many are dropped and counted.
 const QUEUED_LINES: usize = 4096;
 /// How long an exit waits for the last lines.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);

@@ -27,12 +27,12 @@ use crate::{
     transport::dial::Security,
 };
 
-/// A number, which unlike the standard library's can be handed to Python.
+/// This is a plain number, since the standard library's type cannot be handed to Python.
 type ExitCode = u8;
 
 const SUCCESS: ExitCode = 0;
 const FAILURE: ExitCode = 1;
-/// As for clap's own refusals.
+/// clap exits with this status too.
 const BAD_ARGUMENTS: u8 = 2;
 /// What a shell reports for a command that SIGPIPE has ended.
 const PIPE_CLOSED: u8 = 141;
@@ -121,7 +121,8 @@ struct Usage(String);
 impl Common {
     fn settings(self) -> Result<Settings, Usage> {
         let Self { address: addresses, credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = self;
-        let (token, security) = (token_file.map(TokenSource::File), Security { tls_ca, tls_identity, allow_plaintext });
+        let token = token_file.map(TokenSource::File);
+        let security = Security { tls_ca, tls_identity, allow_plaintext };
         Settings::from_env_with(Overrides { addresses, credentials, token, security })
             .map_err(|error| Usage(error.message))
     }
@@ -166,7 +167,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
 async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow::Result<ExitCode> {
     let output = Output { json: common.json };
     let credentials = common.credentials.clone().or(std::env::var_os(variables::CREDENTIALS).map(Into::into));
-    let (credentials, settings) = (credentials.filter(|folder| !folder.is_empty()), common.settings()?);
+    let credentials = credentials.filter(|folder| !folder.is_empty());
+    let settings = common.settings()?;
     match command {
         Command::Up(up) => up.run(settings, credentials, python, output).await,
         Command::Serve(serve) => serve.run(settings, credentials, output).await,
@@ -175,7 +177,7 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
         Command::Status(status) => status.run(&Client::new(settings), output).await,
         Command::Credentials(credentials) => credentials.run(),
         Command::Completions { shell } => {
-            // Into memory, since the generator panics if its output is closed.
+            // The script is generated into memory, since the generator panics if its output is closed.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "billet", &mut script);
             io::Write::write_all(&mut io::stdout(), &script)?;

@@ -89,7 +89,8 @@ impl Serve {
         credentials: Option<PathBuf>,
         output: Output,
     ) -> anyhow::Result<ExitCode> {
-        let (mut interrupts, shutdown) = (Interrupts::catch()?, CancellationToken::new());
+        let mut interrupts = Interrupts::catch()?;
+        let shutdown = CancellationToken::new();
         self.logs.start(output)?;
         let options = self.options(&settings, credentials)?;
         let server = Server::bind(options.clone()).await?;

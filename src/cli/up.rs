@@ -37,16 +37,19 @@ impl Up {
         self.serve.logs.start(output)?;
         let options = self.serve.options(&settings, credentials)?;
         let mut server = Server::bind(options.clone()).await?;
-        let (bound, uses_tls) = (server.address()?, options.tls.is_some());
-        let (address, hints) = (hints::local_address(&options, bound), hints::first_steps(&options, &settings, bound));
+        let bound = server.address()?;
+        let uses_tls = options.tls.is_some();
+        let address = hints::local_address(&options, bound);
+        let hints = hints::first_steps(&options, &settings, bound);
         let own = if uses_tls { server.listen_locally().await?.into() } else { address };
         let security = Security { tls_ca: None, tls_identity: None, ..settings.security };
         let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token.clone()) }, python)?;
         agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
-        // Its address toward the server is on loopback, where other nodes' ranks could not reach it.
+        // The agent reaches its server on loopback, and ranks on other nodes could not reach that address.
         agent.advertise = Some(hints::public_host(&options, bound));
 
-        let (joined, wants_hints) = (signals.joined.clone(), !self.serve.logs.are_json(output));
+        let joined = signals.joined.clone();
+        let wants_hints = !self.serve.logs.are_json(output);
         tokio::spawn(async move {
             joined.cancelled().await;
             if wants_hints {
@@ -54,7 +57,8 @@ impl Up {
             }
         });
         let shutdown = CancellationToken::new();
-        let (drain, stop_server) = (signals.drain.clone().drop_guard(), shutdown.clone().drop_guard());
+        let drain = signals.drain.clone().drop_guard();
+        let stop_server = shutdown.clone().drop_guard();
         let serving = async move { (server.run(shutdown).await, drop(drain)).0 };
         let working = async move { (tokio::spawn(agent.run(signals)).await, drop(stop_server)).0 };
         let (served, worked) = tokio::join!(serving, working);

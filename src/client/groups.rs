@@ -18,7 +18,7 @@ fn stub(service: Service) -> PlacementGroupServiceClient<Service> {
     PlacementGroupServiceClient::new(service).max_decoding_message_size(REPLY_BYTES)
 }
 
-/// What is left of a wait, each time that a call is tried.
+/// Returns a function that gives the time that is left, for each new try of a call.
 fn countdown(wait: Duration) -> impl Fn() -> Option<prost_types::Duration> {
     let deadline = Instant::now() + wait.min(limits::LONGEST_DURATION);
     move || duration_to(Some(deadline.saturating_duration_since(Instant::now())))
@@ -35,7 +35,8 @@ impl Client {
     /// Inherits the caller's group, finds the one of that name, or creates a detached one. Then waits up to `wait` for
     /// it to be ready. Inside a task, the request's `current` and `inherit` are filled in.
     pub async fn create_or_get(&self, request: GroupRequest, wait: Duration) -> Result<api::CreateOrGetResponse> {
-        let (caller, left) = (self.settings.caller, countdown(wait));
+        let caller = self.settings.caller;
+        let left = countdown(wait);
         let request = api::CreateOrGetRequest::from(GroupRequest {
             current: request.current.or(caller.group),
             inherit: request.inherit || caller.inherit,
@@ -82,9 +83,11 @@ impl Client {
         fail_if_infeasible: bool,
         wait: Duration,
     ) -> Result<api::PlacementGroup> {
-        let (request_id, left) = (new_request_id(), countdown(wait));
+        let request_id = new_request_id();
+        let left = countdown(wait);
         let response = self.call(|service| {
-            let ((id, name, namespace), bundles) = (reference_to(group), bundles_to(bundles));
+            let (id, name, namespace) = reference_to(group);
+            let bundles = bundles_to(bundles);
             let request = api::AddBundlesRequest {
                 id,
                 name,
@@ -109,7 +112,7 @@ impl Client {
     }
 
     pub async fn remove_group(&self, group: &GroupRef) -> Result<api::PlacementGroup> {
-        // By its id, since a repeat after a lost reply could find the name on a new group.
+        // The group is removed by its id, since a repeat after a lost reply could find the name on a new group.
         let group = &match group {
             GroupRef::Id(_) => group.clone(),
             GroupRef::Name { .. } => match self.group(group, Duration::ZERO).await {

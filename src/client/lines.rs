@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn a_line_that_is_given_out_early_is_not_cut_inside_a_character() {
-        let (mut lines, text) = (Lines::default(), "€".repeat(LONGEST_LINE));
+        let mut lines = Lines::default();
+        let text = "€".repeat(LONGEST_LINE);
         let pieces = text.as_bytes().chunks(1000).map(|data| lines.add(0, 0, Channel::Stdout, data));
         let early: String = pieces.map(|piece| String::from_utf8(piece).unwrap()).collect();
         assert!(

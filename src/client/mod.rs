@@ -51,7 +51,7 @@ struct Outage {
 impl Outage {
     /// Waits before the next try, or gives the error back if it is final.
     async fn wait_or_fail(&mut self, error: Error) -> Result<()> {
-        // A call that ran for a good while before it failed had a server meanwhile.
+        // If the last error was long ago, the call has had a server since, and this is a new outage.
         if self.last_error.replace(Instant::now()).is_some_and(|last| last.elapsed() > OUTAGE_TIMEOUT / 2) {
             self.since = None;
             self.backoff = Backoff::default();
@@ -85,7 +85,8 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (mut outage, mut failed) = (Outage::default(), None);
+        let mut outage = Outage::default();
+        let mut failed = None;
         loop {
             let link = self.link(failed.take(), &mut outage).await?;
             match call(link.service()).await {
@@ -164,7 +165,7 @@ impl Client {
     }
 }
 
-/// Makes a call safe to repeat.
+/// A request id makes a call safe to repeat.
 fn new_request_id() -> String {
     hex::encode(random::<16>())
 }

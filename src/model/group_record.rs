@@ -7,11 +7,11 @@ use super::{GroupId, GroupSpec, GroupState, JobId, OwnerId, Reservation};
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupRecord {
     pub id: GroupId,
-    /// With any bundles that were added later.
+    /// This includes any bundles that were added later.
     pub spec: GroupSpec,
     /// How many bundles it was created with.
     pub original_bundles: usize,
-    /// For each bundle that has been placed before, where it is. `None` if its node was lost.
+    /// Where each bundle is, for those that have been placed before. An entry is `None` if the bundle's node was lost.
     pub reservations: Vec<Option<Reservation>>,
     pub owner: Option<OwnerId>,
     /// The gang that it was made for, and ends with.

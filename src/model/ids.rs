@@ -48,12 +48,12 @@ fn parse(kind: &str, text: &str) -> Result<u64, Error> {
 }
 
 id!(
-    /// Lasts as long as the store.
+    /// It stays the same for as long as the store does.
     ClusterId,
     "cluster"
 );
 id!(
-    /// Chosen by the agent, anew each time it starts.
+    /// The agent chooses a new one each time that it starts.
     NodeId,
     "node"
 );
@@ -63,22 +63,22 @@ id!(
     "directory"
 );
 id!(
-    /// Chosen by the client.
+    /// The client chooses it.
     OwnerId,
     "owner"
 );
 id!(
-    /// Rises with each group, across restarts too.
+    /// Each group gets a higher one than the last, across restarts too.
     GroupId,
     "group"
 );
 id!(
-    /// Chosen by the owner, or by the server for a detached job.
+    /// The owner chooses it, or the server for a detached job.
     JobId,
     "job"
 );
 id!(
-    /// Rises with each lease, across restarts too.
+    /// Each lease gets a higher one than the last, across restarts too.
     LeaseId,
     "lease"
 );

@@ -55,7 +55,7 @@ pub enum Hint {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gang {
     pub size: u32,
-    /// For the group that is made for the gang when the job names none.
+    /// This is used for the group that is made for the gang when the job names none.
     pub strategy: Strategy,
 }
 

@@ -7,7 +7,7 @@ use super::{Error, Result};
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// Names, namespaces, request ids and resource names. A DNS name fits.
+/// This is for names, namespaces, request ids and resource names. Any DNS name fits.
 pub const NAME_BYTES: usize = 253;
 /// Selectors are matched against many nodes.
 pub const SELECTOR_BYTES: usize = 4 * KIB;
@@ -47,9 +47,9 @@ pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const JOBS_PER_OWNER: usize = 1_000_000;
 /// Calls that may wait for the loop or for a commit. More are refused.
 pub const CALLS: usize = 65_536;
-/// More wait in their client. All of a standby's calls and streams share one connection to the leader.
+/// A client queues any calls beyond this. It is high because a standby forwards all of its calls on one connection.
 pub const CALLS_PER_CONNECTION: u32 = 65_536;
-/// A call that anyone may make. It has room for the ids of 40,000 nodes.
+/// The size of a call that needs no token. It has room for the ids of 40,000 nodes.
 pub const OPEN_CALL_BYTES: usize = MIB;
 
 /// A frame on a stream. Anything larger is cut up, so that it delays no cancel or heartbeat.
@@ -61,11 +61,13 @@ pub const TASK_OVERHEAD_BYTES: usize = 64;
 /// The unfinished tasks that the server holds for one owner, and for all of them.
 pub const OWNER_CREDIT_BYTES: usize = 256 * MIB;
 pub const ALL_OWNERS_CREDIT_BYTES: usize = 2048 * MIB;
-/// The contexts of one owner's open jobs. The credit holds back only those with tasks to run.
+/// The contexts of one owner's open jobs. They need a limit of their own, since the credit counts only jobs with
+/// unfinished tasks.
 pub const OWNER_CONTEXT_BYTES: usize = 2048 * MIB;
 /// What an owner holds of unread events, and again of large values that are still arriving.
 pub const UNREAD_BYTES: usize = 32 * MIB;
-/// The unacknowledged reports that one node may have for one owner: at first, at most, and for all nodes together.
+/// The unacknowledged reports that one node may have for one owner. The three are the least, the most, and the total
+/// for all nodes.
 pub const LEAST_REPORT_CREDIT_BYTES: usize = 64 * KIB;
 pub const MOST_REPORT_CREDIT_BYTES: usize = 4 * MIB;
 pub const ALL_NODES_REPORT_CREDIT_BYTES: usize = 32 * MIB;
@@ -73,15 +75,16 @@ pub const ALL_NODES_REPORT_CREDIT_BYTES: usize = 32 * MIB;
 pub const PIPELINE_BYTES: usize = 4 * MIB;
 /// Tasks that take no CPU would otherwise all start at once.
 pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
-/// A worker that waits for its owner lends its CPU, and so may the borrower. This bounds the processes on one CPU.
+/// A worker that waits for its owner lends its CPU, and the borrower may lend it on. This limits the processes on one
+/// CPU.
 pub const LOANS_IN_A_ROW: usize = 4;
 /// Both ends of a stream send a frame at least this often.
 pub const LONGEST_HEARTBEAT: Duration = Duration::from_secs(2);
-/// Between TERM and KILL.
+/// The time between TERM and KILL.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a Python worker gets to run `atexit` and flush its files, before TERM.
 pub const EXIT_GRACE: Duration = Duration::from_secs(5);
-/// Time-outs and waits. Keeps sums of times far from overflowing.
+/// The longest time-out or wait. It keeps sums of times far from overflowing.
 pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The limits that `GetClusterMetadata` reports.

@@ -75,7 +75,7 @@ pub struct Report {
 
 #[derive(Clone, Debug)]
 pub enum ReportBody {
-    /// Shared, since each hop keeps a report until it is acknowledged.
+    /// The results are shared, since the agent and the server each keep a report until it is acknowledged.
     Results(Arc<Vec<TaskResult>>),
     Output(OutputChunk),
     Value(ValuePiece),
@@ -87,7 +87,7 @@ pub struct ValuePiece {
     pub index: u64,
     pub run: u64,
     pub data: Bytes,
-    /// How many bytes follow. A value that is broken off ends with an empty piece.
+    /// How many bytes follow. If the task is stopped in the middle, an empty piece ends the value.
     pub remaining: usize,
 }
 
@@ -111,7 +111,7 @@ impl ReportBody {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// Through no fault of the tasks, such as a drain.
+    /// The tasks are not at fault, as in a drain.
     Blameless,
     Recalled,
     Retry,
@@ -181,7 +181,7 @@ pub enum ToNode {
 #[derive(Clone, Debug)]
 pub enum FromOwner {
     Hello(OwnerHello),
-    /// A spec that did not pass validation costs that job, and not the stream.
+    /// If the spec did not pass validation, only that job is refused, and the stream goes on.
     Open {
         job: JobId,
         spec: Result<Arc<JobSpec>, Error>,
@@ -218,7 +218,7 @@ pub enum ToOwner {
 /// How soon a message must leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// With the next frame that is sent anyway, at the latest a heartbeat.
+    /// The message goes with the next frame that is sent anyway, which is at the latest the next heartbeat.
     Later,
     Now,
 }
@@ -243,7 +243,8 @@ pub fn batches<T>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> usi
     let mut items = items.into_iter().peekable();
     std::iter::from_fn(move || {
         let most = limits::BATCH_BYTES / limits::TASK_OVERHEAD_BYTES;
-        let (mut batch, mut bytes) = (Vec::with_capacity(items.size_hint().0.min(most)), 0);
+        let mut batch = Vec::with_capacity(items.size_hint().0.min(most));
+        let mut bytes = 0;
         while let Some(item) = items.next_if(|item| bytes == 0 || bytes + weight(item) <= limits::BATCH_BYTES) {
             bytes += weight(&item);
             batch.push(item);

@@ -1,4 +1,4 @@
-//! The words that every other module speaks: ids, amounts, specs, states, messages, limits and errors.
+//! The types that every other module uses: ids, amounts, specs, states, messages, limits and errors.
 
 mod address;
 mod error;

@@ -59,14 +59,14 @@ impl fmt::Display for Resource {
     }
 }
 
-/// An amount in steps of 1/10,000. Signed, since what is claimed can be more than what is free.
+/// An amount in steps of 1/10,000. It is signed, since more can be claimed than is free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Amount(pub i64);
 
 impl Amount {
     pub const ZERO: Self = Self(0);
     pub const ONE: Self = Self(10_000);
-    /// About 90 TiB of memory. Leaves room to add and subtract without overflow.
+    /// This is about 90 TiB of memory, and leaves room to add and subtract without overflow.
     const MOST: f64 = 1e14;
 
     /// Refuses what is negative, not finite, too large or too fine.
@@ -76,7 +76,7 @@ impl Amount {
         }
         let steps = value.fract() * Self::ONE.0 as f64;
         let amount = Self(value.trunc() as i64 * Self::ONE.0 + steps.round() as i64);
-        // Allows for the error of binary fractions, which grows with the value.
+        // The tolerance allows for the error of binary fractions, which grows with the value.
         let tolerance = 1e-6 + value * f64::EPSILON * Self::ONE.0 as f64;
         if (steps - steps.round()).abs() > tolerance || (amount == Self::ZERO && value > 0.0) {
             return Err(Error::invalid(format!("the amount {value} is finer than the smallest step, 0.0001")));
@@ -91,12 +91,12 @@ impl Amount {
         }
     }
 
-    /// A sum of steps, which can be past what one amount holds, as a number.
+    /// Converts a sum of steps, which may be too large for an `Amount`.
     pub(crate) fn sum_to_f64(steps: i128) -> f64 {
         steps as f64 / Self::ONE.0 as f64
     }
 
-    /// The nearest step, for a sum or difference of numbers that were amounts.
+    /// Rounds a sum or difference of amounts to the nearest step.
     pub(crate) fn rounded(value: f64) -> f64 {
         Self::sum_to_f64((value * Self::ONE.0 as f64).round() as i128)
     }
@@ -171,7 +171,7 @@ impl Resources {
         self.get(resource) > Amount::ZERO
     }
 
-    /// A fraction of one GPU, or else all of each.
+    /// How much of each of its GPUs this takes: a fraction, or else all.
     pub(crate) fn share_of_each_gpu(&self) -> Amount {
         self.get(&Resource::Gpu).min(Amount::ONE)
     }
@@ -180,7 +180,7 @@ impl Resources {
         need.iter().all(|(resource, amount)| self.get(resource) >= amount)
     }
 
-    /// Adds `other`, `times` times. Negative times subtract.
+    /// Adds `other`, `times` times. A negative number subtracts it.
     pub fn add(&mut self, other: &Self, times: i64) {
         for (resource, amount) in other.iter() {
             let sum = self.get(resource).0.saturating_add(amount.0.saturating_mul(times));
@@ -211,7 +211,8 @@ impl FromStr for Resources {
 fn parse_amount(text: &str) -> Result<(&str, f64)> {
     let malformed = || Error::invalid(format!("{text:?} is not NAME=AMOUNT, as in CPU=2,GPU=0.5,memory=4Gi"));
     let (name, value) = text.split_once('=').ok_or_else(malformed)?;
-    let (name, value) = (name.trim(), value.trim());
+    let name = name.trim();
+    let value = value.trim();
     let number = match (value.parse(), name.parse()?) {
         (Ok(number), _) => number,
         (Err(_), Resource::Memory) => value.parse::<ByteSize>().map_err(|_| malformed())?.as_u64() as f64,

@@ -31,7 +31,7 @@ impl Selector {
         })
     }
 
-    /// The same, and `key` must be `value`.
+    /// Adds the requirement that `key` is `value`.
     pub fn and(mut self, key: &str, value: &str) -> Self {
         self.0.push(Requirement { key: key.into(), values: vec![value.into()], negated: false });
         self
@@ -66,7 +66,7 @@ impl FromStr for Selector {
         let requirements = clauses.map(|clause| clause.trim().parse()).collect::<Result<Vec<Requirement>>>();
         let requirements = requirements.map_err(|error| error.within(format!("the selector {text:?}")))?;
         let selector = Self(requirements.into_iter().sorted().dedup().collect());
-        // It is stored as it prints, which can be longer, and must then parse again.
+        // A selector is stored in its printed form, which can be longer than the input and must parse again.
         limits::check("bytes in a selector", selector.to_string().len(), limits::SELECTOR_BYTES)?;
         Ok(selector)
     }

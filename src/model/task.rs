@@ -10,18 +10,19 @@ use super::{DirectoryId, limits};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
     pub index: u64,
-    /// 1, plus the retries that it has been charged.
+    /// This is 1, plus the retries that the task has spent.
     pub attempt: u32,
     pub payload: Bytes,
     /// Only the server knows this.
     pub blame: Blame,
 }
 
-/// Whether a task may be what ended a node. One that may has a pipeline to itself, so that the next loss shows it.
+/// Whether a task may have caused the loss of a node. Such a task gets a pipeline to itself, so that another loss can
+/// be traced to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Blame {
     None,
-    /// It was one of several in a pipeline whose node was lost, and has not been charged for that.
+    /// It was one of several in a pipeline whose node was lost, and has not spent a retry on that.
     Suspected,
     Charged,
 }
@@ -35,7 +36,7 @@ impl Task {
         self.blame != Blame::None
     }
 
-    /// What it counts for in batches and against credit.
+    /// How many bytes it counts for in batches and against credit.
     pub fn weight(&self) -> usize {
         self.payload.len() + limits::TASK_OVERHEAD_BYTES
     }
@@ -88,7 +89,7 @@ impl FailureKind {
         Failure { kind: self, message: message.into(), exit_code: None }
     }
 
-    /// Whether the task was called off, and so has not had its chance.
+    /// Whether the task was stopped from outside, and so did not fail by itself.
     pub fn is_interruption(self) -> bool {
         matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused)
     }
@@ -135,7 +136,7 @@ impl Channel {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OutputChunk {
     pub index: u64,
-    /// Tells attempts apart. The task's result names the run that counts.
+    /// The run tells attempts apart. The task's result names the run that counts.
     pub run: u64,
     pub channel: Channel,
     pub data: Bytes,
@@ -147,7 +148,7 @@ pub struct TaskResult {
     pub index: u64,
     /// What a handler returned.
     pub value: Bytes,
-    /// `None` for a handler's plain success, which keeps the common result small.
+    /// This is `None` for a handler that succeeded and printed nothing, which keeps the common result small.
     pub detail: Option<Arc<Detail>>,
 }
 
@@ -155,7 +156,7 @@ pub struct TaskResult {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Detail {
     pub failure: Option<Failure>,
-    /// The ends of the output. What came before was sent as chunks of `run`.
+    /// These two have the last part of the output. Anything before was sent as chunks of `run`.
     pub stdout: Bytes,
     pub stderr: Bytes,
     pub run: u64,
@@ -182,7 +183,7 @@ impl TaskResult {
         indexes.into_iter().map(move |index| Self { index, value: Bytes::new(), detail: Some(detail.clone()) })
     }
 
-    /// What it counts for in batches and against credit.
+    /// How many bytes it counts for in batches and against credit.
     pub fn weight(&self) -> usize {
         let detail = self.detail.as_ref().map_or(0, |detail| {
             let failure = detail.failure.as_ref().map_or(0, |failure| failure.message.len());
@@ -197,7 +198,7 @@ impl TaskResult {
 pub struct OutcomeCounts {
     pub succeeded: u64,
     pub failed: u64,
-    /// Called off, so not failed by their own doing.
+    /// These were cancelled or refused, and so did not fail by themselves.
     pub interrupted: u64,
 }
 

@@ -92,14 +92,14 @@ pub struct Totals {
     pub jobs: usize,
     pub scheduling_keys: usize,
     pub leases: usize,
-    /// Of all leases together.
+    /// The sum of all leases' windows.
     pub windows: usize,
     pub queued_tasks: usize,
     pub tasks_in_flight: usize,
     pub counts: Counts,
 }
 
-/// Since the server began to lead. All but the last two count tasks.
+/// What has happened since the server began to lead. All but the last two count tasks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub submitted: u64,
@@ -114,11 +114,11 @@ pub struct Counts {
 pub struct ClusterStatus {
     pub totals: Totals,
     pub waiting: Vec<Waiting>,
-    /// The latest few.
+    /// Only the latest few are kept.
     pub losses: Vec<Loss>,
 }
 
-/// A node that went without a goodbye.
+/// A node that was lost, as opposed to one that left.
 #[derive(Clone, Debug)]
 pub struct Loss {
     pub node: NodeId,
@@ -148,7 +148,7 @@ pub struct KeyView {
     pub in_flight: usize,
     pub leases: usize,
     pub task_length: Option<Duration>,
-    /// The first few.
+    /// Only the first few are listed.
     pub pipelines: Vec<PipelineView>,
 }
 

@@ -39,7 +39,7 @@ impl ClusterService for Cluster {
         let nodes_alive = match refusal {
             Some(refusal) => return Err(refusal.into()),
             None if request.node_ids.is_empty() => Vec::new(),
-            // Boxed, so that the plain check does not pay for this future's size.
+            // The future is boxed, so that the plain check does not pay for its size.
             None => Box::pin(self.are_alive(request)).await?,
         };
         Ok(Response::new(api::CheckAliveResponse {
@@ -53,7 +53,8 @@ impl ClusterService for Cluster {
         &self,
         request: Request<api::GetClusterMetadataRequest>,
     ) -> Result<Response<api::GetClusterMetadataResponse>, Status> {
-        let (Self(shared), nonce) = (self, request.into_inner().nonce);
+        let Self(shared) = self;
+        let nonce = request.into_inner().nonce;
         limits::check("bytes in the nonce", nonce.len(), 64)?;
         let (cluster_id, leader) = match &*shared.role.borrow() {
             Role::Leader(handle) => (handle.cluster.to_string(), shared.advertise.to_string()),
@@ -83,7 +84,8 @@ impl ClusterService for Cluster {
         &self,
         request: Request<api::ListNodesRequest>,
     ) -> Result<Response<api::ListNodesResponse>, Status> {
-        let (first, size) = (page_start(&request.get_ref().page_token)?, request.get_ref().page_size as usize);
+        let first = page_start(&request.get_ref().page_token)?;
+        let size = request.get_ref().page_size as usize;
         let page = self.0.call(move |driver| Ok(driver.scheduler.nodes(first, size))).await?;
         Ok(Response::new(api::ListNodesResponse {
             nodes: page.items.into_iter().map_into().collect(),

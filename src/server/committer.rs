@@ -26,7 +26,8 @@ pub struct Committer {
 impl Committer {
     /// The task closes the store and ends once the committer is dropped.
     pub fn start(mut store: Store, seconds: Histogram) -> (Self, JoinHandle<anyhow::Result<()>>) {
-        let ((requests, mut commits), (report, outcomes)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (requests, mut commits) = mpsc::unbounded_channel();
+        let (report, outcomes) = mpsc::unbounded_channel();
         let committer = Self { requests, outcomes, lease_deadline: store.lease_deadline(), is_busy: false };
         let storing = async move {
             while let Some((commit, writes)) = commits.recv().await {
@@ -36,7 +37,7 @@ impl Committer {
             }
             store.close().await
         };
-        // On a thread of its own, which a commit may block.
+        // The store gets a thread of its own, since a commit may block it.
         (committer, spawn_blocking(|| Handle::current().block_on(storing)))
     }
 

@@ -152,10 +152,12 @@ impl Driver {
         mut committer: Committer,
         shutdown: CancellationToken,
     ) -> anyhow::Result<()> {
-        let (mut alarm, mut stop) = (Box::pin(tokio::time::sleep(Duration::ZERO)), Box::pin(shutdown.cancelled()));
+        let mut alarm = Box::pin(tokio::time::sleep(Duration::ZERO));
+        let mut stop = Box::pin(shutdown.cancelled());
         let mut is_due = true;
         loop {
-            let (mut event, mut committed) = (None, None);
+            let mut event = None;
+            let mut committed = None;
             tokio::select! {
                 biased;
                 () = &mut stop => return self.finish(committer).await,
@@ -178,7 +180,8 @@ impl Driver {
             committer.begin(&mut self.scheduler.effects);
             self.flush();
 
-            let (deadline, turn) = (clock.instant_at(self.scheduler.deadline()), started.elapsed());
+            let deadline = clock.instant_at(self.scheduler.deadline());
+            let turn = started.elapsed();
             monitor.turn_seconds.observe(turn.as_secs_f64());
             is_due = deadline <= started + turn;
             // An alarm in the past would wake this task at once, and tokio then reads no socket for dozens of turns.

@@ -96,7 +96,8 @@ impl PlacementGroupService for Groups {
 
     async fn watch(&self, request: Request<api::WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let api::WatchRequest { id, name, namespace } = request.into_inner();
-        let (id, shared) = (self.find(reference_from(&id, name, namespace)?).await?.record.id, self.0.clone());
+        let id = self.find(reference_from(&id, name, namespace)?).await?.record.id;
+        let shared = self.0.clone();
         let changes = async_stream::try_stream! {
             loop {
                 let (group, change) = observe(&shared, id).await?;
@@ -113,9 +114,10 @@ impl PlacementGroupService for Groups {
         request: Request<api::AddBundlesRequest>,
     ) -> Result<Response<api::AddBundlesResponse>, Status> {
         let request = request.into_inner();
-        let (reference, wait) =
-            (reference_from(&request.id, request.name, request.namespace)?, duration_from(request.wait, "wait")?);
-        let (bundles, request_id) = (bundles_from(request.bundles)?, request_id(request.request_id)?);
+        let reference = reference_from(&request.id, request.name, request.namespace)?;
+        let wait = duration_from(request.wait, "wait")?;
+        let bundles = bundles_from(request.bundles)?;
+        let request_id = request_id(request.request_id)?;
         let group = self
             .0
             .call(move |driver| {

@@ -92,8 +92,11 @@ impl JobService for Jobs {
         &self,
         request: Request<api::ReadOutputRequest>,
     ) -> Result<Response<Self::ReadOutputStream>, Status> {
-        let (request, shared) = (request.into_inner(), self.0.clone());
-        let (job, channel, mut offset) = (request.id.parse()?, channel_from(request.channel()), request.offset);
+        let request = request.into_inner();
+        let shared = self.0.clone();
+        let job = request.id.parse()?;
+        let channel = channel_from(request.channel());
+        let mut offset = request.offset;
         let pieces = async_stream::try_stream! {
             while let Some(data) = Some(fetch(&shared, job, request.index, channel, offset).await?).filter(|data| !data.is_empty()) {
                 offset += data.len() as u64;
@@ -108,7 +111,8 @@ impl JobService for Jobs {
         request: Request<api::ListItemsRequest>,
     ) -> Result<Response<api::ListItemsResponse>, Status> {
         let request = request.into_inner();
-        let (id, first) = (request.id.parse()?, page_start(&request.page_token)?);
+        let id = request.id.parse()?;
+        let first = page_start(&request.page_token)?;
         let filter = match request.filter() {
             Filter::Unspecified => ItemFilter::All,
             Filter::Failed => ItemFilter::Failed,
@@ -132,7 +136,8 @@ impl JobService for Jobs {
         &self,
         request: Request<api::JobServiceListRequest>,
     ) -> Result<Response<api::JobServiceListResponse>, Status> {
-        let (first, size) = (page_start(&request.get_ref().page_token)?, request.get_ref().page_size as usize);
+        let first = page_start(&request.get_ref().page_token)?;
+        let size = request.get_ref().page_size as usize;
         let page = self.0.call(move |driver| Ok(driver.scheduler.jobs(first, size))).await?;
         Ok(Response::new(api::JobServiceListResponse {
             jobs: page.items.into_iter().map_into().collect(),

@@ -67,7 +67,7 @@ async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, V
                 let mut store = Store::Etcd(term);
                 match store.load().await {
                     Ok(records) => return Ok((store, records)),
-                    Err(error) if Store::is_passing(&error) => store.close().await.map(|()| Some(error))?,
+                    Err(error) if Store::is_transient_error(&error) => store.close().await.map(|()| Some(error))?,
                     Err(error) => return store.close().await.and(Err(error)),
                 }
             }

@@ -34,8 +34,10 @@ type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
 /// This server's own metrics, and if it leads those of the cluster.
 pub async fn scrape(shared: &Shared) -> Response {
-    let (mut registry, role) = (Registry::with_prefix("billet"), shared.role.borrow().clone());
-    let (metrics, flag) = (&shared.monitor, |is_so: bool| ConstGauge::new(i64::from(is_so)));
+    let mut registry = Registry::with_prefix("billet");
+    let role = shared.role.borrow().clone();
+    let metrics = &shared.monitor;
+    let flag = |is_so: bool| ConstGauge::new(i64::from(is_so));
     registry.register("build", "The server's release", Info::new([("version", VERSION)]));
     registry.register("ready", "Whether this server takes calls", flag(shared.is_ready(&role)));
     registry.register("leader", "Whether this server makes the decisions", flag(matches!(role, Role::Leader(_))));
@@ -72,7 +74,8 @@ fn gauges<N: ToString>(
 fn register_state(registry: &mut Registry, totals: &Totals) {
     let by_state =
         |counts: &[(&str, usize)]| gauges("state", counts.iter().map(|(state, count)| (state, *count as f64)));
-    let (away, draining) = (totals.away_nodes, totals.draining_nodes);
+    let away = totals.away_nodes;
+    let draining = totals.draining_nodes;
     let nodes = [("alive", totals.nodes - away - draining), ("away", away), ("draining", draining)];
     let groups =
         [("pending", totals.pending_groups), ("ready", totals.ready_groups), ("repairing", totals.repairing_groups)];

@@ -148,10 +148,12 @@ impl Server {
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
         let Self { listener, probe_listener, local_listener, shared } = self;
         tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
-        let (accepting, reporter) = (AcceptRuntime::start()?, Reporter::new(&health::SERVICES));
+        let accepting = AcceptRuntime::start()?;
+        let reporter = Reporter::new(&health::SERVICES);
         let watchdog = accepting.spawn(health::watch(shared.clone(), reporter.clone()));
 
-        let (closing, mut ports) = (CancellationToken::new(), Vec::new());
+        let closing = CancellationToken::new();
+        let mut ports = Vec::new();
         let gate = Gate::new(routes(&shared)?.add_service(reporter.service()), shared.clone());
         for listener in [listener].into_iter().chain(local_listener) {
             ports.push(accepting.spawn(listener.serve(gate.clone(), Handle::current(), closing.clone())));

@@ -1,4 +1,4 @@
-//! The loop's ways of reaching those who are connected: mailboxes for streams, and wake-ups for calls that wait.
+//! How the loop reaches those who are connected: mailboxes for streams, and wake-ups for calls that wait.
 
 use std::{hash::Hash, sync::Arc};
 
@@ -11,7 +11,7 @@ use crate::model::messages::Urgency;
 /// The messages for one stream. Credit and windows bound what can collect here.
 pub struct Mailbox<Message> {
     pub wake: Arc<Notify>,
-    /// With whether the stream goes on after them.
+    /// The messages, and whether the stream goes on after them.
     contents: Mutex<(Vec<Message>, bool)>,
 }
 
@@ -85,7 +85,8 @@ impl<Id> Default for Watchers<Id> {
 }
 
 impl<Id: Hash + Eq> Watchers<Id> {
-    /// Ends with the next change, or with the loop. Watch only what will change again.
+    /// The future ends with the next change, or when the loop stops. The caller must not watch something that can no
+    /// longer change.
     pub fn next_change(&mut self, id: Id) -> impl Future<Output = ()> + Send + use<Id> {
         let mut receiver = self.0.entry(id).or_default().subscribe();
         async move { _ = receiver.changed().await }

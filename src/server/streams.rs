@@ -112,8 +112,10 @@ pub type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 /// Starts serving a stream, and returns its outgoing half.
 pub fn serve<P: Peer>(shared: &Shared, incoming: Streaming<P::Request>) -> Result<Replies<P::Response>> {
-    let (handle, heartbeat) = (shared.handle()?, P::heartbeat(&shared.options.scheduler));
-    let (mailbox, (report, mut problem)) = (Mailbox::new(), oneshot::channel());
+    let handle = shared.handle()?;
+    let heartbeat = P::heartbeat(&shared.options.scheduler);
+    let mailbox = Mailbox::new();
+    let (report, mut problem) = oneshot::channel();
     // The sender lives as long as the outgoing half.
     let (alive, ended) = oneshot::channel::<()>();
     tokio::spawn({
@@ -150,7 +152,8 @@ async fn read<P: Peer>(
         }
     };
     let mut messages = tokio::time::timeout(HELLO_TIMEOUT, first_messages).await.map_err(|_| no_hello())??;
-    let (first, own) = (messages.remove(0), mailbox.clone());
+    let first = messages.remove(0);
+    let own = mailbox.clone();
     // `Handle::call` would wait for the next commit, and the peer's heartbeats would go unread meanwhile.
     let (reply, greeted) = oneshot::channel();
     handle

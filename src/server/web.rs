@@ -11,9 +11,10 @@ use tonic::{body::Body, service::Routes};
 
 use super::{context::Shared, metrics, page, role::Role};
 
-/// These only read, so the page's key will do in place of the token.
+/// These requests only read, so the status page's key is accepted in place of the token.
 pub async fn answer(shared: Arc<Shared>, request: Request<Body>) -> Response<Body> {
-    let (shared, header) = (&*shared, request.headers().get(AUTHORIZATION));
+    let shared = &*shared;
+    let header = request.headers().get(AUTHORIZATION);
     let keys = [&shared.options.token, &shared.options.token.for_reading()];
     let is_admitted = header.is_some_and(|header| keys.iter().any(|key| key.accepts(header.as_bytes())));
     let mut response = match (request.uri().path(), is_admitted) {

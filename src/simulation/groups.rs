@@ -130,9 +130,9 @@ fn a_claim_does_not_deadlock_the_task_or_the_group_that_would_free_it() {
     let (holder, large) = (world.pack(&["CPU=2"]), world.pack(&["CPU=4"]));
     let job = world.run(job("CPU=1"), [Work::lasting(5)]);
     world.finish(job, ms(20));
-    for patience in [1000, 2000] {
+    for longest_wait in [1000, 2000] {
         let small = world.pack(&["CPU=1"]);
-        assert!(world.run_until(ms(4 * patience), |world| world.is_ready(small)) > ms(patience * 9 / 10));
+        assert!(world.run_until(ms(4 * longest_wait), |world| world.is_ready(small)) > ms(longest_wait * 9 / 10));
         world.remove(small);
     }
     world.remove(holder);

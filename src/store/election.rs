@@ -34,7 +34,8 @@ const RENEWAL_INTERVAL: Duration = Duration::from_millis(300);
 const TRANSACTION_OPERATIONS: usize = 120;
 const TRANSACTION_BYTES: usize = 1 << 20;
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(2);
-/// While the lease can be renewed, another leader would do no better. This is for when only this server's writes fail.
+/// Failed writes are retried for this long. While the lease can be renewed, etcd is up and another leader would rarely
+/// do better.
 const RETRY_TIME: Duration = Duration::from_mins(2);
 
 const LEADER: &str = "leader";
@@ -56,7 +57,7 @@ pub enum Campaign {
 pub struct Term {
     etcd: Etcd,
     lease: i64,
-    /// The revision that created the leader's key. Every write checks that it is still so.
+    /// The revision that created the leader's key. Every write checks that the key still has it.
     revision: i64,
     /// Counts this term's transactions, so that a repeated or late one changes nothing.
     sequence: u64,
@@ -104,7 +105,7 @@ impl Etcd {
         }))
     }
 
-    /// The lease_deadline counts from when a renewal was sent, so it ends here before it can end in etcd.
+    /// The deadline counts from when a renewal was sent, so the lease ends here before it can end in etcd.
     async fn keep_renewing(self, lease: i64, lease_deadline: watch::Sender<Instant>, is_working: impl Fn() -> bool) {
         loop {
             while !is_working() {
@@ -137,7 +138,8 @@ impl Term {
 
     /// Commits the writes in order, in as many transactions as etcd's limits make necessary.
     pub(super) async fn commit(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
-        let (mut changes, mut bytes) = (BTreeMap::new(), 0);
+        let mut changes = BTreeMap::new();
+        let mut bytes = 0;
         for (key, value) in writes.into_iter().map(format::encode) {
             let size = value.as_ref().map_or(0, Vec::len);
             if changes.len() == TRANSACTION_OPERATIONS || (bytes > 0 && bytes + size > TRANSACTION_BYTES) {
@@ -185,7 +187,7 @@ impl Term {
         }
     }
 
-    /// Whether the transaction is in, by this try or by an earlier one whose answer was lost.
+    /// Returns whether the transaction has been applied, by this try or by an earlier one whose answer was lost.
     async fn try_to_apply(&self, request: TxnRequest, sequence: &[u8]) -> Result<bool, Status> {
         let is_in = self.etcd.transact(request, TRANSACTION_TIMEOUT).await?.succeeded;
         Ok(is_in || self.etcd.get(SEQUENCE).await?.is_some_and(|stored| stored.value == sequence))

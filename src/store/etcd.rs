@@ -28,11 +28,12 @@ use crate::{
 /// Records range from bytes to a mebibyte, so the keys in a page follow from the size of the page before.
 const PAGE_BYTES: usize = 16 << 20;
 const FIRST_PAGE_KEYS: usize = 64;
-/// Many, because in etcd 3.4 each page costs as much as all that follows it.
+/// Pages are large, because in etcd 3.4 each one costs as much as reading all keys after it.
 const MOST_PAGE_KEYS: usize = 20_000;
 /// A page can be larger than was planned, where large records follow small ones. It is then asked for in parts.
 const LARGEST_PAGE_BYTES: usize = 8 * PAGE_BYTES;
-/// etcd says this while it is behind with applying, and it passes by itself. A full disk has the same code.
+/// etcd answers with this while it is behind with applying writes. The text is compared, since a full disk has the same
+/// code.
 const BUSY: &str = "etcdserver: too many requests";
 pub(super) const QUICK: Duration = Duration::from_millis(700);
 
@@ -104,14 +105,15 @@ impl Etcd {
     /// The values of all keys in the folder. Only the leader writes there, so the pages need no common revision.
     pub(super) async fn values_in(&self, folder: &str) -> anyhow::Result<Vec<bytes::Bytes>> {
         // "0" is the character after "/".
-        let (mut key, range_end, mut values) =
-            (self.key(&format!("{folder}/")), self.key(&format!("{folder}0")), Vec::new());
+        let mut key = self.key(&format!("{folder}/"));
+        let range_end = self.key(&format!("{folder}0"));
+        let mut values = Vec::new();
         let mut page_keys = FIRST_PAGE_KEYS;
         loop {
             let request = RangeRequest { key: key.clone(), range_end: range_end.clone(), limit: page_keys as i64 };
             let page = match self.range(request, Duration::from_secs(60)).await {
                 Ok(page) => page,
-                // The first is our own refusal of a large page, and the second is etcd's.
+                // The first case is this client's limit on the size of a page, and the second is etcd's.
                 Err(status)
                     if matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted)
                         && page_keys > FIRST_PAGE_KEYS =>
@@ -131,7 +133,7 @@ impl Etcd {
     }
 }
 
-/// A status without the noise of its other fields.
+/// Keeps only the part of a status that says what went wrong.
 pub(super) fn described(status: Status) -> anyhow::Error {
     let kind = if status.code() == Code::Unavailable { ErrorKind::Unavailable } else { ErrorKind::Other };
     kind.because(status.message()).into()

@@ -65,7 +65,9 @@ fn decode(value: Bytes) -> anyhow::Result<Record> {
 fn check_whole(records: &[Record]) -> anyhow::Result<()> {
     ensure!(matches!(records.first(), None | Some(Record::Cluster { .. })), "it has records but no cluster id");
     ensure!(records.iter().tuple_windows().all(|(a, b)| a.key() != b.key()), "two records have one id");
-    let (mut gpus, mut missing_payloads, mut results) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let mut gpus = BTreeMap::new();
+    let mut missing_payloads = BTreeMap::new();
+    let mut results = BTreeMap::new();
     for record in records {
         match record {
             Record::Node(id, spec) => _ = gpus.insert(*id, spec.gpus.len()),

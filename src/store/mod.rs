@@ -39,7 +39,7 @@ impl Store {
     }
 
     /// Whether an error says only that etcd could not be reached just now.
-    pub fn is_passing(error: &anyhow::Error) -> bool {
+    pub fn is_transient_error(error: &anyhow::Error) -> bool {
         error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::Unavailable)
     }
 

@@ -19,16 +19,17 @@ use super::connection_runtime::ConnectionRuntime;
 
 pub const PING_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
-/// HTTP/2 peers are pinged, and so speak, more often than this.
+/// A live HTTP/2 peer is never silent for this long, since it answers pings.
 const LONGEST_SILENCE: Duration = PING_INTERVAL.saturating_mul(2);
 
 pub struct Accepted {
-    /// `None` only if moving it failed.
+    /// This is `None` only if moving the socket to another runtime has failed.
     stream: Option<TcpStream>,
-    /// Until the socket has followed it.
+    /// This is cleared once the socket has moved to the busy runtime.
     runtime: Option<ConnectionRuntime>,
     next_look: Pin<Box<Sleep>>,
-    /// Since the last look. Noting this is cheaper than moving the timer with each read.
+    /// Whether anything was read since the timer last fired. Noting this is cheaper than resetting the timer for each
+    /// read.
     has_spoken: bool,
 }
 

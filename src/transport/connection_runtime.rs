@@ -12,7 +12,8 @@ use std::{
 use futures_util::FutureExt;
 use tokio::runtime::Handle;
 
-/// The runtime that a connection and its calls run on: the one that accepted it, until it is moved to the busy one.
+/// A connection and its calls run on the runtime that accepted it, until they are moved to the busy one, which does the
+/// cluster's work.
 #[derive(Clone)]
 pub struct ConnectionRuntime(Arc<Inner>);
 
@@ -56,7 +57,8 @@ impl ConnectionRuntime {
     /// Has the connection's task yield once before it writes, so that finished calls share one write to the socket.
     /// Otherwise tokio would run it right after each call that wakes it.
     fn yield_before_poll(self, connection: impl Future<Output = ()>) -> impl Future<Output = ()> + Unpin {
-        let (mut connection, mut has_yielded) = (Box::pin(connection), false);
+        let mut connection = Box::pin(connection);
+        let mut has_yielded = false;
         poll_fn(move |context| {
             has_yielded = !has_yielded && self.has_several_calls();
             if has_yielded {
@@ -88,7 +90,8 @@ mod tests {
 
     #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
     async fn the_connection_finds_the_answers_of_all_ready_calls_at_once() {
-        let (runtime, (answer, mut answers)) = (ConnectionRuntime::new(Handle::current()), mpsc::unbounded_channel());
+        let runtime = ConnectionRuntime::new(Handle::current());
+        let (answer, mut answers) = mpsc::unbounded_channel();
         let executor = runtime.clone();
         let connection = async move {
             for answer in vec![answer; 16] {

@@ -93,7 +93,8 @@ pub fn endpoint(address: &Address, tls: Option<ClientTlsConfig>) -> Result<Endpo
     }
 }
 
-/// Never reconnects, since whatever answers next would be unproved. Dropping it ends its calls and streams.
+/// A connection never reconnects, since the next server to answer would not have proved itself. Dropping it ends its
+/// calls and streams.
 pub struct Connection {
     pub channel: Channel,
     /// This machine's address toward the server.
@@ -110,7 +111,7 @@ impl Drop for Connection {
 }
 
 impl Connection {
-    /// Has no deadline of its own. If the host has several IP addresses, each `round` starts with another.
+    /// The caller must set a deadline. If the host has several IP addresses, each `round` starts with another.
     pub async fn open(address: &Address, security: &Security, round: usize) -> Result<Self> {
         let uses_tls = security.uses_tls(address);
         let tls = uses_tls.then(|| tls_config(address, security)).transpose()?;
@@ -193,7 +194,8 @@ impl Connection {
 
     /// Says why the first call on the connection failed.
     pub async fn diagnose(&self, status: Status) -> Error {
-        let (address, is_from_transport) = (&self.address, std::error::Error::source(&status).is_some());
+        let address = &self.address;
+        let is_from_transport = std::error::Error::source(&status).is_some();
         if status.code() == Code::Unavailable && !is_from_transport {
             return ErrorKind::Unavailable
                 .because(format!("the server at {address} is not ready: {}", status.message()));
@@ -211,7 +213,7 @@ impl Connection {
     }
 }
 
-/// If the cause is the server's alert about our own certificate.
+/// Returns an error if the cause is the server's TLS alert about this client's certificate.
 fn refusal_of_client(address: &Address, cause: &str) -> Option<Error> {
     let problem = match cause.split_once("received fatal alert: ")?.1 {
         "CertificateRequired" => "the server wants a client certificate; pass --tls-identity or --credentials".into(),

@@ -13,10 +13,10 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// The head start doubles with each round up to this, so that a server which is merely busy gets few extra connections.
 const LONGEST_HEAD_START: Duration = Duration::from_secs(1);
 
-/// Makes attempts in turn, without ending the earlier ones, until one succeeds or the latest at each address has failed.
+/// Tries the addresses in turn, without ending the earlier attempts, until one succeeds or every address has failed.
 ///
 /// A silent address is tried again, since a balancer or a name may lead to another server next time. `attempt` is also
-/// given the number of the round. The error has every address's, and is passing if any is.
+/// given the number of the round. The final error lists each address's, and is `Unavailable` if any of them is.
 pub async fn first_to_answer<'a, T, F>(
     addresses: &'a [Address],
     timeout: Duration,

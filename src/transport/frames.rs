@@ -82,7 +82,8 @@ impl<F: Frame> Outbox<F> {
     }
 
     fn next_frame(&mut self) -> Option<F> {
-        let (mut messages, mut room) = (Vec::new(), CONTENT_BYTES);
+        let mut messages = Vec::new();
+        let mut room = CONTENT_BYTES;
         while let Some((message, size)) = self.early.pop_front_if(|(_, size)| *size <= room) {
             room -= size;
             messages.push(message);
@@ -184,7 +185,8 @@ mod tests {
 
     #[test]
     fn a_cancel_overtakes_a_large_payload_and_also_keeps_its_turn() {
-        let (mut outbox, job) = (Outbox::<api::OwnRequest>::new(), JobId(1));
+        let mut outbox = Outbox::<api::OwnRequest>::new();
+        let job = JobId(1);
         let submit =
             api::FromOwner::from(FromOwner::Submit { job, tasks: vec![Task::new(0, vec![7; 5 << 20].into())] });
         let cancel = api::FromOwner::from(FromOwner::Cancel { job, tasks: Selection::Only(vec![0]) });

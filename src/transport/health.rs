@@ -74,7 +74,8 @@ impl Health for Reporter {
     }
 
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let (reporter, mut changes) = (self.clone(), self.state.subscribe());
+        let reporter = self.clone();
+        let mut changes = self.state.subscribe();
         let statuses = async_stream::stream! {
             let mut last = None;
             loop {

@@ -77,16 +77,18 @@ impl Listener {
 
     /// Serves on the present runtime until `closing` is cancelled and the connections have ended.
     pub async fn serve(self, service: impl Routing, busy: Handle, closing: CancellationToken) -> std::io::Result<()> {
-        let (listener, connections) = (tokio::net::TcpListener::from_std(self.socket)?, TaskTracker::new());
+        let listener = tokio::net::TcpListener::from_std(self.socket)?;
+        let connections = TaskTracker::new();
         while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((stream, _)) => {
-                    let (runtime, tls, closing) =
-                        (ConnectionRuntime::new(busy.clone()), self.tls.clone(), closing.child_token());
+                    let runtime = ConnectionRuntime::new(busy.clone());
+                    let tls = self.tls.clone();
+                    let closing = closing.child_token();
                     connections.spawn(greet(stream, tls, service.clone(), runtime, closing));
                 }
                 Err(error) => {
-                    // Out of descriptors, most likely. Trying again at once would spin.
+                    // The process is probably out of descriptors. Trying again at once would spin.
                     tracing::warn!(%error, "cannot accept a connection");
                     tokio::time::sleep(Duration::from_millis(200)).await;
                 }
@@ -94,7 +96,7 @@ impl Listener {
         }
         drop(listener);
         connections.close();
-        // Longer than they take, since those that have moved still have timers on this runtime.
+        // This waits longer than the connections do, since those that have moved still have timers on this runtime.
         _ = timeout(SHUTDOWN_GRACE + SHUTDOWN_GRACE / 2, connections.wait()).await;
         Ok(())
     }
@@ -125,7 +127,8 @@ async fn converse(
     runtime: ConnectionRuntime,
     closing: CancellationToken,
 ) {
-    let (builder, mover) = (settings(runtime.clone()), runtime.clone());
+    let builder = settings(runtime.clone());
+    let mover = runtime.clone();
     // This runs before the call is given to a runtime.
     let service = service_fn(move |request: Request<Incoming>| {
         if request.method() == Method::POST && request.headers().contains_key(AUTHORIZATION) {
@@ -157,10 +160,11 @@ fn settings(runtime: ConnectionRuntime) -> Builder<ConnectionRuntime> {
         .initial_connection_window_size(frames::CONNECTION_WINDOW_BYTES)
         .max_frame_size(frames::HTTP_FRAME_BYTES)
         .max_concurrent_streams(limits::CALLS_PER_CONNECTION)
-        // h2 counts these over the connection's life, and a standby's carries all of its clients for months.
+        // h2 counts resets over the connection's whole life, and a standby's connection carries all of its clients for
+        // months.
         .max_local_error_reset_streams(None)
         .keep_alive_interval(PING_INTERVAL)
-        // A burst of cancelled calls is no attack, and must not cost the connection.
+        // A burst of cancelled calls is normal, and must not close the connection.
         .max_pending_accept_reset_streams(limits::CALLS_PER_CONNECTION as usize);
     builder
 }

@@ -20,7 +20,7 @@ use crate::{
     wire::Decode,
 };
 
-/// The server is given up after this many heartbeats' worth of silence. That leaves two more to reach another in.
+/// A server that misses this many heartbeats is given up. That leaves the time of two more to reach another server.
 const SILENT_HEARTBEATS: u32 = 2;
 
 /// The state that outlives each stream.

@@ -149,7 +149,8 @@ fn listed_addresses() -> Result<Vec<Address>> {
 }
 
 impl Overrides {
-    /// Leaves out the addresses, so that a variable which an option replaces cannot be a mistake.
+    /// The addresses are read apart from these, so that a malformed `BILLET_ADDRESS` is no error when an option
+    /// replaces it.
     fn from_env() -> Result<Self> {
         let given = variable(variables::TOKEN)?.map(TokenSource::Given);
         Ok(Self {
@@ -204,7 +205,8 @@ impl Settings {
             group: variable(variables::GROUP)?,
             inherit: switch(variables::INHERIT)?,
         };
-        let (given, found) = (given.with_credentials()?, Overrides::from_env()?.with_credentials()?);
+        let given = given.with_credentials()?;
+        let found = Overrides::from_env()?.with_credentials()?;
         let security = Security {
             tls_ca: given.security.tls_ca.or(found.security.tls_ca),
             tls_identity: given.security.tls_identity.or(found.security.tls_identity),

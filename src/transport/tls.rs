@@ -39,7 +39,8 @@ pub fn acceptor(certificate: &Path, key: &Path, client_authority: Option<&Path>)
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let (chain, pem) = (certificates("certificate", certificate)?, read_file("key", key)?);
+    let chain = certificates("certificate", certificate)?;
+    let pem = read_file("key", key)?;
     let secret =
         PrivateKeyDer::from_pem_slice(&pem).with_context(|| format!("{} has no key in PEM form", key.display()))?;
     let config = builder.with_client_cert_verifier(verifier).with_single_cert(chain, secret);
@@ -55,7 +56,7 @@ pub async fn shake_hands(acceptor: &TlsAcceptor, stream: Accepted) -> Option<Tls
             Err(refusal) => refusal,
         };
         tracing::debug!(%error, "a TLS handshake failed");
-        // Closing with something unread would reset the connection, and the client might never see the alert.
+        // Closing a socket with unread data would reset the connection, and the client might never see the alert.
         stream.shutdown().await.ok()?;
         _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
         None

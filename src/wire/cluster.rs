@@ -47,7 +47,8 @@ impl TryFrom<api::NodeSpec> for NodeSpec {
 impl From<&NodeSpec> for api::NodeSpec {
     fn from(spec: &NodeSpec) -> Self {
         let NodeSpec { name, resources, labels, gpus, handlers, advertise, directory } = spec.clone();
-        let (resources, handlers) = (resources_to(&resources), handlers.into_iter().collect());
+        let resources = resources_to(&resources);
+        let handlers = handlers.into_iter().collect();
         Self { name, resources, labels, gpus, handlers, advertise, directory: directory.0 }
     }
 }
@@ -55,7 +56,8 @@ impl From<&NodeSpec> for api::NodeSpec {
 impl From<NodeView> for api::Node {
     fn from(NodeView { id, spec, free, connected, draining, leases }: NodeView) -> Self {
         let api::NodeSpec { name, resources, labels, handlers, .. } = spec.as_ref().into();
-        let (id, free_resources) = (id.to_string(), resources_to(&free));
+        let id = id.to_string();
+        let free_resources = resources_to(&free);
         Self {
             id,
             name,

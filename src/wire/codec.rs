@@ -45,13 +45,14 @@ impl<Received: Message + Default> Decoder for Counting<Received> {
     type Item = Received;
     type Error = Status;
 
-    /// An empty payload is two bytes on the wire and 32 in memory, so too many must be refused while they are small.
+    /// An empty payload takes two bytes on the wire and 32 in memory, so the fields are counted before they are
+    /// decoded.
     fn decode(&mut self, buffer: &mut DecodeBuf) -> Result<Option<Received>, Status> {
         if buffer.remaining() > 2 * MOST_FIELDS && has_too_many_fields(buffer.chunk()) {
             let limit = limits::DETACHED_TASKS;
             return Err(Error::invalid(format!("too many tasks in a detached job: the limit is {limit}")).into());
         }
-        // tonic's own code for this is INTERNAL, which invites a retry.
+        // tonic would answer with INTERNAL, which clients retry.
         self.0.decode(buffer).map_err(|status| Error::invalid(status.message()).into())
     }
 }

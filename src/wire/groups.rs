@@ -64,7 +64,8 @@ impl TryFrom<api::CreateOrGetRequest> for GroupRequest {
         }
         let same_label = non_empty(request.same_label);
         same_label.iter().try_for_each(|key| check_label(key, "").map_err(|error| error.within("same_label")))?;
-        let (current, inherit) = (optional_id(&request.current_placement_group_id)?, request.inherit_placement_group);
+        let current = optional_id(&request.current_placement_group_id)?;
+        let inherit = request.inherit_placement_group;
         let needs_no_bundles = inherit && current.is_some() && request.bundles.is_empty();
         let spec = GroupSpec {
             name: request.name,
@@ -75,7 +76,8 @@ impl TryFrom<api::CreateOrGetRequest> for GroupRequest {
             priority: request.priority,
             idle_timeout: duration_from(request.idle_timeout, "idle_timeout")?,
         };
-        let (owner, request_id) = (optional_id(&request.owner_id)?, request_id(request.request_id)?);
+        let owner = optional_id(&request.owner_id)?;
+        let request_id = request_id(request.request_id)?;
         Ok(Self { spec, current, inherit, owner, request_id, fail_if_infeasible: request.fail_if_infeasible })
     }
 }
@@ -112,10 +114,12 @@ impl From<Outcome> for api::Outcome {
 
 impl From<GroupView> for api::PlacementGroup {
     fn from(GroupView { record, state, nodes, waiting }: GroupView) -> Self {
-        let (spec, mut bundles) = (&record.spec, bundles_to(&record.spec.bundles));
+        let spec = &record.spec;
+        let mut bundles = bundles_to(&record.spec.bundles);
         for ((bundle, reservation), node) in bundles.iter_mut().zip(&record.reservations).zip(nodes) {
             if let (Some(reservation), Some(node)) = (reservation, node) {
-                (bundle.node_id, bundle.node_name) = (reservation.node.to_string(), node.name.clone());
+                bundle.node_id = reservation.node.to_string();
+                bundle.node_name = node.name.clone();
                 bundle.gpus = node.gpu_names(&reservation.devices);
             }
         }

@@ -72,7 +72,7 @@ fn program_from(program: job_spec::Program) -> Result<Program> {
 fn check_job(job: &JobSpec) -> Result<()> {
     let args = if let Program::Command { args, .. } = &job.program { args.as_slice() } else { &[] };
     let mut texts = args.iter().chain(job.env.iter().flat_map(|(name, value)| [name, value])).chain(&job.workdir);
-    // Counted on the texts and not their encoding, which grows when defaults are filled in.
+    // The texts are measured instead of the encoded spec, which grows when defaults are filled in.
     let bytes = texts.clone().map(|text| text.len() + 8).sum();
     limits::check("bytes in a job's command and environment", bytes, limits::COMMAND_BYTES)?;
     let problem = if texts.any(|text| text.contains('\0')) {
@@ -133,7 +133,8 @@ impl From<&JobSpec> for api::JobSpec {
 
 /// A detached job's spec, payloads and request id.
 pub fn submission_from(request: api::SubmitRequest) -> Result<(Arc<JobSpec>, Vec<Bytes>, Option<String>)> {
-    let (spec, mut payloads) = (required(request.spec, "the job's spec")?, request.payloads);
+    let spec = required(request.spec, "the job's spec")?;
+    let mut payloads = request.payloads;
     limits::check("bytes in a detached job's spec", spec.encoded_len(), limits::STORED_SPEC_BYTES)?;
     limits::check("tasks in a detached job", payloads.len(), limits::DETACHED_TASKS)?;
     let spec = JobSpec::try_from(spec)?;

@@ -45,7 +45,8 @@ impl From<FromNode> for api::FromNode {
                     Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into()), String::new()),
                     Cause::Shortage(lacking) => (gave_back::Cause::Shortage, None, lacking),
                 };
-                let (lease, tasks) = (lease.0, Some(api::TaskSet { job: job.0, indexes }));
+                let lease = lease.0;
+                let tasks = Some(api::TaskSet { job: job.0, indexes });
                 from::Message::GaveBack(from::GaveBack { lease, tasks, cause: cause.into(), failure, shortage })
             }
             FromNode::Blocked(lease) => from::Message::Blocked(lease.0),

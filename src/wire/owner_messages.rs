@@ -56,7 +56,7 @@ impl Decode<FromOwner> for api::FromOwner {
                 FromOwner::Hello(OwnerHello { owner, epoch: epoch_from(membership), parent: parent.map(Into::into) })
             }
             from::Message::Open(from::Open { job, spec, failures, cancellations, successes }) => {
-                // Far above any real count, and far below one that could overflow.
+                // The counts are capped far above any real one, so that adding to them cannot overflow.
                 let [succeeded, failed, interrupted] =
                     [successes, failures.saturating_sub(cancellations), cancellations].map(|count| count.min(1 << 60));
                 let ended = OutcomeCounts { succeeded, failed, interrupted };

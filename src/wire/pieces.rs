@@ -29,7 +29,7 @@ impl Pieces {
         message.encode(self).expect("pieces have room for anything");
     }
 
-    /// What to send next. The caller takes off its front what has gone.
+    /// Returns the next piece to send. The caller advances it by what it has sent.
     pub fn first(&mut self) -> Option<&mut Bytes> {
         self.close();
         self.closed.pop_front_if(|piece| piece.is_empty());
@@ -63,7 +63,7 @@ unsafe impl BufMut for Pieces {
         self.open.extend_from_slice(data);
     }
 
-    /// prost passes each `Bytes` field here, and taking all of one only counts a reference.
+    /// prost passes each `Bytes` field here. Taking a whole one only adds a reference to it, and copies nothing.
     fn put<T: Buf>(&mut self, mut field: T) {
         if field.remaining() < SHARED_BYTES {
             return self.open.put(field);
@@ -82,7 +82,8 @@ mod tests {
     fn the_pieces_are_the_encoding_and_a_large_field_is_not_copied() {
         let large = Bytes::from(vec![7; SHARED_BYTES]);
         let payloads = vec!["small".into(), large.clone(), large.clone(), Bytes::new()];
-        let (message, mut pieces) = (api::TaskBatch { payloads, ..Default::default() }, Pieces::default());
+        let message = api::TaskBatch { payloads, ..Default::default() };
+        let mut pieces = Pieces::default();
         pieces.append(&message);
         let all: Vec<_> = std::iter::from_fn(|| pieces.first().map(std::mem::take)).collect();
         assert!(pieces.is_empty() && all.concat() == message.encode_to_vec());

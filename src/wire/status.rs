@@ -12,7 +12,7 @@ const DOMAIN: &str = "billet";
 /// The message travels percent-encoded and again in the details, and some clients refuse over 8 KiB of metadata.
 const MESSAGE_BYTES: usize = 1200;
 
-/// For a status without a reason, the first kind of its code applies.
+/// A status that has no reason becomes the first kind here with its code.
 const KINDS: [(ErrorKind, Code, &str); 12] = [
     (ErrorKind::Invalid, Code::InvalidArgument, "INVALID"),
     (ErrorKind::NotFound, Code::NotFound, "NOT_FOUND"),

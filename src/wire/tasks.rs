@@ -31,7 +31,8 @@ pub fn tasks_from(api::TaskBatch { job, indexes, payloads, attempts }: api::Task
 pub fn results_to(results: &[TaskResult]) -> api::ResultBatch {
     let shares_detail =
         |a: &TaskResult, b: &TaskResult| a.detail.as_ref().map(Arc::as_ptr) == b.detail.as_ref().map(Arc::as_ptr);
-    let (mut details, mut first) = (Vec::new(), 0);
+    let mut details = Vec::new();
+    let mut first = 0;
     for run in results.chunk_by(shares_detail) {
         details.extend(run[0].detail.as_deref().cloned().map(|detail| api::result_batch::Detail {
             first,
@@ -62,7 +63,8 @@ pub fn results_from(api::ResultBatch { indexes, values, details }: api::ResultBa
     {
         let positions = first as usize..first as usize + count as usize;
         let sharing = results.get_mut(positions.clone()).filter(|_| positions.start >= end).ok_or_else(malformed)?;
-        let (failure, kept_in) = (failure.map(Into::into), DirectoryId::new(kept_in));
+        let failure = failure.map(Into::into);
+        let kept_in = DirectoryId::new(kept_in);
         let detail = Arc::new(Detail { failure, stdout, stderr, run, attempt, node_name, kept_in });
         sharing.iter_mut().for_each(|result| result.detail = Some(detail.clone()));
         end = positions.end;
@@ -84,7 +86,8 @@ impl From<Report> for api::Report {
                 })
             }
             ReportBody::Value(ValuePiece { index, run, data, remaining }) => {
-                let (channel, remaining) = (channel_to(Channel::Value), remaining as u64);
+                let channel = channel_to(Channel::Value);
+                let remaining = remaining as u64;
                 api::report::Body::Output(api::OutputChunk { index, run, channel, data, remaining })
             }
         };

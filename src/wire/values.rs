@@ -13,14 +13,14 @@ use crate::model::{
     messages::{ClusterEpoch, Welcome},
 };
 
-/// From the system's source of secrets.
+/// The bytes come from the system's secure generator.
 pub fn random<const N: usize>() -> [u8; N] {
     ring::rand::generate(&ring::rand::SystemRandom::new())
         .map(ring::rand::Random::expose)
         .expect("the system has a source of randomness")
 }
 
-/// Never 0, which stands for no id.
+/// The id is never 0, which stands for no id.
 pub fn random_id() -> u64 {
     u64::from_le_bytes(random()).max(1)
 }
@@ -65,7 +65,7 @@ pub fn duration_to(duration: Option<Duration>) -> Option<prost_types::Duration> 
     duration?.min(limits::LONGEST_DURATION).try_into().ok()
 }
 
-/// To the second.
+/// The time is cut to whole seconds.
 pub fn timestamp(time: Time) -> prost_types::Timestamp {
     (UNIX_EPOCH + Duration::from_secs(time.as_secs())).into()
 }

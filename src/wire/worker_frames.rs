@@ -57,7 +57,7 @@ impl Reader {
         };
         limits::check("bytes in a message", length, LARGEST_MESSAGE_BYTES).map_err(io::Error::other)?;
         if self.unread.len() < LENGTH_BYTES + length {
-            // With room for the start of the next, since growing would copy all of it.
+            // The buffer also gets room for the start of the next message, since growing it later would copy this one.
             if length > READ_BYTES && self.unread.capacity() < LENGTH_BYTES + length {
                 self.unread.reserve(length + READ_BYTES);
             }
@@ -66,7 +66,7 @@ impl Reader {
         self.unread.advance(LENGTH_BYTES);
         let frame = self.unread.split_to(length).freeze();
         if length > READ_BYTES {
-            // A copy of the little that is left, so that an idle worker does not keep the large buffer.
+            // The few bytes that are left are copied, so that an idle worker does not keep the large buffer.
             self.unread = self.unread[..].into();
         }
         Ok(Some(M::decode(frame)?))

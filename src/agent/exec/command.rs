@@ -31,7 +31,8 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub fn run(call: &Call, args: &[String], append_item: bool) -> Result<Outcome, Shortage> {
     call.wait_for_gpus();
-    let (mut command, node) = (prepare(call, args, append_item), call.node);
+    let mut command = prepare(call, args, append_item);
+    let node = call.node;
     let mark = Mark { name: variables::PARENT, value: call.as_parent().to_string() };
     let child = match Child::spawn(&mut command, mark, &node.guardian) {
         Ok(child) => child,
@@ -89,7 +90,8 @@ fn supervise(call: &Call, mut child: Child, command: Command, sink: &mut TaskOut
 
 /// An error that the item has caused is the task's own failure. Any other may not happen on another node.
 fn why_not_started(call: &Call, args: &[String], error: &io::Error) -> Failure {
-    let (node, item) = (&call.node.spec.name, call.payload());
+    let node = &call.node.spec.name;
+    let item = call.payload();
     let missing_workdir =
         call.assignment.context.job.spec.workdir.as_ref().filter(|workdir| !Path::new(workdir).is_dir());
     let (kind, message) = match missing_workdir {

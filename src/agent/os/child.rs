@@ -31,7 +31,7 @@ const PIPE_BYTES: usize = 64 << 10;
 
 /// Where a child's output goes.
 pub trait OutputSink {
-    /// Waits until more can be written. Returns false if that cannot be waited for.
+    /// Waits until more can be written. Returns false if there is no room and the task must end.
     fn wait_for_room(&self) -> bool;
     fn write(&mut self, channel: Channel, data: &[u8]);
 }
@@ -80,12 +80,13 @@ impl Drop for Unreaped {
 impl Child {
     /// Starts it in a process group of its own. `command` keeps the writing ends of the pipes until it is dropped.
     pub fn spawn(command: &mut Command, mark: Mark, guardian: &Guardian) -> io::Result<Self> {
-        let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
+        let (stdout, to_stdout) = io::pipe()?;
+        let (stderr, to_stderr) = io::pipe()?;
         let watch = guardian.reserve()?;
         let process = Unreaped(spawn(command.stdout(to_stdout).stderr(to_stderr))?, mark);
         let group = Pid::from_child(&process.0);
         let exit = shortage::wait_out(|| watch.set(group).and_then(|()| Ok(pidfd_open(group, PidfdFlags::empty())?)));
-        // It may have run by now, so this must not look like a shortage that kept it from starting.
+        // The process may have run by now, so the error must not look like a shortage that kept it from starting.
         let exit = exit.map_err(io::Error::other)?;
         Ok(Self { process, exit, pipes: [Some(stdout.into()), Some(stderr.into())], _watch: watch })
     }
@@ -105,13 +106,14 @@ impl Child {
 
     /// Sends TERM, and KILL after a grace period. Then passes on what is left in the pipes.
     pub fn end_tree(&mut self, sink: &mut impl OutputSink) -> io::Result<ExitStatus> {
-        let (mut tree, started) = (self.process.tree(), Instant::now());
+        let mut tree = self.process.tree();
+        let started = Instant::now();
         tree.signal(Signal::TERM);
         while started.elapsed() < limits::STOP_GRACE && !tree.has_ended() {
             let exit = self.status()?.is_none();
             self.wait_and_forward(Until { exit, ..Until::after(POLL) }, sink)?;
         }
-        // A process that this user may not signal is not waited for without end.
+        // The wait has a limit, since this user may not be allowed to signal some process.
         while !tree.known_members_ended() && started.elapsed() < limits::STOP_GRACE * 30 && tree.signal(Signal::KILL) {
             std::thread::sleep(POLL);
         }

@@ -23,7 +23,7 @@ pub struct Gpus {
 pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
     let mut resources = given.clone();
     if !given.names(&Resource::Cpu) {
-        // Follows the affinity mask and the cgroup's quota.
+        // This follows the affinity mask and the cgroup's quota.
         resources.set(Resource::Cpu, Amount::new(std::thread::available_parallelism()?.get() as f64)?);
     }
     if !given.names(&Resource::Memory) {
@@ -34,7 +34,8 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
         None => installed_gpus(),
     };
     if given.names(&Resource::Gpu) {
-        let (amount, count) = (given.get(&Resource::Gpu), given.get(&Resource::Gpu).ceiling());
+        let amount = given.get(&Resource::Gpu);
+        let count = given.get(&Resource::Gpu).ceiling();
         ensure!(amount == Amount::new(count as f64)?, "a node offers whole GPUs, and not {}", amount.to_f64());
         limits::check("GPUs", count, limits::GPUS_PER_NODE)?;
         ensure!(
@@ -91,7 +92,8 @@ fn installed_gpus() -> Gpus {
         device.inspect_err(|error| tracing::warn!(%error, "NVML cannot open a GPU, so it is not offered")).ok()
     });
     let devices: Vec<_> = usable.collect();
-    // Some libraries cannot read UUIDs. But CUDA's indexes skip a GPU that is missing, and cannot name a MIG slice.
+    // Indexes are preferred, since some libraries cannot read UUIDs. They cannot be used if a GPU is missing or has MIG
+    // slices.
     if devices.len() == count as usize && !devices.iter().any(uses_mig) {
         return Gpus { names: (0..count).map(|index| index.to_string()).collect(), are_in_bus_order: true };
     }
@@ -112,7 +114,7 @@ fn uuids(device: &Device) -> Vec<String> {
     if !uses_mig(device) {
         return device.uuid().into_iter().collect();
     }
-    // The count is that of the possible slices, and those that have not been made are not found.
+    // NVML counts the slices that could exist, and fails to find those that have not been made.
     let slices = (0..device.mig_device_count().unwrap_or(0)).filter_map(|index| device.mig_device_by_index(index).ok());
     slices.filter_map(|slice| slice.uuid().ok()).collect()
 }

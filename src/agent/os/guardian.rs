@@ -1,5 +1,7 @@
 //! A helper process that ends every task's processes if the agent dies, by SIGKILL too.
 //!
+//! A parent-death signal would not do, since it takes a fork for each command and reaches no grandchild.
+//!
 //! It is a shell script because a program that embeds the agent has no `billet` binary to start. It sleeps on a pipe
 //! that closes with the agent, so running a task costs only two small writes to its table of process groups.
 
@@ -89,7 +91,8 @@ impl Guardian {
             .arg((limits::STOP_GRACE.as_millis() / 100).to_string())
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap_or_default());
-        // It prints nothing. Its standard output only keeps the table locked for as long as it lives.
+        // The guardian prints nothing. Having the table as its standard output keeps that file locked for as long as it
+        // lives.
         command.stdin(Stdio::piped()).stdout(table.try_clone()?).stderr(Stdio::null()).process_group(0);
         let process = command.spawn().context("cannot start /bin/sh, which guards the tasks")?;
         Ok(Self { mark, table: Arc::new(Table { file: table, rows: Mutex::default() }), process })
@@ -106,14 +109,14 @@ impl Guardian {
         Ok(Watch(self.table.clone(), unused.pop().expect("a row has just been added")))
     }
 
-    /// For an agent that leaves with no task running.
+    /// Tells the guardian to exit without ending anything. This is for an agent that leaves with no task running.
     pub fn dismiss(&self) {
         _ = rustix::process::kill_process(Pid::from_child(&self.process), rustix::process::Signal::KILL);
     }
 }
 
 impl Drop for Guardian {
-    /// Waiting closes its pipe, which sets it off unless it was dismissed.
+    /// Waiting closes the guardian's pipe, so it ends the remaining processes unless it was dismissed.
     fn drop(&mut self) {
         _ = self.process.wait();
     }

@@ -11,7 +11,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// The threads that wait may themselves hold what is short, so they give up in the end.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// A task has not started, for want of this.
+/// A task has not started, because the node is short of this.
 pub struct Shortage(pub &'static str);
 
 /// What the node lacks, in words for a waiting reason.

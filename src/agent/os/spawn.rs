@@ -1,4 +1,4 @@
-//! Starts a process apart from the agent: out of reach of its terminal, and the first to go when memory runs out.
+//! Starts a process that has no access to the agent's terminal, and that the kernel ends first when memory runs out.
 
 use std::{
     fs::{self, File},
@@ -17,7 +17,7 @@ static HAS_TERMINAL: LazyLock<bool> = LazyLock::new(|| File::open("/dev/tty").is
 pub fn check_system() -> anyhow::Result<()> {
     pidfd_open(getpid(), PidfdFlags::empty())
         .context("an agent needs pidfd_open, which takes Linux 5.3 and a seccomp profile that allows it")?;
-    // Asked now, since during a shortage of descriptors the answer would be wrong.
+    // This is found out now, since the answer would be wrong during a shortage of descriptors.
     LazyLock::force(&HAS_TERMINAL);
     Ok(())
 }
@@ -27,7 +27,8 @@ pub fn spawn(command: &mut Command) -> io::Result<Child> {
     // In a background group of the terminal's session, a process that asked for a password would be stopped for good.
     // A new session takes a fork, which is slower, so it is made only where there is a terminal.
     let child = if *HAS_TERMINAL { in_new_session(command) } else { command.process_group(0) }.spawn()?;
-    // The kernel ends the largest process, which may be the agent. This fails if the process has ended or is setuid.
+    // Otherwise the kernel ends the largest process, which may be the agent. The write fails if the process has ended
+    // or is setuid.
     _ = fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
     Ok(child)
 }

@@ -20,7 +20,7 @@ pub struct Mark {
 pub struct Tree {
     group: Pid,
     mark: Mark,
-    /// Each one found so far, with its start time in case its id is used again.
+    /// The id of each member found so far, with its start time in case the id is used again.
     members: BTreeSet<(i32, u64)>,
 }
 
@@ -64,10 +64,12 @@ impl Tree {
         ours.iter().filter(|stat| stat.pgrp != self.group.as_raw_nonzero().get()).map(|stat| stat.pid).collect()
     }
 
-    /// The live processes that are younger than the agent: those that are plainly members, and the others.
+    /// Lists the live processes that are younger than the agent. The first list has those in the group or with the
+    /// mark, and the second the others.
     fn scan(&self) -> io::Result<(Vec<Stat>, Vec<Stat>)> {
         let earliest = unless_gone(Process::myself().and_then(|agent| agent.stat()))?.map_or(0, |stat| stat.starttime);
-        let (mut ours, mut others) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut others = Vec::new();
         for process in unless_gone(all_processes())?.into_iter().flatten() {
             let Some(process) = unless_gone(process)? else { continue };
             let Some(stat) = unless_gone(process.stat())?.filter(|stat| is_alive(stat) && stat.starttime >= earliest)
@@ -90,7 +92,8 @@ fn is_alive(stat: &Stat) -> bool {
     stat.state != 'Z' || stat.num_threads > 1
 }
 
-/// A shortage says nothing about the process. Any other error means that it is gone, or is another user's.
+/// Gives `None` if the process is gone or is another user's. A shortage stays an error, since it says nothing about the
+/// process.
 fn unless_gone<T>(outcome: ProcResult<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(ProcError::Io(error, _)) if shortage::of(&error).is_some() => Err(error),

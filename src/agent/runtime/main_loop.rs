@@ -43,7 +43,8 @@ impl Node {
                 let locked = &mut *self.locked.lock();
                 self.tick(locked);
                 let state = &locked.state;
-                let (is_connected, is_idle) = (state.heartbeat().is_some(), !state.is_running_tasks());
+                let is_connected = state.heartbeat().is_some();
+                let is_idle = !state.is_running_tasks();
                 if (!is_connected && state.may_leave()) || (is_idle && state.is_overdue(self.now())) {
                     return;
                 }

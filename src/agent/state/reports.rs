@@ -169,7 +169,8 @@ impl ReportBuffers {
 
     pub fn append(&mut self, job: &JobDefinition, lease: LeaseId, body: ReportBody, busy: Duration) {
         self.last_sequence += 1;
-        let (buffer, weight) = (self.buffers.entry(job.recipient).or_default(), body.weight());
+        let buffer = self.buffers.entry(job.recipient).or_default();
+        let weight = body.weight();
         let report = Report { job: job.job, node: None, sequence: self.last_sequence, acknowledge_now: false, body };
         buffer.unsent_bytes += weight;
         buffer.unsent.push_back(Entry { lease, report, busy, weight });

@@ -75,9 +75,11 @@ impl NodeState {
             self.reports.park(recipient, lease);
             return None;
         }
-        let (context, task) = (batch.context.clone(), batch.tasks.pop_front()?);
+        let context = batch.context.clone();
+        let task = batch.tasks.pop_front()?;
         pipeline.waiting.pop_front_if(|batch| batch.tasks.is_empty());
-        let (job, timeout) = (context.job.job, context.job.spec.timeout);
+        let job = context.job.job;
+        let timeout = context.job.spec.timeout;
         pipeline.running = Some(Running {
             job,
             index: task.index,
@@ -136,7 +138,8 @@ impl NodeState {
 
     /// Gives back a task for which no process could be started just now, and those behind it.
     pub fn give_back_unstarted(&mut self, Assignment { context, task, .. }: Assignment, lacking: &str) {
-        let (lease, cause) = (context.grant.lease, Cause::Shortage(lacking.into()));
+        let lease = context.grant.lease;
+        let cause = Cause::Shortage(lacking.into());
         let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
         pipeline.running = None;
         pipeline.waiting.push_front(Batch { context, tasks: [task].into(), recall_at: None });
@@ -169,7 +172,8 @@ impl NodeState {
     }
 
     fn end_run(&mut self, context: &Context, task: &Task, run: u64, outcome: Outcome, now: Time) {
-        let (lease, job) = (context.grant.lease, &context.job);
+        let lease = context.grant.lease;
+        let job = &context.job;
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
         let busy = now.saturating_sub(running.started);

@@ -28,7 +28,7 @@ impl Directory {
         let root = std::path::absolute(root)?;
         let open = || {
             let lock = system::lock_directory(&root, "agent", "give this one another --name or --data-dir")?;
-            // Looking first saves a write, which a full disk would refuse.
+            // Checking first saves a write, which a full disk would refuse.
             if !root.join("id").exists() {
                 system::write_private(&root.join("id"), &DirectoryId(random_id()).to_string(), false)?;
             }

@@ -19,7 +19,7 @@ use crate::{
 
 /// Output leaves this much of the disk free, or a tenth of a small one, for the agent and for tasks' own files.
 const FREE_BYTES: u64 = 1 << 30;
-/// What stays of each channel of a task that went past a limit. The rest would keep other tasks from their room.
+/// When a task goes past a limit, this much of each channel is kept. The rest is freed for other tasks.
 const EXCERPT_BYTES: u64 = 1 << 20;
 
 pub struct KeptOutput {
@@ -48,11 +48,11 @@ impl KeptOutput {
         Self { bytes: AtomicU64::new(bytes_in(&root)), root, cluster: AtomicU64::new(0), task_limit, limit }
     }
 
-    /// Turns to a cluster's output, and returns the jobs that have some. Each cluster has a folder of its own, since a
-    /// server has the output of jobs that it does not know deleted.
+    /// Selects a cluster's folder, and returns the jobs that have output there. Clusters are kept apart because a
+    /// server deletes the output of jobs that it does not know.
     pub fn enter(&self, cluster: ClusterId) -> BTreeSet<JobId> {
         self.cluster.store(cluster.0, Relaxed);
-        // A folder that cannot be listed only keeps its files for longer.
+        // If the folder cannot be listed, the only harm is that its files stay longer.
         let entries = fs::read_dir(self.cluster_folder()).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }

@@ -60,7 +60,8 @@ impl Call<'_> {
 
     /// Settings for a client whose jobs are this task's children, and which inherits its group if the job says so.
     pub fn settings(&self) -> Settings {
-        let (node, spec) = (self.node, &self.assignment.context.job.spec);
+        let node = self.node;
+        let spec = &self.assignment.context.job.spec;
         let caller =
             Caller { parent: Some(self.as_parent()), group: spec.group, inherit: spec.inherit_placement_group };
         Settings { caller, token: TokenSource::File(node.directory.token_file()), ..node.settings.clone() }

@@ -13,8 +13,11 @@ impl Call<'_> {
     /// The variables that a command would get in this task's place, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`.
     /// `None` means that one of the agent's own is to be removed. Later ones win.
     pub fn environment(&self) -> Vec<(&str, Option<OsString>)> {
-        let (node, context, settings) = (self.node, &self.assignment.context, self.settings());
-        let (spec, grant) = (&context.job.spec, &context.grant);
+        let node = self.node;
+        let context = &self.assignment.context;
+        let settings = self.settings();
+        let spec = &context.job.spec;
+        let grant = &context.grant;
         let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
         let file = |path: Option<PathBuf>| Some(std::path::absolute(path?).ok()?.into());
         let flag = |is_on: bool| is_on.then(|| "1".into());
@@ -83,7 +86,8 @@ impl Call<'_> {
 
     /// Returns the variables for a spare interpreter, or `None` if the task needs some that must be set at the start.
     pub(in crate::agent) fn variables_for_spare(&self) -> Option<BTreeMap<String, String>> {
-        let (context, spec) = (&self.assignment.context, &self.assignment.context.job.spec);
+        let context = &self.assignment.context;
+        let spec = &self.assignment.context.job.spec;
         if context.rank.is_some() || spec.workdir.is_some() || spec.env.keys().any(|name| !name.starts_with("BILLET_"))
         {
             return None;

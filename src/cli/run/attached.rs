@@ -67,10 +67,11 @@ pub async fn run(
 ) -> anyhow::Result<ExitCode> {
     let owner = client.owner().await?;
     let mut interrupts = Interrupts::catch()?;
-    // It would wipe out items that are being typed.
+    // There is no bar while items come from a terminal, since it would wipe out what is being typed.
     let wants_bar = items.as_ref().is_some_and(|items| !items.are_typed) && io::stderr().is_terminal();
     let bar = if wants_bar { progress::new_bar() } else { ProgressBar::hidden() };
-    let (mode, (prints, queued_prints)) = (mode_of(&spec, keep_order), print_queue::new());
+    let mode = mode_of(&spec, keep_order);
+    let (prints, queued_prints) = print_queue::new();
     let (progress, drawing) = Progress::start(bar.clone());
     let printing = tokio::task::spawn_blocking({
         let bar = bar.clone();
@@ -92,16 +93,16 @@ pub async fn run(
     owner.close().await;
     let tally = run.stop();
     let signal = outcome.as_ref().ok().copied().flatten();
-    let patience = if signal.is_some() { LAST_PRINTS } else { Duration::MAX };
+    let longest_wait = if signal.is_some() { LAST_PRINTS } else { Duration::MAX };
     let ending = async {
         // A printer that is stuck on its reader has the bar locked.
-        if let Ok(printed) = timeout(patience, async { drawing.await.and(printing.await) }).await {
+        if let Ok(printed) = timeout(longest_wait, async { drawing.await.and(printing.await) }).await {
             tokio::task::spawn_blocking(move || bar.finish_and_clear()).await?;
             printed??;
         }
-        // The summary may have a stuck reader too.
+        // The summary gets a thread too, since its reader may be stuck as well.
         let concluding = tokio::task::spawn_blocking(move || tally.conclude(outcome));
-        timeout(patience, concluding).await.map_or(Ok(signal.unwrap_or(FAILURE)), |concluded| concluded?)
+        timeout(longest_wait, concluding).await.map_or(Ok(signal.unwrap_or(FAILURE)), |concluded| concluded?)
     };
     tokio::select! { status = ending => status, status = interrupts.next() => Ok(status) }
 }
@@ -138,18 +139,18 @@ fn status_of_single(summary: Summary) -> u8 {
     if failure.exit_code.is_none_or(|code| failure != Failure::exited(code)) {
         note(super::describe_failure("the task", &node_name, &failure.message));
     }
-    // As from coreutils' `timeout`.
+    // A time-out gives 124, as coreutils' `timeout` does.
     failure.exit_code.map_or(if failure.kind == FailureKind::TimedOut { 124 } else { 1 }, |code| code as u8)
 }
 
-/// On a thread of its own, since a pipe may block for any length of time.
+/// Reads on a thread of its own, since a pipe may block for any length of time.
 fn read_ahead(mut items: Items) -> mpsc::Receiver<anyhow::Result<Bytes>> {
     let (sender, receiver) = mpsc::channel(128);
     std::thread::spawn(move || items.try_for_each(|item| sender.blocking_send(item)));
     receiver
 }
 
-/// Says when the server is away or the run is long. Never ends.
+/// Prints a note when the server is away or the run is long. It never returns.
 async fn remark(owner: &Owner, progress: Progress) {
     let mut long_run = pin!(async {
         tokio::time::sleep(LONG_RUN).await;
@@ -176,8 +177,10 @@ impl Attached {
         prints: PrintQueue,
         progress: Progress,
     ) -> anyhow::Result<Self> {
-        let (ranks, max_failures) = (spec.gang.map(|gang| u64::from(gang.size)), spec.max_failures.unwrap_or(u64::MAX));
-        let (job, is_single) = (owner.open(spec)?, items.is_none() && ranks.is_none());
+        let ranks = spec.gang.map(|gang| u64::from(gang.size));
+        let max_failures = spec.max_failures.unwrap_or(u64::MAX);
+        let job = owner.open(spec)?;
+        let is_single = items.is_none() && ranks.is_none();
         let submitted = if is_single { job.submit(Bytes::new())? + 1 } else { ranks.unwrap_or(0) };
         let tally = Tally {
             is_single,
@@ -235,7 +238,8 @@ impl Attached {
         let items: Vec<_> =
             batch.drain(..).map_while(|item| item.map_err(|error| self.tally.input_error = Some(error)).ok()).collect();
         if count == 0 || self.tally.input_error.is_some() {
-            (self.input, self.tally.has_unread_input) = (None, count > 0);
+            self.input = None;
+            self.tally.has_unread_input = count > 0;
         }
         let indexes = self.job.submit_all(items.clone())?;
         self.tally.submitted = indexes.end;
@@ -253,7 +257,7 @@ impl Attached {
                 let item = self.tally.unfinished.remove(&result.index).unwrap_or_default();
                 self.unfinished_bytes -= item.len();
                 self.tally.summary.add(&result, item.clone())?;
-                // Tasks are called off only with their whole job.
+                // `billet run` cancels only whole jobs, so after one cancelled task no more items are wanted.
                 if self.tally.summary.interruption.is_some() || self.tally.summary.failures() >= self.max_failures {
                     self.input = None;
                 }

@@ -33,7 +33,7 @@ impl Items {
         if path.is_dir() && path != "-" {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        // Opened with the first item, since that may have to wait for a pipe.
+        // The file is opened with the first item, since opening a pipe may block.
         let reader =
             std::iter::once_with(
                 move || if null { Ok(Box::new(BufReader::new(source)) as _) } else { without_mark(source) },
@@ -49,7 +49,8 @@ impl Items {
     }
 }
 
-/// Follows a byte order mark. The decoder waits for three bytes, so it is kept from a short first line in a pipe.
+/// Decodes UTF-16 or drops UTF-8's mark, if the input starts with a byte order mark. Other input bypasses the decoder,
+/// which would wait for three bytes from a pipe.
 fn without_mark(source: Box<dyn Read + Send>) -> io::Result<Box<dyn BufRead + Send>> {
     let mut reader = BufReader::new(source);
     if reader.fill_buf()?.first().is_none_or(u8::is_ascii) {
@@ -59,7 +60,8 @@ fn without_mark(source: Box<dyn Read + Send>) -> io::Result<Box<dyn BufRead + Se
 }
 
 fn next_item(reader: &mut impl BufRead, null: bool) -> anyhow::Result<Option<Bytes>> {
-    let (mut item, end) = (Vec::new(), if null { 0 } else { b'\n' });
+    let mut item = Vec::new();
+    let end = if null { 0 } else { b'\n' };
     while item.is_empty() {
         let longest = limits::DETACHED_PAYLOAD_BYTES;
         if reader.take(longest as u64 + 2).read_until(end, &mut item).context("cannot read the items")? == 0 {

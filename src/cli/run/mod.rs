@@ -165,7 +165,7 @@ impl Run {
             max_failures: self.max_failures,
             timeout: self.timeout,
             env: self.env.iter().cloned().collect(),
-            // A worker process was set up for the agent's directory.
+            // A handler's worker process runs in the agent's directory, unless another is named.
             workdir: (self.handler.is_none() || self.workdir.is_some()).then_some(workdir),
             hint: self.hint.map(|hint| match hint {
                 HintArgument::Spread => Hint::Spread,
@@ -197,7 +197,9 @@ fn refuse_item_in_script(command: &[String]) -> Result<(), Usage> {
 }
 
 async fn detach(client: &Client, spec: JobSpec, items: Option<Items>, output: Output) -> anyhow::Result<ExitCode> {
-    let (has_items, mut payloads, mut bytes) = (items.is_some(), Vec::new(), 0);
+    let has_items = items.is_some();
+    let mut payloads = Vec::new();
+    let mut bytes = 0;
     for item in items.into_iter().flatten() {
         let item = item?;
         bytes += item.len() + 4;

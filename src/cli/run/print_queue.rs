@@ -1,4 +1,4 @@
-//! The way to the printer's thread, bounded in bytes, since one result can have anything up to 256 MiB.
+//! The queue to the printer's thread. It is bounded in bytes, since one result can have up to 256 MiB.
 
 use tokio::sync::{mpsc, watch};
 
@@ -15,7 +15,7 @@ pub struct PrintQueue {
 pub struct QueuedPrints {
     prints: mpsc::UnboundedReceiver<Print>,
     queued_bytes: watch::Sender<usize>,
-    /// Of the batch that is being printed.
+    /// The size of the batch that is being printed.
     taken_bytes: usize,
 }
 

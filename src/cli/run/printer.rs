@@ -51,13 +51,13 @@ impl Print {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
-    /// As it comes, for a single task.
+    /// A single task's output is printed as it comes.
     Live,
-    /// As it comes, in whole lines, for a gang.
+    /// A gang's output is printed as it comes, in whole lines.
     Lines,
-    /// Each task's when it has finished.
+    /// Each task's output is printed when the task has finished.
     Whole,
-    /// The same, in the order of the items.
+    /// The same, but in the order of the items.
     Ordered,
 }
 
@@ -195,7 +195,8 @@ impl Printer {
         for (channel, piece) in output.counted {
             self.spool.release(piece, &mut gathered[usize::from(channel == Channel::Stderr)])?;
         }
-        let ([stdout, stderr], mut line) = (gathered.map(Bytes::from), Vec::new());
+        let [stdout, stderr] = gathered.map(Bytes::from);
+        let mut line = Vec::new();
         write_json(&mut line, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
         Ok((Vec::new(), line.into()))
     }

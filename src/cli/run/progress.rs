@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::cli::output::note;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
-/// More are dropped, since nobody is reading them.
+/// Notes beyond this many are dropped, since nobody is reading them.
 const QUEUED_NOTES: usize = 64;
 
 #[derive(Clone, Copy, Default)]

@@ -27,7 +27,7 @@ impl Spool {
     pub fn hold(&mut self, data: Bytes) -> io::Result<Piece> {
         if self.in_memory + data.len() <= MEMORY_BYTES {
             self.in_memory += data.len();
-            // A copy, since the original would keep the whole of its frame in memory.
+            // The data is copied, since the original would keep the whole of its frame in memory.
             return Ok(Piece::Memory(data.to_vec()));
         }
         let file = self.file.take().map_or_else(tempfile::tempfile, Ok);
@@ -35,7 +35,8 @@ impl Spool {
         written.map_err(|error| {
             io::Error::other(format!("cannot hold output in {}: {error}; set TMPDIR", std::env::temp_dir().display()))
         })?;
-        let (offset, len) = (self.end, data.len() as u64);
+        let offset = self.end;
+        let len = data.len() as u64;
         self.end += len;
         Ok(Piece::Disk { offset, len })
     }

@@ -74,7 +74,7 @@ pub struct Summary {
     succeeded: u64,
     failed: List,
     unfinished: List,
-    /// Why the first task that was called off was.
+    /// The failure of the first task that was cancelled or refused.
     pub interruption: Option<Failure>,
     pub last_failure: Option<(Failure, String)>,
     pub avoided_nodes: Vec<String>,
@@ -123,7 +123,7 @@ impl Summary {
             note(format_args!("{} of {total} {noun}s did not finish{why}:", self.unfinished.count));
             self.unfinished.print()?;
         }
-        // Last, so that they are what stays on the screen.
+        // The failures are printed last, so that they stay on the screen.
         if self.failed.count > 0 {
             note(format_args!("{} of {total} {noun}s failed:", self.failed.count));
             self.failed.print()?;

@@ -80,7 +80,8 @@ impl Shared {
 
     /// Reconnects for as long as it takes: the tasks are safe here, and agents keep their results.
     async fn keep_connected(self: &Arc<Self>, settings: &Settings) -> Error {
-        let (started, mut backoff) = (Instant::now(), Backoff::default());
+        let started = Instant::now();
+        let mut backoff = Backoff::default();
         loop {
             let outcome = session::run(self, settings).await;
             let (dismissal, was_welcomed, has_begun) = self.update(|locked| {

@@ -18,7 +18,7 @@ pub enum Cost {
     Eviction,
 }
 
-/// Stands for the worker processes that are interchangeable.
+/// Identifies worker processes that can run each other's tasks.
 #[derive(Clone, Copy, PartialEq)]
 pub struct WorkerKind {
     digest: u64,
@@ -45,7 +45,7 @@ impl WarmGpus {
         }
     }
 
-    /// `None` is for work that leaves no process behind.
+    /// `kind` is `None` for work that leaves no process behind.
     pub fn note_use(&mut self, node: NodeId, devices: &Devices, kind: Option<WorkerKind>) {
         let known = self.0.entry(node).or_default();
         for device in devices {

@@ -47,7 +47,7 @@ impl Archive {
         self.requests.get(request_id).copied()
     }
 
-    /// Output stops going to the store well before submissions do.
+    /// Once this is true, nodes keep all output themselves, which leaves the rest of the budget for submissions.
     pub fn is_short_of_room(&self) -> bool {
         self.bytes > limits::STORED_BYTES / 4 * 3
     }
@@ -69,7 +69,7 @@ impl Archive {
             Record::Results { job, results, .. } if let Some(job) = self.jobs.get_mut(&job) => {
                 self.bytes += job.add_results(results)
             }
-            // Left by a submission or a deletion that a crash cut short.
+            // The record's job is missing, because a crash cut its submission or deletion short.
             _ => _ = effects.delete(key),
         }
     }
@@ -78,7 +78,8 @@ impl Archive {
     pub fn room_for(&self, record: &JobRecord, payloads: &[Bytes]) -> Result<Vec<JobId>> {
         let needed = record.bytes() + payloads.iter().map(Bytes::len).sum::<usize>();
         let mut read = self.expiries.iter().map(|(_, id)| &self.jobs[id]).filter(|job| job.record.read.is_some());
-        let (mut bytes, mut dropped) = (self.bytes, Vec::new());
+        let mut bytes = self.bytes;
+        let mut dropped = Vec::new();
         while bytes + needed > limits::STORED_BYTES {
             let job = read.next().ok_or_else(|| {
                 let size = |bytes: usize| bytesize::ByteSize(bytes as u64);
@@ -97,7 +98,8 @@ impl Archive {
     }
 
     pub fn add(&mut self, record: JobRecord, payloads: Vec<Bytes>, effects: &mut Effects) -> Commit {
-        let (job, mut first_index) = (record.id, 0);
+        let job = record.id;
+        let mut first_index = 0;
         self.restore(Record::Job(record.clone()), effects);
         for chunk in batches(payloads, |payload| payload.len() + 8) {
             let count = chunk.len() as u64;

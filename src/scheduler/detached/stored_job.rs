@@ -22,9 +22,9 @@ const JOB_BYTES: usize = 1024;
 
 pub struct StoredJob {
     pub record: JobRecord,
-    /// By the index of the first.
+    /// Each chunk is under the index of its first task.
     payloads: BTreeMap<u64, Arc<Vec<Bytes>>>,
-    /// By the count of those before them.
+    /// Each chunk is under the number of results before it.
     results: BTreeMap<u64, Arc<Vec<TaskResult>>>,
     pub ended: OutcomeCounts,
     has_ended: FixedBitSet,
@@ -69,7 +69,8 @@ impl StoredJob {
         }
     }
 
-    /// The keys of its records, its own first, so that a deletion that is cut short leaves no job with parts missing.
+    /// Lists the keys of its records. The job's own comes first, so that a deletion that is cut short leaves no job
+    /// with parts missing.
     pub fn keys(&self) -> impl Iterator<Item = Key> {
         let id = self.record.id;
         let payloads = self.payloads.keys().map(move |first| Key::Payloads(id, *first));
@@ -102,7 +103,8 @@ impl StoredJob {
     }
 
     pub fn results_from(&self, cursor: u64) -> ResultsPage {
-        let (mut results, mut bytes) = (Vec::new(), 0);
+        let mut results = Vec::new();
+        let mut bytes = 0;
         for (_, result) in from_position(&self.results, cursor) {
             let payload = self.tasks_from(result.index).next().map(|(_, payload)| payload.clone()).unwrap_or_default();
             bytes += payload.len() + result.weight();
@@ -116,7 +118,8 @@ impl StoredJob {
     }
 
     pub fn items_from(&self, first: u64, filter: ItemFilter) -> Page<(u64, Bytes)> {
-        let (mut items, mut bytes) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut bytes = 0;
         for (index, payload) in self.tasks_from(first) {
             if bytes >= limits::FRAME_BYTES {
                 return Page { items, next: Some(index) };
@@ -127,9 +130,11 @@ impl StoredJob {
                 ItemFilter::Failed => self.has_failed[at],
                 ItemFilter::Unfinished => !self.has_ended[at] || self.was_interrupted[at],
             };
-            // Those passed over count too, which bounds the time that a page takes.
+            // Skipped items count too, which limits the time that a page takes.
             bytes += if is_wanted { payload.len() + 16 } else { 1 };
-            items.extend(is_wanted.then(|| (index, payload.clone())));
+            if is_wanted {
+                items.push((index, payload.clone()));
+            }
         }
         Page { items, next: None }
     }
@@ -141,7 +146,8 @@ impl StoredJob {
 
     /// Returns how many bytes the results add.
     pub fn add_results(&mut self, results: Arc<Vec<TaskResult>>) -> usize {
-        let (cursor, mut bytes) = (self.ended.total(), 0);
+        let cursor = self.ended.total();
+        let mut bytes = 0;
         for (position, result) in (cursor..).zip(results.iter()) {
             let at = result.index as usize;
             self.has_ended.insert(at);

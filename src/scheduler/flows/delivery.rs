@@ -58,7 +58,8 @@ impl Scheduler {
     }
 
     fn deliver(&mut self, recipient: Recipient, report: Report) {
-        let (id, results) = (report.job, report.body.results());
+        let id = report.job;
+        let results = report.body.results();
         let has_failures = results.iter().any(|result| result.failure().is_some());
         self.counters.count_results(results);
         if self.jobs.get(id).is_some_and(|job| job.recipient == recipient) {
@@ -93,7 +94,8 @@ impl Scheduler {
     }
 
     fn store_results(&mut self, report: Report) {
-        let (id, results) = (report.job, report.body.results());
+        let id = report.job;
+        let results = report.body.results();
         let is_finished = self.archive.add_results(id, results, self.now, &mut self.effects);
         self.at_most_once.forget_finished(&report, &mut self.effects);
         if let Some(node) = report.node {

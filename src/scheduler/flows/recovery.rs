@@ -86,7 +86,8 @@ impl Scheduler {
             && self.leases.lease(grant.lease).is_none()
             && grant.devices.iter().all(|device| usize::from(*device) < gpus);
         let Some(&(first_job, _)) = tasks.first().filter(|_| is_valid) else { return };
-        let (key_id, key) = (self.key_for(first_job), self.jobs[first_job].key.clone());
+        let key_id = self.key_for(first_job);
+        let key = self.jobs[first_job].key.clone();
 
         // If its bundle is gone, the lease is booked on the node itself.
         let bundle = key

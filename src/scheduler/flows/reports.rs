@@ -22,7 +22,8 @@ impl Scheduler {
         report: Report,
         busy: Duration,
     ) {
-        let (job, results) = (report.job, report.body.results());
+        let job = report.job;
+        let results = report.body.results();
         let finished = self.take_in_flight(node, lease, job, results.iter().map(|result| result.index));
         let succeeded = results.iter().filter(|result| result.failure().is_none()).count();
         self.leases.note_progress(node, lease, Progress { finished: finished.len(), succeeded, busy }, self.now);

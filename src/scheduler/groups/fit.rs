@@ -7,7 +7,8 @@ use crate::{
 
 /// `ancestors` is what the tasks that the job descends from hold in the group's bundles.
 pub fn check_fits(spec: &JobSpec, record: &GroupRecord, ancestors: &[(Slot, &Share)]) -> Result<()> {
-    let (bundles, need) = (&record.spec.bundles, &spec.resources);
+    let bundles = &record.spec.bundles;
+    let need = &spec.resources;
     let usable = match spec.bundle_index.map(|index| index as usize) {
         Some(index) if index >= bundles.len() => Err(ErrorKind::Infeasible
             .because(format!("there is no bundle {index}: the group's last is {}", bundles.len() - 1)))?,

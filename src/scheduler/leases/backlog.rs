@@ -10,15 +10,15 @@ use crate::model::{
     messages::{take_batch, take_task},
 };
 
-/// Smaller pieces are joined.
+/// A piece with fewer tasks than this is joined with the next.
 const PIECE_TASKS: usize = 1024;
-/// Above this, one sweep is quicker than a search for each index.
+/// To remove more tasks than this, one pass over the queue is quicker than a search for each.
 const FEW_INDEXES: usize = 8;
 
-/// In pieces, so that a long queue is never copied to grow, and gives its memory back as it shrinks.
+/// The tasks are kept in pieces, so that a long queue is never copied to grow, and gives its memory back as it shrinks.
 #[derive(Default)]
 pub struct Backlog {
-    /// None is empty.
+    /// No piece is empty.
     pieces: VecDeque<VecDeque<Task>>,
     len: usize,
 }
@@ -41,7 +41,8 @@ impl Backlog {
 
     /// Tasks that come back belong near the front, so few others are moved for them.
     fn put_back(&mut self, tasks: Vec<Task>) {
-        let (last, mut earlier) = (tasks[tasks.len() - 1].index, Vec::new());
+        let last = tasks[tasks.len() - 1].index;
+        let mut earlier = Vec::new();
         while let Some(piece) = self.pieces.front_mut().filter(|piece| piece[0].index < last) {
             earlier.extend(piece.drain(..piece.partition_point(|task| task.index < last)));
             self.pieces.pop_front_if(|piece| piece.is_empty());
@@ -103,9 +104,11 @@ mod tests {
     fn it_agrees_with_a_sorted_set_whatever_is_added_returned_and_removed() {
         let tasks = |indexes: &[u64]| indexes.iter().map(|index| Task::new(*index, Default::default())).collect();
         let indexes = |tasks: Vec<Task>| tasks.into_iter().map(|task| task.index).collect_vec();
-        let (mut random, mut backlog, mut expected) =
-            (fastrand::Rng::with_seed(0), Backlog::default(), BTreeSet::new());
-        let (mut next, mut taken) = (0, Vec::new());
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut backlog = Backlog::default();
+        let mut expected = BTreeSet::new();
+        let mut next = 0;
+        let mut taken = Vec::new();
         for _ in 0..2000 {
             let count = 1 << random.usize(..12);
             match random.u8(..4) {

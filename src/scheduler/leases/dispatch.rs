@@ -65,7 +65,8 @@ impl LeaseManager {
                 continue;
             }
             let window = self.window_of(entry, lease);
-            let (count, bytes) = (lease.room(window.tasks).min(entry.even_share()), lease.bytes_left());
+            let count = lease.room(window.tasks).min(entry.even_share());
+            let bytes = lease.bytes_left();
             if count > 0
                 && let Some((job, tasks)) = self.entry_mut(key).queue.pop(count, bytes)
             {

@@ -10,7 +10,7 @@ use crate::model::{JobId, Selection, Task};
 #[derive(Default)]
 pub struct Queue {
     tasks: FxHashMap<JobId, Backlog>,
-    /// Each job of `tasks` once. A job whose tasks were removed stays until its turn.
+    /// The jobs in the order of their turns. A job whose tasks were removed stays here until its turn.
     turns: VecDeque<JobId>,
     len: usize,
 }
@@ -51,7 +51,7 @@ impl Queue {
         self.turns.iter().find_map(|job| self.tasks[job].first())
     }
 
-    /// A batch of the job whose turn it is.
+    /// Takes a batch from the job whose turn it is.
     pub fn pop(&mut self, count: usize, bytes: usize) -> Option<(JobId, Vec<Task>)> {
         loop {
             let job = self.turns.pop_front()?;

@@ -1,12 +1,14 @@
-//! How many tasks a pipeline may hold: one, until tasks are measured as short, and then enough to hide the round trip.
+//! How many tasks a pipeline may hold. It is one until tasks are measured as short, and then enough to keep the worker
+//! busy for a few round trips. That length of time is the *cover*.
 
 use std::time::Duration;
 
 use crate::scheduler::Config;
 
-/// On a machine whose CPUs are all busy, answering a result with a task can take a whole time slice.
+/// The cover is never shorter than this. On a machine whose CPUs are all busy, answering a result can take a whole time
+/// slice.
 const LEAST_COVER: Duration = Duration::from_millis(6);
-/// For tasks this many times longer than the cover, a window of 1 loses next to nothing.
+/// Tasks that are this many times longer than the cover are not pipelined, since that would gain next to nothing.
 const LONG: u32 = 4;
 /// Each measured task lets the window grow by this many, so that one quick task does not open it wide.
 const GROWTH: usize = 4;
@@ -51,7 +53,8 @@ pub struct Window {
 }
 
 impl Estimate {
-    /// `tasks` tasks ran for `busy` together. The past counts for at most three tasks, so a change shows at once.
+    /// Takes note that `tasks` tasks ran for `busy` together. The old estimate counts as at most three tasks, so a
+    /// change shows at once.
     pub fn measure(&mut self, tasks: usize, busy: Duration) {
         if tasks > 0 {
             let past = self.measured.min(3) as u32;
@@ -70,7 +73,8 @@ impl Estimate {
         if config.fixed_window {
             return Window { tasks: cap, recall_after: None };
         }
-        // Twice what hides the round trip, since an agent reports when half of the pipeline has run.
+        // Two round trips would keep the worker busy. The cover is twice that, since an agent reports only when half of
+        // the pipeline has run.
         let cover = (round_trip * 4).max(LEAST_COVER);
         let behind = match self.length {
             long if long > cover * LONG => 0,

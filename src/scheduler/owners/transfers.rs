@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::model::{NodeId, limits};
 
-/// The bytes of each value, oldest first.
+/// Each sending node with the size of its value, in the order in which they began.
 #[derive(Default)]
 pub struct Transfers(VecDeque<(NodeId, usize)>);
 

@@ -18,7 +18,8 @@ use crate::{
     },
 };
 
-/// How many waiting groups, and how many waiting jobs, are explained. Each reason looks at every node.
+/// The status explains this many waiting groups, and as many jobs. More would be slow, since each reason looks at every
+/// node.
 const WAITING_SHOWN: usize = 10;
 const GROUPS_SHOWN: usize = 50;
 const KEYS_SHOWN: usize = 30;
@@ -91,7 +92,8 @@ impl Scheduler {
 
     pub fn status(&self) -> ClusterStatus {
         let groups = self.waiting_groups().filter_map(|group| {
-            let (id, name) = (group.record.id.to_string(), group.record.spec.name.clone());
+            let id = group.record.id.to_string();
+            let name = group.record.spec.name.clone();
             Some(Waiting { id, name, reason: self.group_reason(group)? })
         });
         let jobs = self.jobs.iter().filter_map(|(id, job)| {

@@ -17,7 +17,8 @@ use crate::{
 
 /// Takes items until there are `size` of them or their cost, roughly in bytes, fills a frame.
 fn page<S, T>(sources: impl Iterator<Item = (u64, S)>, size: usize, view: impl Fn(S) -> (Option<T>, usize)) -> Page<T> {
-    let (mut items, mut spent) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut spent = 0;
     for (position, source) in sources {
         if spent >= limits::FRAME_BYTES || (size > 0 && items.len() == size) {
             return Page { items, next: Some(position) };
@@ -97,7 +98,8 @@ impl Scheduler {
     }
 
     pub fn job(&self, id: JobId) -> Result<JobView> {
-        let (live, stored) = (self.jobs.get(id).filter(|job| !job.is_closed()), self.archive.find(id));
+        let live = self.jobs.get(id).filter(|job| !job.is_closed());
+        let stored = self.archive.find(id);
         let (spec, submitted, stopped, tasks, ended) = match (stored, live) {
             (Some(StoredJob { record, ended, .. }), _) => {
                 (&record.spec, record.submitted, record.stopped.as_ref(), record.tasks, *ended)

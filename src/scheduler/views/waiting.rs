@@ -52,7 +52,8 @@ impl Scheduler {
             return Some(self.recovering());
         }
         let key = self.leases.key_of(id).filter(|_| self.leases.queued_count(id) > 0)?;
-        let (waiter, demand) = (Waiter::Key(key), &self.leases.entry(key)?.demand);
+        let waiter = Waiter::Key(key);
+        let demand = &self.leases.entry(key)?.demand;
         let pool = self.pools.get(job.key.pool)?;
         let subject = if job.spec.group.is_some() { Subject::TaskInBundle } else { Subject::TaskOnNode };
         let mut reason = pool.explain(waiter, subject, &[])?;
@@ -179,7 +180,8 @@ impl Scheduler {
             });
         let leases = self.leases.on_node(node).filter_map(move |id| {
             let lease = self.leases.lease(id).filter(|lease| lease.place.pool == pool && lease.place.slot == slot)?;
-            let (job, amount) = (lease.pipeline.front()?.0, lease.place.share.resources.get(resource).to_f64());
+            let job = lease.pipeline.front()?.0;
+            let amount = lease.place.share.resources.get(resource).to_f64();
             Some(Holder { id: job.to_string(), name: String::new(), amount, callers_own: caller.leases.contains(&id) })
         });
         bundles.chain(leases)

@@ -23,7 +23,8 @@ pub struct Kind {
 
 impl Kind {
     pub(super) fn of(call: &Call, handler: &str, is_python: bool) -> Self {
-        let (context, job) = (&call.assignment.context, &call.assignment.context.job);
+        let context = &call.assignment.context;
+        let job = &call.assignment.context.job;
         Self {
             handler: handler.into(),
             env: job.spec.env.clone(),

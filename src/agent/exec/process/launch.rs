@@ -38,7 +38,8 @@ pub struct Launch {
 
 impl Launch {
     pub(super) fn start(&self, configure: impl FnOnce(&mut Command), node: &NodeSetup) -> io::Result<Process> {
-        let (id, (ours, theirs)) = (random_id(), UnixStream::pair()?);
+        let id = random_id();
+        let (ours, theirs) = UnixStream::pair()?;
         let mark = Mark { name: MARK, value: format!("{id:016x}") };
         let scratch = Scratch(node.directory.scratch_folder().join(&mark.value));
         let mut command = Command::new(self.args.first().ok_or(io::ErrorKind::NotFound)?);

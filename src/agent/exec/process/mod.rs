@@ -63,7 +63,8 @@ pub fn run(
             Err(error) => return Ok(Outcome::failed(cannot_start(call, handler, &error.to_string()))),
         },
     };
-    let (process, mut sink) = (&mut assigned.process, TaskOutput::new(call));
+    let process = &mut assigned.process;
+    let mut sink = TaskOutput::new(call);
     match process.await_result(call, &mut sink) {
         Ok(result) => {
             if let Some(cost) = started.and_then(|started| process.measure_start_up(call, started.elapsed())) {

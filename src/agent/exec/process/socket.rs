@@ -112,7 +112,8 @@ impl WorkerSocket {
                 self.send(to_worker::Message::Forget(id.0));
             }
             self.known.push_back((job.job, Arc::downgrade(job)));
-            let (context, has_timeout) = (call.context().clone(), job.spec.timeout.is_some());
+            let context = call.context().clone();
+            let has_timeout = job.spec.timeout.is_some();
             self.send(to_worker::Message::Define(to_worker::Define { job: job.job.0, context, has_timeout }));
         }
         self.send_tasks(call, vec![call.assignment.task.clone()]);
@@ -124,7 +125,8 @@ impl WorkerSocket {
     }
 
     pub fn send_tasks(&mut self, call: &Call, tasks: Vec<Task>) {
-        let (lease, job) = (call.lease(), call.assignment.context.job.job);
+        let lease = call.lease();
+        let job = call.assignment.context.job.job;
         for batch in batches(tasks, Task::weight) {
             let has_moved = self.place.replace((lease, job)) != Some((lease, job));
             let mut env = std::mem::take(&mut self.unsent_variables);

@@ -1,4 +1,7 @@
 //! One worker process: waiting for its results, and ending it.
+//!
+//! A process sends each result before it starts the next task. So if it dies, the oldest task without a result is
+//! exactly the one that was running.
 
 use std::{
     io,

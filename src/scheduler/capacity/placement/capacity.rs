@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::model::{Amount, Devices, NodeSpec, Resource, Resources, limits};
 
-/// What is left of each GPU, in steps.
+/// What is left of each GPU, in steps of 1/10,000.
 pub type DeviceAmounts = SmallVec<i32, 8>;
 
 const WHOLE: i32 = Amount::ONE.0 as i32;
@@ -48,7 +48,7 @@ impl Capacity {
         copies(amounts, &self.devices, need.get(&Resource::Gpu))
     }
 
-    /// Adds the share `times` times. Negative times subtract.
+    /// Adds the share `times` times. A negative number subtracts it.
     pub fn add(&mut self, share: &Share, times: i64) {
         self.amounts.add(&share.resources, times);
         add_to_devices(&mut self.devices, &share.devices, share.resources.get(&Resource::Gpu), times);
@@ -83,7 +83,7 @@ pub fn copies(amounts: impl Iterator<Item = (i64, i64)>, devices: &[i32], gpu: A
     by_amount.chain((gpu > Amount::ZERO).then(|| on_devices() / gpu.ceiling() as i64)).min().unwrap_or(i64::MAX)
 }
 
-/// Whole GPUs in order. A fraction goes to the fullest device that holds it, which keeps others whole.
+/// Takes whole GPUs in order. A fraction goes to the fullest device that has room for it, which keeps the others whole.
 pub fn pick_devices(left: &[i32], gpu: Amount) -> Option<Devices> {
     let with_room = (0..).zip(left).filter(|(_, left)| **left >= per_device(gpu));
     let devices: Devices = match gpu {

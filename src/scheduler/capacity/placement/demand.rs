@@ -18,9 +18,9 @@ pub struct Shape {
 pub struct Demand {
     pub shapes: Vec<Shape>,
     pub bundles: usize,
-    /// What every one of the bundles needs.
+    /// The part that all of the bundles need, which is the least amount of each resource.
     pub floor: Resources,
-    /// What they need together, in steps.
+    /// What the bundles need together, in steps of 1/10,000.
     pub total: BTreeMap<Resource, i128>,
     pub strategy: Strategy,
     pub same_label: Option<String>,
@@ -28,13 +28,13 @@ pub struct Demand {
     pub handler: Option<String>,
     pub avoided: BTreeSet<NodeId>,
     pub only_host: Option<Slot>,
-    /// A narrower demand to try before this one.
+    /// The solver tries this stricter demand first.
     pub first_choice: Option<Box<Demand>>,
-    /// Start looking at the host after the one that the last such demand took.
+    /// Whether to start looking at the host after the one that the last such demand took.
     pub takes_turns: bool,
-    /// Fill hosts strictly in the order of their slots, as a gang's ranks fill bundles.
+    /// Whether to fill hosts strictly in the order of their slots, as a gang's ranks fill bundles.
     pub in_order: bool,
-    /// What stays booked for as long as this waits: a group's other bundles, or the leases of a gang's ancestors.
+    /// These stay booked for as long as the demand waits: a group's other bundles, or the leases of a gang's ancestors.
     pub beside: BTreeMap<Slot, Vec<Share>>,
 }
 
@@ -79,7 +79,7 @@ impl Demand {
             && !self.avoided.contains(&id)
             && self.handler.as_ref().is_none_or(|handler| node.handlers.contains(handler))
             && self.same_label.as_ref().is_none_or(|key| node.labels.contains_key(key))
-            // With many shapes the solver tests each distinct selector once, which is cheaper.
+            // With many shapes this test is left to the solver, which tests each distinct selector only once.
             && (self.shapes.len() > 8 || self.shapes.iter().any(|shape| shape.bundle.selector.matches(&node.labels)))
     }
 

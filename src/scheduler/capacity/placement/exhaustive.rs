@@ -11,16 +11,16 @@ use super::{
 };
 use crate::model::{Amount, Devices};
 
-/// A few milliseconds.
+/// This many steps take a few milliseconds.
 const MOST_STEPS: u64 = 1_200_000;
-/// With more bundles than this, a search that does not end at once will not end at all, so it gets a tenth of the steps.
+/// With more bundles than this, a search either ends at once or takes far too long. So it gets a tenth of the steps.
 const SMALL: usize = 40;
 
 pub fn on_all_hosts(problem: &Problem, steps: &mut u64) -> Fit {
     Search::new(problem, steps).run(problem.hosts())
 }
 
-/// STRICT_PACK. Only the choice of GPUs is left to search.
+/// Solves STRICT_PACK, where only the choice of GPUs needs a search.
 pub fn on_one_host(problem: &Problem, steps: &mut u64) -> Fit {
     let mut search = Search::new(problem, steps);
     let mut fits = problem.hosts_for_all().map(|host| search.run(host..host + 1));
@@ -48,7 +48,7 @@ impl<'a> Search<'a> {
 
     fn run(&mut self, hosts: Range<usize>) -> Fit {
         let mut assignment: Assignment = self.problem.blank_assignment();
-        // For each item up to the present one, the choices that it has not tried.
+        // This stack has the untried choices of each item up to the present one.
         let mut untried = vec![self.choices(0, hosts.clone())];
         while let Some(depth) = untried.len().checked_sub(1) {
             if *self.steps >= self.limit {
@@ -75,7 +75,7 @@ impl<'a> Search<'a> {
         Fit::Impossible
     }
 
-    /// Where the item can go, the first choice last. Of hosts or GPUs that look alike, only one is worth trying.
+    /// Lists where the item can go, with the best choice last. Of hosts or GPUs that look alike, only one is listed.
     fn choices(&mut self, depth: usize, hosts: Range<usize>) -> Vec<(usize, Devices)> {
         let (kind, _) = self.items[depth];
         *self.steps += 12 * hosts.len() as u64;
@@ -104,7 +104,9 @@ impl<'a> Search<'a> {
         let rest = &self.items[depth..self.items.len().min(depth + 16)];
         *self.steps += (2 * rest.len() * self.problem.slots.len()) as u64;
         let width = self.problem.needed.len();
-        let (mut missing, mut placeable, mut wanted) = (vec![0i128; width], 0u32, vec![0i128; width]);
+        let mut missing = vec![0i128; width];
+        let mut placeable = 0u32;
+        let mut wanted = vec![0i128; width];
         for host in self.problem.hosts() {
             wanted.fill(0);
             for (position, (kind, _)) in rest.iter().enumerate() {

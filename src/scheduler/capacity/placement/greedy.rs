@@ -1,4 +1,4 @@
-//! The fast heuristics: one sweep that never takes a choice back.
+//! The fast heuristics. Each goes through the bundles once, and never takes a choice back.
 
 use std::cmp::Reverse;
 
@@ -9,10 +9,10 @@ use super::{
     problem::{Assignment, size},
 };
 
-/// Bounds a sweep over many kinds of bundle and many full hosts to a few milliseconds.
+/// This keeps a run over many kinds of bundle and many full hosts to a few milliseconds.
 const MOST_STEPS: u64 = 1_000_000;
 
-/// One host if there is one that holds everything, and otherwise the largest hosts first.
+/// Uses one host if one holds everything, and otherwise fills the largest hosts first.
 pub fn pack(problem: &Problem, steps: &mut u64) -> Option<Assignment> {
     let mut hosts = problem.hosts().collect_vec();
     if !problem.in_order {
@@ -25,9 +25,11 @@ pub fn pack(problem: &Problem, steps: &mut u64) -> Option<Assignment> {
             }),
         }
     }
-    let (mut room, mut assignment, limit) = (problem.room.clone(), problem.blank_assignment(), *steps + MOST_STEPS);
+    let mut room = problem.room.clone();
+    let mut assignment = problem.blank_assignment();
+    let limit = *steps + MOST_STEPS;
     for kind in &problem.kinds {
-        // A host that has refused a bundle refuses its equals too.
+        // A host that has no room for a bundle has none for an equal one either, so it is not tried again.
         let mut remaining = hosts.iter().copied().peekable();
         for member in &kind.members {
             assignment[*member as usize] = loop {
@@ -44,12 +46,14 @@ pub fn pack(problem: &Problem, steps: &mut u64) -> Option<Assignment> {
     Some(assignment)
 }
 
-/// Each bundle on the host that has the fewest so far.
+/// Puts each bundle on the host that has the fewest so far.
 pub fn spread(problem: &Problem, steps: &mut u64) -> Option<Assignment> {
-    let (mut room, mut assignment, limit) = (problem.room.clone(), problem.blank_assignment(), *steps + MOST_STEPS);
+    let mut room = problem.room.clone();
+    let mut assignment = problem.blank_assignment();
+    let limit = *steps + MOST_STEPS;
     let mut by_load: std::collections::BTreeSet<(u32, usize)> = problem.hosts().map(|host| (0, host)).collect();
     for kind in &problem.kinds {
-        // A host that has refused a bundle refuses its equals too, and hosts only move up in this order.
+        // Equal bundles continue where the last one stopped, since the hosts before that had no room for it.
         let mut from = (0, 0);
         for member in &kind.members {
             let mut hosts = by_load.range(from..).take_while(|_| {

@@ -1,19 +1,19 @@
-//! A search for large, tight cases. It puts every bundle somewhere and then moves and swaps bundles off overloaded
-//! hosts. An overload that persists weighs more and more, which pushes the search out of dead ends.
+//! A local search for large, tight cases. It puts every bundle somewhere, and then moves and swaps bundles off
+//! overloaded hosts. An overload that persists counts for more and more, which gets the search out of local minima.
 
 use itertools::Itertools;
 
 use super::{Fit, Placement, Problem, problem::Kind};
 
-/// A second or two in all.
+/// This many steps take a second or two.
 const MOST_STEPS: u64 = 60_000_000;
 /// How many other hosts one move looks at.
 const NEIGHBOURS: usize = 128;
 
-/// Can be continued, so that a long search is spread over several passes.
+/// The search can be paused and continued, so that it is spread over several passes.
 pub struct LocalSearch {
     problem: Problem,
-    /// For each bundle its kind, hardest first, and its position in the group.
+    /// Each bundle's kind and its position in the group. The hardest to place come first.
     items: Vec<(usize, usize)>,
     /// Amounts are scaled so that an average host has 1 of each resource.
     needs: Vec<Vec<f64>>,
@@ -24,21 +24,21 @@ pub struct LocalSearch {
 }
 
 struct Host {
-    /// Above 0 where the host is overloaded.
+    /// This is above 0 for each resource of which the host has too little.
     excess: Vec<f64>,
     weights: Vec<f64>,
     items: Vec<usize>,
 }
 
 impl Host {
-    /// Far below the smallest step of any real host, and far above rounding errors.
+    /// This is far below the smallest step of any real host, and far above rounding errors.
     const TOLERANCE: f64 = 1e-12;
 
     fn is_overloaded(&self) -> bool {
         self.excess.iter().any(|excess| *excess > Self::TOLERANCE)
     }
 
-    /// The weighted overload, were the host to gain and lose these needs.
+    /// The weighted overload that the host would have if it gained and lost these needs.
     fn cost(&self, gained: &[f64], lost: &[f64]) -> f64 {
         let terms = itertools::izip!(&self.excess, &self.weights, gained, lost);
         terms.map(|(excess, weight, gained, lost)| weight * (excess + gained - lost).max(0.0)).sum()
@@ -74,7 +74,7 @@ impl LocalSearch {
         }
     }
 
-    /// Searches for about `steps` more. `None` means that it is worth continuing.
+    /// Searches for about `steps` more steps. Returns `None` if it has no answer yet and should be continued.
     pub fn advance(&mut self, steps: u64) -> Option<Fit> {
         let pause_at = self.steps + steps;
         while self.steps < pause_at {
@@ -128,19 +128,24 @@ impl LocalSearch {
     /// Makes the best move or swap that lowers the weighted overload, or else raises the host's weights.
     fn relieve(&mut self, from: usize) {
         let nothing = vec![0.0; self.problem.needed.len()];
-        let (source, start) = (&self.hosts[from], self.random.usize(self.problem.hosts()));
-        let (mut best, mut best_gain, mut steps) = (None, Host::TOLERANCE, 0);
+        let source = &self.hosts[from];
+        let start = self.random.usize(self.problem.hosts());
+        let mut best = None;
+        let mut best_gain = Host::TOLERANCE;
+        let mut steps = 0;
         let source_cost = source.cost(&nothing, &nothing);
         for to in (start..self.hosts.len()).chain(0..start).filter(|to| *to != from).take(NEIGHBOURS) {
             let target = &self.hosts[to];
             let before = source_cost + target.cost(&nothing, &nothing);
-            // The newest few of each host, so that hosts with hundreds of bundles do not make one move slow.
+            // Only the newest few items of each host are tried, so that hosts with hundreds do not make one move slow.
             for &item in source.items.iter().rev().take(16) {
                 for other in target.items.iter().rev().take(16).copied().map(Some).chain([None]) {
-                    let (out, back) = (&self.needs[item], other.map_or(&nothing, |other| &self.needs[other]));
+                    let out = &self.needs[item];
+                    let back = other.map_or(&nothing, |other| &self.needs[other]);
                     let gain = before - source.cost(back, out) - target.cost(out, back);
                     if gain > best_gain && self.fits_alone(item, to) && other.is_none_or(|o| self.fits_alone(o, from)) {
-                        (best, best_gain) = (Some((item, to, other)), gain);
+                        best = Some((item, to, other));
+                        best_gain = gain;
                     }
                     steps += 1;
                 }
@@ -162,7 +167,8 @@ impl LocalSearch {
     /// Checks the amounts in whole numbers and picks GPUs, or names an item that does not fit its host after all.
     fn exact_placement(&mut self) -> Result<Placement, (usize, usize)> {
         self.steps += 8 * (self.items.len() + self.hosts.len()) as u64;
-        let (mut room, mut assignment) = (self.problem.room.clone(), self.problem.blank_assignment());
+        let mut room = self.problem.room.clone();
+        let mut assignment = self.problem.blank_assignment();
         for (host, held) in self.hosts.iter().enumerate() {
             for &item in held.items.iter().sorted_by_key(|item| std::cmp::Reverse(self.kind(**item).gpu)) {
                 let devices = self.problem.fit(&room, self.kind(item), host).ok_or((item, host))?;

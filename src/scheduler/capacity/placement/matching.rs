@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::{Fit, Problem};
 
-/// Bounds a matching of thousands of distinct bundles to some milliseconds.
+/// This keeps a matching of thousands of distinct bundles to some milliseconds.
 const MOST_STEPS: u64 = 4_000_000;
 
 pub fn solve(problem: &Problem, steps: &mut u64) -> Fit {
@@ -38,7 +38,8 @@ struct Matching<'a> {
     problem: &'a Problem,
     kind_on: Vec<Option<usize>>,
     vacant: std::collections::BTreeSet<usize>,
-    /// For each kind, the host before which no vacant one fits it. Hosts never become vacant again.
+    /// For each kind, the first host that may be vacant and fit it. It only moves forward, since no host becomes vacant
+    /// again.
     refused: Vec<usize>,
 }
 
@@ -50,7 +51,7 @@ impl Matching<'_> {
 
     /// Gives `root` one more host, moving other kinds on to hosts of their own as needed.
     fn augment(&mut self, root: usize, steps: &mut u64, limit: u64) -> bool {
-        // For each kind that was reached, the kind that wants one of its hosts, and that host.
+        // For each kind that the search has reached, this has the kind that wants one of its hosts, and that host.
         let mut displaced_by = rustc_hash::FxHashMap::default();
         let mut queue = VecDeque::from([root]);
         while let Some(kind) = queue.pop_front().filter(|_| *steps < limit) {

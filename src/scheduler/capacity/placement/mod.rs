@@ -28,12 +28,12 @@ pub enum Fit {
     Found(Placement),
     /// There is proof that nothing fits.
     Impossible,
-    /// The steps ran out.
+    /// The search used up its steps without an answer.
     Unknown,
 }
 
 impl Problem {
-    /// The cheap attempts.
+    /// Tries only the quick proofs and the heuristics.
     pub fn solve_quickly(&self, steps: &mut u64) -> Fit {
         if self.is_short_in_total() {
             return Fit::Impossible;
@@ -47,7 +47,7 @@ impl Problem {
         assignment.map_or(Fit::Unknown, |assignment| Fit::Found(self.placement(assignment)))
     }
 
-    /// The cheap attempts, and then a search of a few milliseconds at most.
+    /// Does the same, and then searches for a few milliseconds at most.
     pub fn solve(&self, steps: &mut u64) -> Fit {
         match self.solve_quickly(steps) {
             Fit::Unknown if self.some_kind_lacks_room(steps) => Fit::Impossible,

@@ -21,11 +21,11 @@ pub struct Candidate<'a> {
 /// For each bundle, the position of its candidate and its GPUs there.
 pub type Assignment = Vec<(usize, Devices)>;
 
-/// Equal bundles.
+/// A set of equal bundles.
 pub struct Kind {
     pub need: Vec<i64>,
     pub gpu: Amount,
-    /// A position in `Problem::eligible`, unless every candidate will do.
+    /// This is a position in `Problem::eligible`, or `None` if the kind has no selector.
     pub selector: Option<usize>,
     pub members: Vec<u32>,
 }
@@ -43,7 +43,7 @@ impl Room {
         &self.amounts[host * self.width..][..self.width]
     }
 
-    /// Adds a bundle's needs `times` times. Negative times subtract.
+    /// Adds a bundle's needs `times` times. A negative number subtracts them.
     pub fn add(&mut self, host: usize, kind: &Kind, devices: &[u16], times: i64) {
         for (left, need) in self.amounts[host * self.width..].iter_mut().zip(&kind.need) {
             *left += need * times;
@@ -80,7 +80,8 @@ impl Problem {
             .map(|at| room.amounts.iter().skip(at).step_by(room.width).map(|&a| i128::from(a)).sum())
             .collect();
 
-        let (mut eligible, mut positions) = (Vec::new(), FxHashMap::default());
+        let mut eligible = Vec::new();
+        let mut positions = FxHashMap::default();
         let kinds = demand.shapes.iter().map(|shape| {
             let selector = &shape.bundle.selector;
             let position = || {
@@ -99,7 +100,7 @@ impl Problem {
         let mut kinds: Vec<Kind> = kinds.collect();
         kinds.sort_by_cached_key(|kind| {
             let hosts = kind.selector.map_or(candidates.len(), |at| FixedBitSet::count_ones(&eligible[at], ..));
-            // The bits of a positive double are ordered as it is.
+            // Positive floats sort in the same order as their bits do.
             (hosts, Reverse((kind.gpu, size(&kind.need, &offered).to_bits())))
         });
         Self {
@@ -127,7 +128,8 @@ impl Problem {
     pub(super) fn some_kind_lacks_room(&self, steps: &mut u64) -> bool {
         let limit = *steps + 500_000;
         self.kinds.iter().any(|kind| {
-            let (mut missing, mut hosts) = (kind.members.len() as i64, self.hosts());
+            let mut missing = kind.members.len() as i64;
+            let mut hosts = self.hosts();
             while missing > 0
                 && *steps < limit
                 && let Some(host) = hosts.next()
@@ -171,7 +173,7 @@ impl Problem {
         vec![(0, Devices::new()); self.bundles]
     }
 
-    /// Equal bundles are interchangeable, so they are handed out node by node in the order of their indexes.
+    /// Equal bundles are interchangeable, so their indexes are given out in the order of the hosts.
     pub(super) fn placement(&self, assignment: Assignment) -> Placement {
         let mut placement = vec![(0, Devices::new()); self.bundles];
         for kind in &self.kinds {
@@ -184,7 +186,7 @@ impl Problem {
     }
 }
 
-/// Amounts as one number: the sum of their parts of what is offered.
+/// Reduces amounts to one number, by adding up the fraction that each is of what is offered.
 pub(super) fn size(amounts: &[i64], offered: &[i128]) -> f64 {
     amounts.iter().zip(offered).map(|(amount, offered)| *amount as f64 / (*offered).max(1) as f64).sum()
 }

@@ -6,11 +6,11 @@ use crate::{
     scheduler::capacity::placement::{Demand, Fit, LocalSearch, Problem},
 };
 
-/// What a try costs beside its solvers' work.
+/// A try costs this many steps beside its solvers' work.
 const ATTEMPT_STEPS: u64 = 40;
-/// A failed try that cost less than this is repeated without a rest.
+/// A failed try that cost less than this may be repeated without a delay.
 const CHEAP_STEPS: u64 = 4_000;
-/// About a millisecond. A call takes several turns of the loop, and waits for a slice in each.
+/// This is about a millisecond. A call takes several turns of the server's loop, and waits for one slice in each.
 const SEARCH_SLICE_STEPS: u64 = 30_000;
 
 #[derive(Default)]
@@ -38,7 +38,9 @@ impl Pool {
     }
 
     pub(super) fn attempt(&mut self, waiter: Waiter, now: Time, steps: &mut u64) -> Option<Booking> {
-        let (request, view, before) = (&self.requests[&waiter], View::Free(self.requester(waiter)), *steps);
+        let request = &self.requests[&waiter];
+        let view = View::Free(self.requester(waiter));
+        let before = *steps;
         if now < request.rests_until {
             self.sweep.another_round = true;
             return None;
@@ -58,15 +60,17 @@ impl Pool {
         };
         self.start_search(waiter, unsolved, now);
         self.classify(waiter, steps);
-        // While a search is on, planning a claim would be the same hard problem again.
+        // While a search is running, no claim is planned, since that would mean solving the same hard problem again.
         let request = &self.requests[&waiter];
         if request.class != QueueClass::Infeasible && !matches!(request.search, Search::Running { .. }) {
             self.plan_claim(waiter, now, steps);
         }
         self.await_resources(waiter);
-        // Never 0, which marks a request that is still to be tried.
+        // The version is raised so that `tried_at` is never 0, which marks a request that has yet to be tried.
         self.changes.latest += 1;
-        let (version, cost, request) = (self.changes.latest, *steps - before, self.request_mut(waiter));
+        let version = self.changes.latest;
+        let cost = *steps - before;
+        let request = self.request_mut(waiter);
         request.tried_at = version;
         if cost > CHEAP_STEPS {
             request.rests_until = now + rest_after(cost);
@@ -75,7 +79,7 @@ impl Pool {
         None
     }
 
-    /// While no host has any of one resource that it needs, the others cannot help a request.
+    /// Notes which resources the request waits for. If no host has any of one of them, only that one can help.
     fn await_resources(&mut self, waiter: Waiter) {
         let request = &self.requests[&waiter];
         let needed = request.demand.total.keys();
@@ -96,9 +100,12 @@ impl Pool {
             Found::Impossible => QueueClass::Infeasible,
             Found::Fit(_) | Found::Unknown(_) => waiter.class(),
         };
-        let (position, left, classified_at) = (request.position, request.class, self.changes.hosts + 1);
+        let position = request.position;
+        let left = request.class;
+        let classified_at = self.changes.hosts + 1;
         let request = self.request_mut(waiter);
-        (request.class, request.classified_at) = (class, classified_at);
+        request.class = class;
+        request.classified_at = classified_at;
         if class != left {
             self.queues[left as usize].remove(&position);
             self.queues[class as usize].insert(position, waiter);
@@ -112,7 +119,7 @@ impl Pool {
     }
 
     fn start_search(&mut self, waiter: Waiter, mut problems: Vec<Problem>, now: Time) {
-        let request = self.requests.get_mut(&waiter).expect("only waiters in line are tried");
+        let request = self.requests.get_mut(&waiter).expect("the waiter is queued");
         let is_searchable = matches!(request.demand.strategy, Strategy::Pack | Strategy::Spread);
         problems.reverse();
         request.search = match (problems.pop(), &request.search) {
@@ -134,16 +141,17 @@ impl Pool {
         let view = View::Free(self.requester(waiter));
         let request = self.requests.get_mut(&waiter)?;
         let Search::Running { current, remaining, steps } = &mut request.search else { return None };
-        // Its steps take longer than the other solvers'.
+        // A step of the local search takes longer than one of the other solvers.
         *pass_steps += 5 * SEARCH_SLICE_STEPS;
         *steps += SEARCH_SLICE_STEPS;
         let Fit::Found(placement) = current.advance(SEARCH_SLICE_STEPS)? else {
             match remaining.pop() {
                 Some(problem) => **current = LocalSearch::new(problem),
                 None => {
-                    // It is tried once more, for the claim that it went without during the search.
-                    (request.search, request.tried_at) =
-                        (Search::GaveUp { rests_until: now + rest_after(*steps) / 4 }, 0);
+                    // The request is tried once more, so that it can plan the claim that it did not get during the
+                    // search.
+                    request.search = Search::GaveUp { rests_until: now + rest_after(*steps) / 4 };
+                    request.tried_at = 0;
                     self.sweep.another_round = true;
                     self.searching.remove(&request.position);
                 }
@@ -154,7 +162,8 @@ impl Pool {
         if self.hosts.can_book(&booking, &request.demand, view) {
             return Some(booking);
         }
-        // Others took some of it during the search. Claiming it keeps the search from being for nothing.
+        // Others have booked some of these hosts during the search. The request claims them, so that the search is not
+        // wasted.
         request.search = Search::NotNeeded;
         self.searching.remove(&request.position);
         self.claim_if_possible(waiter, booking, now);

@@ -1,5 +1,12 @@
-//! Claims. A request that must wait picks hosts and holds back their capacity as it comes free, so that smaller
-//! requests cannot starve it. A claim that gains nothing gives way and moves, so that it cannot deadlock.
+//! Claims keep small requests from starving a large one.
+//!
+//! A request that must wait picks hosts, and *claims* its share of them. Requests behind it in the queue cannot book
+//! that share, so it becomes free bit by bit as present work ends.
+//!
+//! A claim is reviewed after a second. If no more of it has become free, it looks for other hosts. If it is also
+//! keeping free capacity from others, it *gives way*: the requests that have arrived so far may ignore it. That
+//! prevents deadlock, as when a running task waits for one that is queued. Each time, the wait for the next review
+//! doubles, so the claim is met in the end.
 
 use std::time::Duration;
 
@@ -12,27 +19,30 @@ use crate::{
 };
 
 const FIRST_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// A review has every waiting request tried again. While nothing is booked or freed, each waits twice as long as the last.
+/// Reviews cost a new try of the waiting requests. So their interval doubles, up to this many times, while nothing is
+/// booked or freed.
 const QUIET_DOUBLINGS: u32 = 6;
 
 #[derive(Default)]
 pub(super) struct Claim {
-    /// Empty while nothing is claimed.
+    /// This is empty while nothing is claimed.
     pub booking: Booking,
+    /// See `HostClaim`, which has a copy of this and of `let_through` for each host.
     binds_leases: bool,
     planned_at: Version,
-    /// How much of it was free at its last review, as the sum of parts.
+    /// How free its hosts were at the last review. It is the sum of the free fraction of each resource that it needs.
     gathered: f64,
     review_at: Time,
+    /// How often the interval between its reviews has been doubled.
     doublings: u32,
     /// How often it has looked for other hosts, and whether it is about to.
     moves: u32,
     wants_to_move: bool,
     let_through: u64,
-    /// The pool's count of activity at its last review, and how many reviews in a row have found that unchanged.
+    /// The pool's `activity` at the last review, and how many reviews in a row have found that unchanged.
     activity: u64,
     quiet_reviews: u32,
-    /// Until then it asks no lease to end, so that those it let through can get work done.
+    /// Until this time the claim ends no lease, so that the requests that it has let through can get work done.
     gives_way_until: Time,
 }
 
@@ -64,13 +74,15 @@ impl Claim {
 impl Pool {
     /// Claims hosts for a request that has just failed, or improves on its claim.
     pub(super) fn plan_claim(&mut self, waiter: Waiter, now: Time, steps: &mut u64) {
-        let (request, requester) = (&self.requests[&waiter], self.requester(waiter));
-        let (claim, latest) = (&request.claim, self.changes.layout.max(self.changes.hosts));
+        let request = &self.requests[&waiter];
+        let requester = self.requester(waiter);
+        let claim = &request.claim;
+        let latest = self.changes.layout.max(self.changes.hosts);
         let is_settled = claim.planned_at > latest || (claim.binds_leases && !claim.booking.is_empty());
         if is_settled && !claim.wants_to_move {
             return;
         }
-        // A large prime, so that the moves come by every slot.
+        // Multiplying by a large prime makes successive moves start at different slots, and reach all of them.
         let from = claim.moves.wrapping_mul(1_000_003);
         let mut plan = |view| self.hosts.find(&request.demand, view, from, steps).booking();
         let may_start_over = claim.booking.is_empty() || claim.wants_to_move;
@@ -84,7 +96,8 @@ impl Pool {
                 && claim.booking != booking
                 && now >= claim.gives_way_until
             {
-                // What it gives up by moving, it must have longer to gather again.
+                // Moving to other hosts loses what has become free so far, so the time until the next review is
+                // doubled.
                 claim.doublings += 1;
             }
             self.claim_if_possible(waiter, booking, now);
@@ -93,20 +106,23 @@ impl Pool {
     }
 
     pub(super) fn claim_if_possible(&mut self, waiter: Waiter, booking: Booking, now: Time) {
-        let (requester, request) = (self.requester(waiter), &self.requests[&waiter]);
+        let requester = self.requester(waiter);
+        let request = &self.requests[&waiter];
         let binds_leases = self.hosts.can_book(&booking, &request.demand, View::Unreserved(requester));
         let is_unchanged = booking == request.claim.booking && binds_leases == request.claim.binds_leases;
         if is_unchanged || !(binds_leases || self.hosts.can_book(&booking, &request.demand, View::Idle)) {
             return;
         }
         self.drop_claim(waiter);
-        let claim = &mut self.requests.get_mut(&waiter).expect("it was just looked at").claim;
+        let claim = &mut self.requests.get_mut(&waiter).expect("the waiter is queued").claim;
         for (slot, share) in &booking {
-            let (share, let_through) = (share.clone(), claim.let_through);
+            let share = share.clone();
+            let let_through = claim.let_through;
             let host = self.hosts.get_mut(*slot).expect("a bookable host exists");
             host.claims.push(HostClaim { waiter, position: requester.position, share, binds_leases, let_through });
         }
-        (claim.booking, claim.binds_leases) = (booking, binds_leases);
+        claim.booking = booking;
+        claim.binds_leases = binds_leases;
         claim.gathered = claim.measure(&self.hosts);
         claim.review_at = now.max(claim.gives_way_until) + claim.review_interval();
         self.claim_reviews.insert((claim.review_at, waiter));
@@ -150,11 +166,14 @@ impl Pool {
         let has_gained = gathered > std::mem::replace(&mut claim.gathered, gathered);
         let gives_way = !has_gained && gathered > 0.0 && is_holding_back;
         if !has_gained {
-            (claim.moves, claim.wants_to_move, request.tried_at) = (claim.moves + 1, true, 0);
+            claim.moves += 1;
+            claim.wants_to_move = true;
+            request.tried_at = 0;
             self.sweep.another_round = true;
         }
         if gives_way {
-            (claim.let_through, claim.gives_way_until) = (self.arrivals, now + claim.review_interval());
+            claim.let_through = self.arrivals;
+            claim.gives_way_until = now + claim.review_interval();
             claim.doublings += 1;
             for slot in claim.slots() {
                 let parts = self.hosts.get_mut(slot).into_iter().flat_map(|host| &mut host.claims);
@@ -169,7 +188,8 @@ impl Pool {
         }
     }
 
-    /// Whether a request that the claim binds could use what it has gathered. In a long line, that is assumed.
+    /// Whether a request that must respect the claim could use what is free on its hosts. A long queue is assumed to
+    /// have one.
     fn is_holding_back_others(&self, waiter: Waiter) -> bool {
         let request = &self.requests[&waiter];
         let queues =
@@ -187,12 +207,13 @@ impl Pool {
         })
     }
 
-    /// Whether someone more deserving waits for what a lease of `holder` has on this host.
+    /// Whether a request with a higher precedence than `holder` waits for what one of its leases has on this host.
     pub fn has_rival(&self, holder: Waiter, precedence: Precedence, slot: Slot, held: &Resources, now: Time) -> bool {
         let Some(host) = self.hosts.get(slot) else { return false };
         let competes = |rival: Waiter, need: &Resources| {
             let theirs = self.requests[&rival].position.precedence;
-            // Between one lease and two, a swap would only turn the tables.
+            // The rival counts with the lease that it would gain. Otherwise a lease would go back and forth between a
+            // key with one and a key with two.
             let after_swap = Precedence { leases: if theirs.leases == 0 { 0 } else { theirs.leases + 1 }, ..theirs };
             rival != holder && after_swap < precedence && need.iter().any(|(resource, _)| held.has(resource))
         };
@@ -210,10 +231,11 @@ impl Pool {
             })
     }
 
-    /// Those whose claims keep the waiter from what is free.
+    /// Lists the first few requests whose claims keep the waiter from capacity that is free.
     pub fn claimants_ahead(&self, waiter: Waiter) -> Vec<Waiter> {
         let Some(request) = self.requests.get(&waiter) else { return Vec::new() };
-        let (requester, demand) = (self.requester(waiter), &request.demand);
+        let requester = self.requester(waiter);
+        let demand = &request.demand;
         let hosts = self.hosts.likely(demand, View::Free(requester), 0);
         let usable = hosts.filter(|(slot, host)| {
             host.free.amounts.covers(&demand.floor) && demand.allows(*slot, host.node, &host.spec)

@@ -8,7 +8,8 @@ use crate::{
     scheduler::capacity::placement::{Demand, Share, Slot},
 };
 
-/// Bounds the cost of a grant in a large cluster. Hosts are always tried in one order, so the same few come up again.
+/// This limits the cost of a grant in a large cluster. Hosts are always tried in one order, so the same few come up
+/// again.
 const HOSTS_COMPARED: usize = 64;
 
 impl Pool {
@@ -25,7 +26,8 @@ impl Pool {
         let each = share.resources.share_of_each_gpu().0 as i32;
 
         self.hosts.adjust(*slot, share, Use::Lease, 1);
-        // A hint names the host, and what is free on a claimed host may be somebody else's.
+        // The booking stays on its host if a hint chose that. It also stays while others wait, since they may have
+        // claimed the other hosts.
         let may_move = !demand.takes_turns && demand.first_choice.is_none();
         let candidates = self.hosts.with_free_gpus().take(HOSTS_COMPARED).filter(|(other, host)| {
             (may_move || other == slot)
@@ -36,14 +38,15 @@ impl Pool {
         });
         let choices = candidates.map(|(other, host)| {
             let with_room = (0..).zip(&host.free.devices).filter(|(_, left)| **left >= each);
-            // Among equals the fullest goes first, which keeps other devices whole.
+            // Among devices of equal cost the fullest is taken, which keeps the others whole.
             let cheapest = with_room.sorted_by_key(|(device, left)| (cost(host.node, *device), **left));
             let devices: Devices = cheapest.map(|(device, _)| device).take(share.devices.len()).sorted().collect();
             (cost_of(host, &devices), other, devices)
         });
         let best = choices.min().filter(|(cost, ..)| *cost < present_cost);
         if let Some((_, other, devices)) = best {
-            (*slot, share.devices) = (other, devices);
+            *slot = other;
+            share.devices = devices;
             self.note_freed(&share.resources);
         }
         self.book(*slot, share, Use::Lease);

@@ -10,10 +10,10 @@ use crate::{
     scheduler::capacity::placement::{Capacity, Demand},
 };
 
-/// How many kinds of bundle are looked at one by one.
+/// The explanation looks at no more than this many kinds of bundle.
 const SHAPES_EXAMINED: usize = 32;
 
-/// What is asking, and of what, for the wording.
+/// Says what is waiting and for which kind of host, so that the message can name them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Subject {
     Group,
@@ -22,7 +22,7 @@ pub enum Subject {
 }
 
 impl Pool {
-    /// `None` unless the waiter is in line. `indexes` gives a group's index for each bundle of the demand.
+    /// Returns `None` unless the waiter is queued. `indexes` gives a group's index for each bundle of the demand.
     pub fn explain(&self, waiter: Waiter, subject: Subject, indexes: &[usize]) -> Option<WaitingReason> {
         let request = self.requests.get(&waiter)?;
         let examiner = |view| Examiner::new(&self.hosts, &request.demand, view, subject, indexes);
@@ -35,7 +35,7 @@ impl Pool {
         })
     }
 
-    /// Why another demand would not fit in the waiter's place in line.
+    /// Says why another demand would not fit at the waiter's position in the queue.
     pub fn explain_instead(&self, waiter: Waiter, demand: &Demand, subject: Subject) -> WaitingReason {
         Examiner::new(&self.hosts, demand, View::Free(self.requester(waiter)), subject, &[]).reason()
     }
@@ -67,7 +67,7 @@ impl<'a> Examiner<'a> {
         if self.subject == Subject::TaskInBundle { "bundle" } else { "node" }
     }
 
-    /// " free" or nothing, to follow an amount.
+    /// Returns " free" or "", to put after an amount.
     fn free(&self) -> &'static str {
         if self.kind == WaitingKind::Capacity { " free" } else { "" }
     }
@@ -86,7 +86,8 @@ impl<'a> Examiner<'a> {
     }
 
     fn examine_one(&self, who: &str, bundle: &Bundle) -> Option<WaitingReason> {
-        let (host, free) = (self.host(), self.free());
+        let host = self.host();
+        let free = self.free();
         let offers = self.offers.iter().filter(|(host, _)| bundle.selector.matches(&host.spec.labels));
         let offers = offers.map(|(_, capacity)| capacity).collect_vec();
         if offers.is_empty() {
@@ -126,7 +127,8 @@ impl<'a> Examiner<'a> {
     }
 
     fn why_no_host(&self, who: &str, bundle: &Bundle) -> String {
-        let (nodes, host) = (|| self.all.iter().map(|(_, host)| &host.spec), self.host());
+        let nodes = || self.all.iter().map(|(_, host)| &host.spec);
+        let host = self.host();
         let place = if self.subject == Subject::TaskInBundle { "node of the group" } else { "node" };
         match (&self.demand.handler, &self.demand.same_label) {
             _ if self.all.len() == 0 => format!("there is no {host}; start one with `billet agent`"),
@@ -150,7 +152,9 @@ impl<'a> Examiner<'a> {
     }
 
     fn examine_together(&self) -> WaitingReason {
-        let (demand, host, free) = (self.demand, self.host(), self.free());
+        let demand = self.demand;
+        let host = self.host();
+        let free = self.free();
         let who =
             format!("the {} {}", demand.bundles, if self.subject == Subject::Group { "bundles" } else { "ranks" });
         let fitting = self.offers.iter().filter(|(_, capacity)| capacity.amounts.covers(&demand.floor)).count();
@@ -212,7 +216,7 @@ fn explain_missing_handler(place: &str, name: &str, offered: &[&str]) -> String 
     }
 }
 
-/// How much of a resource one bundle could get. GPUs count only as far as they are on one device or whole.
+/// How much of a resource one bundle could get. It can have several whole GPUs, or a fraction of one.
 fn usable(capacity: &Capacity, resource: &Resource, needed: Amount) -> Amount {
     let devices = capacity.devices.iter().map(|left| Amount(i64::from(*left).max(0)));
     match resource {

@@ -10,7 +10,7 @@ use crate::{
     scheduler::capacity::placement::{Candidate, Demand, Fit, Placement, Problem, Share, Slot},
 };
 
-/// What looking at one host costs, in the solvers' steps of a few nanoseconds.
+/// Looking at one host costs this many steps. A step is the unit in which the solvers count work, a few nanoseconds.
 const HOST_STEPS: u64 = 8;
 
 /// A host and a share for each bundle.
@@ -19,7 +19,7 @@ pub type Booking = Vec<(Slot, Share)>;
 pub enum Found {
     Fit(Booking),
     Impossible,
-    /// The problems that a longer search might yet solve.
+    /// There is no answer yet. A longer search might solve one of these problems.
     Unknown(Vec<Problem>),
 }
 
@@ -97,7 +97,7 @@ impl Hosts {
     }
 }
 
-/// A placement on these few hosts, if no other host could improve on it.
+/// Returns a placement on these few hosts, if no other host could improve on it.
 fn ideal_placement(demand: &Demand, candidates: &[Candidate], steps: &mut u64) -> Option<Placement> {
     let problem = Problem::new(demand, &candidates.iter().collect_vec());
     if demand.strategy == Strategy::Pack && problem.hosts_for_all().next().is_none() {
@@ -126,7 +126,7 @@ fn solve(demand: &Demand, candidates: &[Candidate], steps: &mut u64) -> Found {
     for hosts in domains.values() {
         *steps += HOST_STEPS * (hosts.len() + demand.shapes.len()) as u64;
         let problem = Problem::new(demand, hosts);
-        // Only the first few hard domains are searched now, so that their number does not multiply the bound.
+        // Only the first two hard cases are searched now, so that many values of the label cannot multiply the time.
         match if unsolved.len() < 2 { problem.solve(steps) } else { problem.solve_quickly(steps) } {
             Fit::Found(placement) => return Found::Fit(booking(demand, placement)),
             Fit::Unknown => unsolved.push(problem),

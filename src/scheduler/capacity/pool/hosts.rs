@@ -1,4 +1,4 @@
-//! The ledger of one pool: what each host has, what is booked there and what is claimed.
+//! The hosts of one pool: what each has, what is booked there and what is claimed.
 
 use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
@@ -35,7 +35,7 @@ pub struct Host {
     pub total: Capacity,
     /// The total, less the bundles.
     pub unreserved: Capacity,
-    /// That, less the leases.
+    /// The total, less the bundles and the leases.
     pub free: Capacity,
     pub(super) claims: Vec<HostClaim>,
 }
@@ -46,9 +46,10 @@ pub(super) struct HostClaim {
     pub waiter: Waiter,
     pub position: QueuePosition,
     pub share: Share,
-    /// False while bundles stand in its way. Holding back tasks would then gain it nothing.
+    /// Whether new leases must respect the claim too. They need not while other bundles are in its way, since stopping
+    /// tasks would not help then.
     pub binds_leases: bool,
-    /// Requests that arrived up to here have been let through.
+    /// Requests whose arrival number is at most this may ignore the claim.
     pub let_through: u64,
 }
 
@@ -174,7 +175,7 @@ impl Hosts {
         Some(host)
     }
 
-    /// Frees the share, or with a sign of -1 books it. A host that has gone took its bookings with it.
+    /// Frees the share, or with a sign of -1 books it. Nothing happens if the host has been removed.
     pub(super) fn adjust(&mut self, slot: Slot, share: &Share, usage: Use, sign: i64) {
         let Some(Some(host)) = self.slots.get_mut(slot as usize) else { return };
         host.free.add(share, sign);
@@ -195,7 +196,8 @@ impl Hosts {
         static NONE: BTreeSet<SearchOrder> = BTreeSet::new();
         let indexed = demand.floor.iter().map(|(resource, _)| self.with_free.get(resource).unwrap_or(&NONE));
         let narrowest = indexed.filter(|_| matches!(view, View::Free(_))).min_by_key(|hosts| hosts.len());
-        let (hosts, from) = (narrowest.unwrap_or(&self.all), from % self.slots.len().max(1) as Slot);
+        let hosts = narrowest.unwrap_or(&self.all);
+        let from = from % self.slots.len().max(1) as Slot;
         let rotated = move |gpu| hosts.range((gpu, from)..(gpu, Slot::MAX)).chain(hosts.range((gpu, 0)..(gpu, from)));
         let slots = match demand.only_host {
             Some(slot) => Either::Left([slot].into_iter()),

@@ -1,7 +1,7 @@
-//! Capacity, and the line of requests for it. The cluster is a pool of nodes, and each group is a pool of bundles.
+//! Capacity, and the queue of requests for it. The cluster is a pool of nodes, and each group is a pool of bundles.
 //!
-//! A change to capacity is answered at once only for the front of the line. A sweep reaches the others, and rests for
-//! twenty times as long as it worked, so that a long line cannot slow anything else.
+//! When capacity changes, only the requests at the front of the queue are tried at once. A *sweep* tries the others in
+//! slices, and waits twenty times as long as it has worked, so that a long queue cannot slow anything else.
 
 mod attempt;
 mod claims;
@@ -29,12 +29,12 @@ use super::placement::{Demand, Share, Slot};
 use crate::model::{GroupId, Resource, Resources, Time};
 use crate::scheduler::ids::KeyId;
 
-/// How many of each class are tried as soon as capacity changes.
+/// The front of a queue is this many requests of each class.
 const FRONT_LENGTH: usize = 8;
 const SWEEP_SLICE: usize = 256;
 const LEAST_SWEEP_REST: Duration = Duration::from_millis(2);
 
-/// How long to rest after work that gained nothing: about twenty times as long as it took.
+/// How long to wait after work that gained nothing. It is about twenty times as long as the work took.
 fn rest_after(steps: u64) -> Duration {
     Duration::from_nanos(steps * 150)
 }
@@ -45,10 +45,10 @@ pub enum Waiter {
     Key(KeyId),
 }
 
-/// What a request brings to its place in the line. Less goes first.
+/// Decides a request's position in the queue, before its time of arrival does. The lesser goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Precedence {
-    /// False for a group that has lost bundles, so that repairs go first.
+    /// This is false for a group that has lost bundles, so that repairs go first.
     pub is_new: bool,
     pub priority: Reverse<i32>,
     /// Keys of one priority share evenly because the one with the fewest leases goes first.
@@ -61,7 +61,7 @@ pub struct QueuePosition {
     pub arrival: u64,
 }
 
-/// Each has front of its own, so that a long line of one kind does not delay another.
+/// Each class has a front of its own, so that many requests of one class do not delay another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum QueueClass {
     Groups,
@@ -69,7 +69,7 @@ enum QueueClass {
     Infeasible,
 }
 
-/// A count of the changes to a pool. It tells whether a request has seen the latest that concerns it.
+/// Counts the changes to a pool. Comparing versions shows whether anything has changed since a request was last tried.
 type Version = u64;
 
 struct Request {
@@ -89,9 +89,9 @@ pub struct Pool {
     hosts: Hosts,
     requests: FxHashMap<Waiter, Request>,
     queues: [BTreeMap<QueuePosition, Waiter>; 3],
-    /// Those to try next.
+    /// The requests to try next.
     to_try: BTreeMap<QueuePosition, Waiter>,
-    /// Those whose long search is under way.
+    /// The requests whose long search is under way.
     searching: BTreeMap<QueuePosition, Waiter>,
     may_search: bool,
     claim_reviews: BTreeSet<(Time, Waiter)>,
@@ -109,10 +109,11 @@ pub struct Pool {
 struct Changes {
     latest: Version,
     hosts: Version,
-    /// A bundle or a claim went away, which may leave room for another claim.
+    /// When a bundle or a claim last went away, which may leave room for another claim.
     layout: Version,
     freed: FxHashMap<Resource, Version>,
-    /// What requests have failed for want of since it was last freed. The end of a lease matters only for these.
+    /// The resources that some request has lacked since they were last freed. The end of a lease wakes the queue only
+    /// if it frees one of these.
     awaited: FxHashSet<Resource>,
 }
 
@@ -122,7 +123,7 @@ struct Sweep {
     reached: Option<QueuePosition>,
     another_round: bool,
     rests_until: Time,
-    /// The work of its latest slice.
+    /// How many steps its latest slice took.
     steps: u64,
 }
 
@@ -192,12 +193,14 @@ impl Pool {
         }
     }
 
-    /// Joins the line, in place of any earlier request of the waiter's.
+    /// Queues a request, in place of any earlier one of the waiter's.
     pub fn request(&mut self, waiter: Waiter, demand: Arc<Demand>, precedence: Precedence) {
         self.withdraw(waiter);
         self.arrivals += 1;
-        let (position, class) = (QueuePosition { precedence, arrival: self.arrivals }, waiter.class());
-        let (claim, search) = Default::default();
+        let position = QueuePosition { precedence, arrival: self.arrivals };
+        let class = waiter.class();
+        let claim = Claim::default();
+        let search = Search::default();
         let request =
             Request { position, demand, class, tried_at: 0, classified_at: 0, rests_until: Time::ZERO, claim, search };
         self.requests.insert(waiter, request);
@@ -208,10 +211,10 @@ impl Pool {
     pub fn withdraw(&mut self, waiter: Waiter) {
         self.drop_claim(waiter);
         if let Some(request) = self.requests.remove(&waiter) {
-            for line in [&mut self.queues[request.class as usize], &mut self.to_try, &mut self.searching] {
-                line.remove(&request.position);
+            for queue in [&mut self.queues[request.class as usize], &mut self.to_try, &mut self.searching] {
+                queue.remove(&request.position);
             }
-            // Another may have become a head.
+            // Another request may have moved up to the front.
             self.is_front_due |= self.queues[request.class as usize].len() >= FRONT_LENGTH;
         }
     }
@@ -228,7 +231,7 @@ impl Pool {
         self.queues.iter().kmerge().map(|(_, waiter)| *waiter)
     }
 
-    /// The first few scheduling keys in line.
+    /// Lists the scheduling keys at the front of the queue.
     pub fn first_keys(&self) -> impl Iterator<Item = KeyId> {
         self.queues[QueueClass::Keys as usize].values().take(FRONT_LENGTH).filter_map(|waiter| match waiter {
             Waiter::Key(key) => Some(*key),
@@ -236,12 +239,13 @@ impl Pool {
         })
     }
 
-    /// Lets a long search go on for one slice. Calls are served between passes too, and must not each pay for one.
+    /// Lets a long search go on for one slice. Only a pass calls this, so that each new group does not pay for a slice
+    /// too.
     pub fn allow_search(&mut self) {
         self.may_search = !self.searching.is_empty();
     }
 
-    /// Books for the first in line that fits, and takes it out of the line. Stops trying once `steps` reaches `limit`.
+    /// Books for the first request that fits, and takes it out of the queue. Stops trying once `steps` reaches `limit`.
     pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(Waiter, Booking)> {
         self.review_claims(now, steps, limit);
         while *steps < limit {
@@ -289,8 +293,8 @@ impl Pool {
             return;
         }
         let start = sweep.reached.map_or(Bound::Unbounded, Bound::Excluded);
-        let line = self.queues.iter().map(|class| class.range((start, Bound::Unbounded))).kmerge();
-        let slice = line.take(SWEEP_SLICE).collect_vec();
+        let merged = self.queues.iter().map(|class| class.range((start, Bound::Unbounded))).kmerge();
+        let slice = merged.take(SWEEP_SLICE).collect_vec();
         sweep.reached = slice.get(SWEEP_SLICE - 1).map(|(position, _)| **position);
         sweep.rests_until = now + LEAST_SWEEP_REST;
         self.to_try.extend(slice.into_iter().filter(|(_, waiter)| self.requests[waiter].is_stale(&self.changes)));
@@ -312,6 +316,6 @@ impl Pool {
     }
 
     fn request_mut(&mut self, waiter: Waiter) -> &mut Request {
-        self.requests.get_mut(&waiter).expect("only waiters in line are looked at")
+        self.requests.get_mut(&waiter).expect("the waiter is queued")
     }
 }
