@@ -1,16 +1,11 @@
 //! Waiting tasks that a worker process already has. It may start any of them, so none leaves the pipeline until the
 //! process has confirmed a recall, or is gone.
 
-use rustc_hash::FxHashSet;
-
-use super::{Action, NodeState, pipeline::Pipeline};
-use crate::model::{Failure, JobId, LeaseId, Selection, Task, messages::Cause};
-
-/// A change to a pipeline that waits until the process has confirmed a recall.
-pub enum Deferred {
-    Stop(JobId, Selection<FxHashSet<u64>>, Failure),
-    GiveBack(Cause),
-}
+use super::{
+    Action, NodeState,
+    pipeline::{Deferred, Pipeline},
+};
+use crate::model::{JobId, LeaseId, Task};
 
 impl Pipeline {
     /// Lists the waiting tasks of the running task's job, up to the first task of another job. Only these are handed

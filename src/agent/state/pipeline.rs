@@ -3,11 +3,11 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use rustc_hash::FxHashSet;
 
-use super::handover::Deferred;
 use crate::model::{
-    Amount, Failure, FailureKind, JobId, Task, TaskResult, Time,
-    messages::{FromNode, Grant, JobDefinition, Rank},
+    Amount, Failure, FailureKind, JobId, Selection, Task, TaskResult, Time,
+    messages::{Cause, FromNode, Grant, JobDefinition, Rank},
 };
 
 /// What the tasks of one batch share.
@@ -71,6 +71,12 @@ pub struct Finished {
     pub results: Vec<TaskResult>,
     pub weight: usize,
     pub busy: Duration,
+}
+
+/// A change to a pipeline that waits until the process has confirmed a recall.
+pub enum Deferred {
+    Stop(JobId, Selection<FxHashSet<u64>>, Failure),
+    GiveBack(Cause),
 }
 
 pub struct Pipeline {

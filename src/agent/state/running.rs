@@ -8,8 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Action, NodeState, Phase,
-    handover::Deferred,
-    pipeline::{Assignment, Batch, Context, Finished, Outcome, Pipeline, Running},
+    pipeline::{Assignment, Batch, Context, Deferred, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
     Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Recipient, Selection, Task, TaskResult, Time,

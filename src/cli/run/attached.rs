@@ -13,8 +13,9 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::{
     items::Items,
+    print::Print,
     print_queue::{self, PrintQueue},
-    printer::{Mode, Print, Printer},
+    printer::{Mode, Printer},
     progress::{self, Counts, Progress},
     summary::Summary,
 };

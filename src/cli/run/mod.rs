@@ -2,6 +2,7 @@
 
 mod attached;
 mod items;
+mod print;
 mod print_queue;
 mod printer;
 mod progress;

@@ -2,7 +2,7 @@
 
 use tokio::sync::{mpsc, watch};
 
-use super::printer::Print;
+use super::print::Print;
 
 const QUEUED_BYTES: usize = 4 << 20;
 const BATCH_PRINTS: usize = 64;
