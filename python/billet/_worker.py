@@ -140,7 +140,7 @@ def _exit_forked_child(value: bytes, error: str | None) -> NoReturn:
 
 
 def _flush_files() -> None:
-    """Python may close a file that is in a cycle of references before it has flushed the buffer on top of it."""
+    """Flushes every open file. In a cycle of references, Python's exit may close a raw file before its buffer."""
     for file in gc.get_objects():
         if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with suppress(OSError, ValueError):

@@ -100,7 +100,7 @@ impl Node {
     }
 }
 
-/// The first signal drains the agent, and the second hurries it.
+/// The first signal drains the agent, and the second ends its running tasks at once.
 pub fn stop_on(mut interrupts: Interrupts) -> Signals {
     let signals = Signals::default();
     let stages = [

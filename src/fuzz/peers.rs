@@ -106,7 +106,7 @@ impl Rogues {
                 FromNode::Reported { recipient, lease, report, busy }
             }
             13..=14 => {
-                let causes = [Cause::Blameless, Cause::Recalled, Cause::Retry, Cause::CannotStart(self.failure())];
+                let causes = [Cause::Requeue, Cause::Recalled, Cause::Retry, Cause::CannotStart(self.failure())];
                 FromNode::GaveBack { lease, job, indexes, cause: self.random.choice(causes).unwrap() }
             }
             15 => FromNode::Blocked(lease),

@@ -50,7 +50,7 @@ pub const CALLS: usize = 65_536;
 /// A client queues any calls beyond this. It is high because a standby forwards all of its calls on one connection.
 pub const CALLS_PER_CONNECTION: u32 = 65_536;
 /// The size of a call that needs no token. It has room for the ids of 40,000 nodes.
-pub const OPEN_CALL_BYTES: usize = MIB;
+pub const TOKENLESS_CALL_BYTES: usize = MIB;
 
 /// A frame on a stream. Anything larger is cut up, so that it delays no cancel or heartbeat.
 pub const FRAME_BYTES: usize = MIB;

@@ -111,9 +111,11 @@ impl ReportBody {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// The tasks are not at fault, as in a drain.
-    Blameless,
+    /// They are simply to be queued again, as in a drain.
+    Requeue,
+    /// They have waited too long behind a slow task.
     Recalled,
+    /// The task has failed, and spends a retry.
     Retry,
     CannotStart(Failure),
     /// The node is short of this, such as "file descriptors", so none of them has started.

@@ -20,8 +20,8 @@ pub struct Gate {
     shared: Arc<Shared>,
 }
 
-/// Whether the call needs no token. Each server answers these itself.
-fn is_open(path: &str) -> bool {
+/// Each server answers these calls itself.
+fn needs_no_token(path: &str) -> bool {
     matches!(path, "/billet.v1.ClusterService/CheckAlive" | "/billet.v1.ClusterService/GetClusterMetadata")
         || path.starts_with("/grpc.health.")
         || path.starts_with("/grpc.reflection.")
@@ -59,7 +59,7 @@ impl Service<Request<Body>> for Gate {
         if request.method() != Method::POST {
             return Either::Right(web::answer(self.shared.clone(), request).map(Ok).boxed());
         }
-        if is_open(request.uri().path()) {
+        if needs_no_token(request.uri().path()) {
             return Either::Left(self.routes.call(request));
         }
         let problem = match request.headers().get(AUTHORIZATION) {

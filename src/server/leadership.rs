@@ -59,7 +59,7 @@ async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationTok
 async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
     let mut last_problem = String::new();
     loop {
-        // A leader whose loop is stuck lets its lease run out, so that a standby takes over.
+        // If this server wins and its loop gets stuck, it stops renewing its etcd lease, so that a standby takes over.
         let watched = shared.clone();
         let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.monitor.is_stuck()).await {
             Ok(Campaign::Won(term)) => {

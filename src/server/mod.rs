@@ -177,7 +177,7 @@ impl Server {
 }
 
 fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
-    let open = limits::OPEN_CALL_BYTES;
+    let open = limits::TOKENLESS_CALL_BYTES;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(wire::DESCRIPTORS)

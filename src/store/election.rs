@@ -43,7 +43,7 @@ const SEQUENCE: &str = "sequence";
 const RECORDS: &str = "records";
 
 pub enum Campaign {
-    Won(Term),
+    Won(Leadership),
     /// Another server leads, at this address, in the term with this number.
     Led {
         address: String,
@@ -54,7 +54,7 @@ pub enum Campaign {
 }
 
 /// One server's time as the leader.
-pub struct Term {
+pub struct Leadership {
     etcd: Etcd,
     lease: i64,
     /// The revision that created the leader's key. Every write checks that the key still has it.
@@ -95,7 +95,7 @@ impl Etcd {
         let Some(header) = answer.header.filter(|_| answer.succeeded) else { return Ok(Campaign::Lost) };
         let (extend, lease_deadline) = watch::channel(asked_at + Duration::from_secs(LEASE_SECONDS as u64));
         let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_renewing(lease, extend, is_working)));
-        Ok(Campaign::Won(Term {
+        Ok(Campaign::Won(Leadership {
             etcd: self.clone(),
             lease,
             revision: header.revision,
@@ -127,7 +127,7 @@ impl Etcd {
     }
 }
 
-impl Term {
+impl Leadership {
     pub(super) fn lease_deadline(&self) -> watch::Receiver<Instant> {
         self.lease_deadline.clone()
     }

@@ -9,7 +9,7 @@ mod tests;
 
 use std::time::Instant;
 
-pub use election::{Campaign, Term};
+pub use election::{Campaign, Leadership};
 pub use embedded::Embedded;
 pub use etcd::{Etcd, EtcdOptions};
 #[cfg(test)]
@@ -25,7 +25,7 @@ use crate::model::{
 
 pub enum Store {
     Embedded(Embedded),
-    Etcd(Term),
+    Etcd(Leadership),
 }
 
 impl Store {

@@ -38,7 +38,7 @@ impl Reporter {
     }
 
     pub fn service(&self) -> HealthServer<Self> {
-        HealthServer::new(self.clone()).max_decoding_message_size(limits::OPEN_CALL_BYTES)
+        HealthServer::new(self.clone()).max_decoding_message_size(limits::TOKENLESS_CALL_BYTES)
     }
 
     fn status(&self, name: &str) -> ServingStatus {

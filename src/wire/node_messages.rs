@@ -39,7 +39,7 @@ impl From<FromNode> for api::FromNode {
             }),
             FromNode::GaveBack { lease, job, indexes, cause } => {
                 let (cause, failure, shortage) = match cause {
-                    Cause::Blameless => (gave_back::Cause::Unspecified, None, String::new()),
+                    Cause::Requeue => (gave_back::Cause::Unspecified, None, String::new()),
                     Cause::Recalled => (gave_back::Cause::Recalled, None, String::new()),
                     Cause::Retry => (gave_back::Cause::Retry, None, String::new()),
                     Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into()), String::new()),
@@ -93,7 +93,7 @@ impl Decode<FromNode> for api::FromNode {
             },
             from::Message::GaveBack(given) => {
                 let cause = match given.cause() {
-                    gave_back::Cause::Unspecified => Cause::Blameless,
+                    gave_back::Cause::Unspecified => Cause::Requeue,
                     gave_back::Cause::Recalled => Cause::Recalled,
                     gave_back::Cause::Retry => Cause::Retry,
                     gave_back::Cause::CannotStart => Cause::CannotStart(required(given.failure, "the failure")?.into()),

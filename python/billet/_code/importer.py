@@ -42,7 +42,7 @@ class Archive(NamedTuple):
 
 
 class Code(NamedTuple):
-    # A worker only ever has one generation. Within it, later archives add modules and change none.
+    # A random id for one state of the caller's sources. A worker serves only one, and later archives only add modules.
     generation: str
     revision: int
     archive: bytes

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::node::Node;
 use crate::{
     agent::{
-        exec::process::{IdleProcesses, Kind, Process},
+        exec::process::{IdleProcesses, Process, WorkerKey},
         state::{Context, NodeState},
         task::{Pipelined, TaskControl},
     },
@@ -97,8 +97,8 @@ impl TaskControl for Node {
 }
 
 impl IdleProcesses for Node {
-    fn take_warm(&self, kind: &Kind) -> Option<Process> {
-        self.locked.lock().processes.take(kind)
+    fn take_warm(&self, key: &WorkerKey) -> Option<Process> {
+        self.locked.lock().processes.take(key)
     }
 
     fn take_spare(&self, handler: &str) -> Option<Process> {

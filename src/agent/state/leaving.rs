@@ -58,7 +58,7 @@ impl NodeState {
 
     fn give_back_all_waiting(&mut self) {
         for lease in self.pipelines.keys().copied().collect_vec() {
-            self.give_back_waiting(lease, Cause::Blameless);
+            self.give_back_waiting(lease, Cause::Requeue);
         }
     }
 

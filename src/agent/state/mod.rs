@@ -62,7 +62,7 @@ pub struct NodeState {
     /// Leases with a task to start and no thread on them.
     runnable: VecDeque<LeaseId>,
     /// Leases with results that are not yet in a report buffer.
-    unbuffered: Vec<LeaseId>,
+    leases_with_held_results: Vec<LeaseId>,
     /// Whether some of those results should be sent now, and not wait for more tasks to finish.
     has_due_results: bool,
     reports: ReportBuffers,
@@ -70,7 +70,7 @@ pub struct NodeState {
     actions: Vec<Action>,
     /// Detached jobs with output in the data directory.
     kept_jobs: BTreeSet<JobId>,
-    keeps_all_output: bool,
+    is_store_short_of_room: bool,
     last_run: u64,
     next_tick: Time,
     next_stall_check: Time,
@@ -91,13 +91,13 @@ impl NodeState {
             pipelines: BTreeMap::new(),
             programs: BTreeSet::new(),
             runnable: VecDeque::new(),
-            unbuffered: Vec::new(),
+            leases_with_held_results: Vec::new(),
             has_due_results: false,
             reports: ReportBuffers::default(),
             outgoing: Vec::new(),
             actions: Vec::new(),
             kept_jobs: BTreeSet::new(),
-            keeps_all_output: false,
+            is_store_short_of_room: false,
             // A run's number must differ from those on other nodes too. Node ids are random, so the ranges are far apart.
             last_run: node.0.rotate_left(32),
             next_tick: Time::ZERO,
@@ -177,7 +177,7 @@ impl NodeState {
             let is_queued = self.runnable.contains(lease) || self.reports.is_parked(*lease);
             assert!(pipeline.waiting.is_empty() || pipeline.is_running() || is_queued, "nobody will run {lease}");
             assert!(
-                pipeline.finished.is_none() || self.unbuffered.contains(lease),
+                pipeline.finished.is_none() || self.leases_with_held_results.contains(lease),
                 "nobody will buffer the results of {lease}"
             );
             assert!(pipeline.waiting.iter().all(|batch| !batch.tasks.is_empty()));
@@ -225,7 +225,7 @@ impl NodeState {
     pub fn take_outgoing(&mut self) -> Vec<FromNode> {
         if self.heartbeat.is_some() {
             self.has_due_results = false;
-            self.buffer_all_results();
+            self.move_all_results_to_reports();
             let unblocked = self.reports.send(self.node, &mut self.outgoing);
             self.runnable.extend(unblocked);
             if self.is_drained() {
@@ -266,7 +266,7 @@ impl NodeState {
             }
             ToNode::Acknowledge { recipient, sequence, credit, keep_output } => {
                 self.reports.acknowledge(recipient, sequence, credit);
-                self.keeps_all_output = keep_output;
+                self.is_store_short_of_room = keep_output;
             }
             ToNode::Verdict(lease, verdict) => self.apply_verdict(lease, verdict),
             ToNode::FindPort(lease) => self.actions.push(Action::FindPort(lease)),
@@ -276,7 +276,7 @@ impl NodeState {
                 self.programs.remove(&program);
                 self.actions.push(Action::EndWorkers(program));
             }
-            ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Blameless),
+            ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Requeue),
             ToNode::Drain => self.drain(now),
             ToNode::Dismissed(reason) => self.dismiss(reason),
         }
@@ -284,7 +284,7 @@ impl NodeState {
 
     /// Tells a new stream everything that the node holds.
     fn report_holdings(&mut self) {
-        self.buffer_all_results();
+        self.move_all_results_to_reports();
         if self.is_draining() {
             self.outgoing.push(FromNode::Draining);
         }
@@ -314,7 +314,7 @@ impl NodeState {
     /// Acts on time-outs, recalls, stalls and the end of a drain.
     pub fn tick(&mut self, now: Time) {
         self.next_tick = now + TICK;
-        self.has_due_results = !self.unbuffered.is_empty();
+        self.has_due_results = !self.leases_with_held_results.is_empty();
         self.watch_drain(now);
         let mut overdue = Vec::new();
         for (lease, pipeline) in &mut self.pipelines {

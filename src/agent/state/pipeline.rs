@@ -24,7 +24,7 @@ pub struct Assignment {
     pub task: Task,
     pub run: u64,
     /// The store has no room even for short output.
-    pub keeps_all_output: bool,
+    pub is_store_short_of_room: bool,
     /// The lease's worker process has it already.
     pub is_handed_over: bool,
 }

@@ -37,7 +37,7 @@ impl NodeState {
                 lease,
                 job,
                 indexes: tasks.iter().map(|task| task.index).collect(),
-                cause: Cause::Blameless,
+                cause: Cause::Requeue,
             });
         };
         pipeline.share_of_each_gpu = job.spec.resources.share_of_each_gpu();
@@ -97,7 +97,13 @@ impl NodeState {
             _ => pipeline.handed -= 1,
         }
         self.last_run = self.last_run.wrapping_add(1);
-        Some(Assignment { context, task, run: self.last_run, keeps_all_output: self.keeps_all_output, is_handed_over })
+        Some(Assignment {
+            context,
+            task,
+            run: self.last_run,
+            is_store_short_of_room: self.is_store_short_of_room,
+            is_handed_over,
+        })
     }
 
     /// Pauses or resumes the running task's time-out. Returns whether it was paused before.
@@ -119,7 +125,7 @@ impl NodeState {
         self.reports.append(&context.job, context.grant.lease, ReportBody::Output(chunk), Duration::ZERO);
     }
 
-    /// The same for a piece of a large value.
+    /// Does what `request_room` does, but the task must also have the turn to send a large value.
     pub fn request_room_for_value(&mut self, context: &Context) -> bool {
         self.reports.take_value_turn(context.job.recipient, context.grant.lease) && self.request_room(context)
     }
@@ -165,7 +171,7 @@ impl NodeState {
         self.end_run(&context, &task, run, outcome, now);
         if had_value_turn {
             // The owner holds the value until it has the result, so the result is sent before another task's value.
-            self.buffer_results(context.grant.lease);
+            self.move_results_to_reports(context.grant.lease);
             self.actions.push(Action::WakeWriters);
         }
     }
@@ -177,7 +183,9 @@ impl NodeState {
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
         let busy = now.saturating_sub(running.started);
         let mut failure = running.stop.or(failure);
-        if let Some(failure) = failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.keeps_all_output) {
+        if let Some(failure) =
+            failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.is_store_short_of_room)
+        {
             failure.message = shorten(&failure.message, SHORT_MESSAGE_BYTES);
         }
         let kept_in = (has_overflowed && job.recipient == Recipient::Store).then_some(self.spec.directory);
@@ -242,7 +250,7 @@ impl NodeState {
                 self.has_due_results = true;
             }
             Verdict::Retry { charged } => {
-                let cause = if charged { Cause::Retry } else { Cause::Blameless };
+                let cause = if charged { Cause::Retry } else { Cause::Requeue };
                 self.send(FromNode::GaveBack { lease, job: job.job, indexes: vec![result.index], cause });
             }
         }
@@ -262,19 +270,19 @@ impl NodeState {
                     Some(Finished { job, results, busy, .. }) => {
                         self.reports.append(&job, lease, ReportBody::Results(results.into()), busy)
                     }
-                    None => self.unbuffered.push(lease),
+                    None => self.leases_with_held_results.push(lease),
                 }
             }
         }
     }
 
-    pub(super) fn buffer_all_results(&mut self) {
-        for lease in std::mem::take(&mut self.unbuffered) {
-            self.buffer_results(lease);
+    pub(super) fn move_all_results_to_reports(&mut self) {
+        for lease in std::mem::take(&mut self.leases_with_held_results) {
+            self.move_results_to_reports(lease);
         }
     }
 
-    fn buffer_results(&mut self, lease: LeaseId) {
+    fn move_results_to_reports(&mut self, lease: LeaseId) {
         if let Some(Finished { job, results, busy, .. }) =
             self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.finished.take())
         {
@@ -322,7 +330,7 @@ impl NodeState {
         }
         let waiting = std::mem::take(&mut pipeline.waiting);
         // Earlier results are sent first. If one came after the recall, the server would take the slow task to be over.
-        self.buffer_results(lease);
+        self.move_results_to_reports(lease);
         if self.heartbeat.is_some() {
             self.runnable.extend(self.reports.send(self.node, &mut self.outgoing));
         }
@@ -337,7 +345,7 @@ impl NodeState {
 fn cause_to_give_back(job: &JobDefinition, task: &Task, failure: &Failure) -> Option<Cause> {
     let spec = &job.spec;
     match failure.kind {
-        FailureKind::NodeLost => (!spec.is_at_most_once()).then_some(Cause::Blameless),
+        FailureKind::NodeLost => (!spec.is_at_most_once()).then_some(Cause::Requeue),
         _ if spec.gang.is_some() => None,
         FailureKind::CannotStart => Some(Cause::CannotStart(failure.clone())),
         kind => spec.retries_after(kind, task.attempt).then_some(Cause::Retry),

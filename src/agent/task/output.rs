@@ -36,7 +36,7 @@ pub struct TaskOutput<'a> {
 fn inline_bytes(assignment: &Assignment) -> usize {
     match assignment.context.job.recipient {
         Recipient::Owner(_) => GATHERED_BYTES,
-        Recipient::Store if assignment.keeps_all_output => 0,
+        Recipient::Store if assignment.is_store_short_of_room => 0,
         Recipient::Store => limits::STORED_OUTPUT_BYTES,
     }
 }

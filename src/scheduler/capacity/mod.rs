@@ -9,7 +9,7 @@ mod warm_gpus;
 use std::collections::BTreeSet;
 
 pub use placement::{Capacity, Demand, Share, Slot};
-pub use pool::{Booking, Host, Pool, Precedence, Presence, Subject, Use, Waiter};
+pub use pool::{Booking, Host, Pool, Precedence, Presence, Purpose, Subject, Use, Waiter};
 use rustc_hash::FxHashMap;
 pub use warm_gpus::WorkerKind;
 
@@ -113,7 +113,8 @@ impl Pools {
         if self.due.is_empty() { self.alarms.first().map(|(time, _)| *time) } else { Some(Time::ZERO) }
     }
 
-    /// Makes the next booking in any pool. Groups' pools come first, since the cluster's may spend all of the steps.
+    /// Makes the next booking in any pool. Groups' pools come first, since the cluster's may use up the search budget,
+    /// which is `limit` steps.
     pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(PoolId, Waiter, Booking)> {
         while let Some(id) = self.due.pop_last() {
             let pool = self.change(id).expect("a removed pool is not due");

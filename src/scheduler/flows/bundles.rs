@@ -8,7 +8,7 @@ use crate::{
     model::{GroupId, NodeId, Reservation, records::GroupRecord},
     scheduler::{
         Commit, Scheduler,
-        capacity::{Booking, Capacity, Demand, Host, Precedence, Share, Slot, Use, Waiter},
+        capacity::{Booking, Capacity, Demand, Host, Precedence, Purpose, Share, Slot, Use, Waiter},
         groups::{NodeNeeds, demand_of},
         ids::PoolId,
     },
@@ -20,8 +20,8 @@ impl Scheduler {
         let has_lost_any = self.groups.update_wanted(id);
         let group = &self.groups[id];
         if !group.wanted.is_empty() {
-            let precedence =
-                Precedence { is_new: !has_lost_any, priority: Reverse(group.record.spec.priority), leases: 0 };
+            let purpose = if has_lost_any { Purpose::Repair } else { Purpose::Ordinary };
+            let precedence = Precedence { purpose, priority: Reverse(group.record.spec.priority), leases: 0 };
             let demand = Arc::new(self.demand_of_group(&group.record, &group.wanted, &group.node_needs));
             self.pools.change_cluster().request(Waiter::Group(id), demand, precedence);
         }

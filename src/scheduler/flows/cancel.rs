@@ -15,14 +15,14 @@ impl Scheduler {
     /// Ends all of the job's unfinished tasks, and any that come later. `cause` is the commit that led to this.
     pub(super) fn stop_job(&mut self, id: JobId, failure: Failure, cause: Commit) {
         let Some(job) = self.jobs.get(id).filter(|job| job.stop().is_none()) else { return };
-        let stored_in = match job.recipient {
+        let stored_by_commit = match job.recipient {
             Recipient::Owner(_) => cause,
             Recipient::Store => {
                 self.archive.mark_stopped(id, failure.clone(), &mut self.effects);
                 self.effects.latest_commit()
             }
         };
-        self.jobs.stop(id, Stop { failure: failure.clone(), stored_in });
+        self.jobs.stop(id, Stop { failure: failure.clone(), stored_by_commit });
         self.end_tasks(id, Selection::All, failure);
     }
 
@@ -87,7 +87,7 @@ impl Scheduler {
                 held.extend(lease.indexes_among(id, wanted));
             }
         }
-        let cause = self.jobs[id].stop().map_or(NO_WRITE, |stop| stop.stored_in);
+        let cause = self.jobs[id].stop().map_or(NO_WRITE, |stop| stop.stored_by_commit);
         for (node, held) in by_node {
             let tasks = match tasks {
                 Selection::All => Selection::All,

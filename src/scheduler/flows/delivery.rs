@@ -69,7 +69,7 @@ impl Scheduler {
             Recipient::Owner(owner) => {
                 // A failure may be due to the job's stop, whose cause must be durable before the owner hears of it.
                 let stop = self.jobs.get(id).and_then(|job| job.stop()).filter(|_| has_failures);
-                self.send_report(owner, report, stop.map_or(NO_WRITE, |stop| stop.stored_in));
+                self.send_report(owner, report, stop.map_or(NO_WRITE, |stop| stop.stored_by_commit));
             }
             Recipient::Store => self.store_results(report),
         }
@@ -110,7 +110,7 @@ impl Scheduler {
                 self.jobs.set_ended(id, stored.ended);
             }
             if is_finished {
-                self.jobs.stop(id, Stop { failure: Failure::cancelled(), stored_in: NO_WRITE });
+                self.jobs.stop(id, Stop { failure: Failure::cancelled(), stored_by_commit: NO_WRITE });
                 self.cleanups.push_back(Cleanup::CloseJob(id));
             }
         }

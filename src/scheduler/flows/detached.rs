@@ -27,13 +27,13 @@ impl Scheduler {
         for job in to_delete {
             self.remove_stored_job(job);
         }
-        let stored_in = self.archive.add(record, payloads, &mut self.effects);
-        self.start_detached(id, stored_in, false);
+        let stored_by_commit = self.archive.add(record, payloads, &mut self.effects);
+        self.start_detached(id, stored_by_commit, false);
         self.clean_up();
         self.job(id)
     }
 
-    fn start_detached(&mut self, id: JobId, stored_in: Commit, is_recovering: bool) {
+    fn start_detached(&mut self, id: JobId, stored_by_commit: Commit, is_recovering: bool) {
         let stored = self.archive.find(id).expect("the job is stored");
         let job = NewJob {
             spec: stored.record.spec.clone(),
@@ -41,7 +41,7 @@ impl Scheduler {
             state: self.first_state(&stored.record.spec, stored.record.stopped.clone()),
             is_recovering,
             submitted: stored.record.submitted,
-            stored_in,
+            stored_by_commit,
             ended: stored.ended,
         };
         self.jobs.insert(id, job);
@@ -89,7 +89,7 @@ impl Scheduler {
         view
     }
 
-    /// A node that keeps some of the job's output and is away is told when it reports.
+    /// A node that keeps some of the job's output and is away is told when it is back.
     fn remove_stored_job(&mut self, id: JobId) {
         let directories = self.archive.remove(id, &mut self.effects).into_iter().flat_map(|job| job.output_directories);
         for node in directories.filter_map(|directory| self.nodes.on_directory(directory)) {

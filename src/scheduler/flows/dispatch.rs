@@ -131,9 +131,15 @@ impl Scheduler {
                 Action::Grant { node, pool, grant } => {
                     self.counters.counts.leases_granted += 1;
                     // After a crash, the lease must not be found on capacity that the store gives to somebody else.
-                    let placed_in =
-                        pool.group().and_then(|id| self.groups.live(id)).map_or(NO_WRITE, |group| group.stored_in);
-                    self.effects.send_after(placed_in.max(self.nodes[node].freed_in), node, ToNode::Grant(grant));
+                    let placed_by_commit = pool
+                        .group()
+                        .and_then(|id| self.groups.live(id))
+                        .map_or(NO_WRITE, |group| group.stored_by_commit);
+                    self.effects.send_after(
+                        placed_by_commit.max(self.nodes[node].freed_by_commit),
+                        node,
+                        ToNode::Grant(grant),
+                    );
                 }
                 Action::Send(batch) => self.send_batch(batch),
                 Action::Return { lease, place } => {
@@ -154,14 +160,14 @@ impl Scheduler {
         if is_new_to_node {
             let root_owner = self.leases.root_owner(job.owner());
             let definition = JobDefinition { job: id, recipient: job.recipient, root_owner, spec: job.spec.clone() };
-            self.effects.send_after(job.stored_in, node, ToNode::Define(definition));
+            self.effects.send_after(job.stored_by_commit, node, ToNode::Define(definition));
         }
-        let mut recorded_in = NO_WRITE;
+        let mut recorded_by_commit = NO_WRITE;
         if job.key.delivery == Delivery::AtMostOnce {
             for task in &tasks {
-                recorded_in = self.at_most_once.record(id, task.index, node, job.recipient, &mut self.effects);
+                recorded_by_commit = self.at_most_once.record(id, task.index, node, job.recipient, &mut self.effects);
             }
         }
-        self.effects.send_after(recorded_in, node, ToNode::Run { lease, job: id, tasks, recall_after, rank });
+        self.effects.send_after(recorded_by_commit, node, ToNode::Run { lease, job: id, tasks, recall_after, rank });
     }
 }

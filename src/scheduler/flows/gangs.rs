@@ -56,7 +56,7 @@ impl Scheduler {
 
     fn send_verdict(&mut self, key: KeyId, id: JobId, round: &Round) {
         // If a node that is away were lost after the verdict, the other ranks' results would be final without its own.
-        if round.nodes.iter().any(|node| !self.nodes[*node].has_reported) {
+        if round.nodes.iter().any(|node| !self.nodes[*node].is_reconciled) {
             return;
         }
         let job = &self.jobs[id];

@@ -82,7 +82,7 @@ impl Scheduler {
         self.clean_up();
     }
 
-    /// The node keeps what it has and gets nothing more, until it reports again or is lost.
+    /// The node keeps what it has and gets nothing more, until it is reconciled again or is lost.
     pub fn node_disconnected(&mut self, id: NodeId) {
         if self.nodes.contains(id) {
             self.mark_disconnected(id);
@@ -123,7 +123,7 @@ impl Scheduler {
     pub fn send_to_directory(&mut self, directory: DirectoryId, message: ToNode) -> Result<bool> {
         let Some(id) = self.nodes.on_directory(directory) else { return Ok(false) };
         let node = &self.nodes[id];
-        if !node.has_reported {
+        if !node.is_reconciled {
             return Err(ErrorKind::Unavailable.because(format!("node {} is not connected; try again", node.spec.name)));
         }
         self.effects.send(id, message);

@@ -53,7 +53,7 @@ impl Scheduler {
         if self.leases.attach_child(owner, parent) {
             let keys = self.jobs.of_owner(owner).ids.iter().filter_map(|job| self.leases.key_of(*job));
             self.leases.add_loan_candidates(keys.collect_vec());
-        } else if self.nodes.get(parent.node).is_some_and(|node| !node.has_reported) {
+        } else if self.nodes.get(parent.node).is_some_and(|node| !node.is_reconciled) {
             self.nodes.add_unconfirmed_child(parent.node, owner);
         } else {
             self.end_owner(

@@ -1,7 +1,7 @@
 //! The server finds out from nodes and owners what was in flight, after a broken stream or under an earlier server.
 //!
-//! A job from before this server is *recovering* until every stored node has reported or been lost, and its owner has
-//! sent its unfinished tasks again. Only then is it known which of those tasks no node holds.
+//! A job from before this server is *recovering* until every stored node has said what it holds or been lost, and its
+//! owner has sent its unfinished tasks again. Only then is it known which of those tasks no node holds.
 
 use std::collections::BTreeMap;
 
@@ -33,11 +33,19 @@ impl Scheduler {
             let state = if is_recovering {
                 self.first_state(&spec, None)
             } else {
-                let stored_in = self.group_removal(&spec).unwrap_or(NO_WRITE);
-                JobState::Closed(Stop { failure: Failure::cancelled(), stored_in })
+                let stored_by_commit = self.group_removal(&spec).unwrap_or(NO_WRITE);
+                JobState::Closed(Stop { failure: Failure::cancelled(), stored_by_commit })
             };
             let ended = OutcomeCounts::default();
-            let job = NewJob { spec, recipient, state, is_recovering, submitted: self.now, stored_in: NO_WRITE, ended };
+            let job = NewJob {
+                spec,
+                recipient,
+                state,
+                is_recovering,
+                submitted: self.now,
+                stored_by_commit: NO_WRITE,
+                ended,
+            };
             self.jobs.insert(id, job);
         }
         self.jobs.define_on(id, node);
@@ -45,7 +53,7 @@ impl Scheduler {
 
     /// Makes the server's picture of a node agree with what the node holds.
     pub(super) fn reconcile(&mut self, node: NodeId, pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId>) {
-        if self.nodes[node].has_reported {
+        if self.nodes[node].is_reconciled {
             return;
         }
         let mut held: BTreeMap<LeaseId, HeldPipeline> =
@@ -53,14 +61,14 @@ impl Scheduler {
         for lease in self.leases.on_node(node).collect_vec() {
             // These tasks never reached the node, or their return never reached the server.
             for (job, indexes) in self.leases.reconcile(lease, held.remove(&lease).as_ref()) {
-                self.take_back(node, lease, job, &indexes, Cause::Blameless);
+                self.take_back(node, lease, job, &indexes, Cause::Requeue);
             }
         }
         // The oldest go first, so that lenders come before their borrowers.
         for pipeline in held.into_values() {
             self.adopt_lease(node, pipeline);
         }
-        self.change_node(node, NodeEvent::Reported);
+        self.change_node(node, NodeEvent::Reconciled);
 
         if self.nodes[node].is_draining {
             self.start_drain(node);
@@ -108,7 +116,7 @@ impl Scheduler {
         let most = if key.reuse == Reuse::Shared { usize::MAX } else { 1 };
         let tasks = tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(most).collect_vec();
         for (job, task) in &tasks {
-            // A recovering job's credit is for its owner's copies of the tasks.
+            // While a job recovers, credit is charged for the tasks that its owner sends again, and not for those in pipelines.
             if !self.jobs[*job].is_recovering() {
                 self.jobs.charge_credit(*job, task.weight());
             }

@@ -28,7 +28,7 @@ impl Scheduler {
         let succeeded = results.iter().filter(|result| result.failure().is_none()).count();
         self.leases.note_progress(node, lease, Progress { finished: finished.len(), succeeded, busy }, self.now);
         if !finished.is_empty() {
-            // A recovering job's credit is for its owner's copies of the tasks.
+            // While a job recovers, credit is charged for the tasks that its owner sends again, and not for those in pipelines.
             if !self.jobs[job].is_recovering() {
                 self.jobs.release_credit(job, weight_of(&finished));
             }
@@ -47,10 +47,10 @@ impl Scheduler {
             self.at_most_once.forget(job, task.index, &mut self.effects);
         }
         match cause {
-            Cause::Blameless => {}
+            Cause::Requeue => {}
             Cause::Recalled => {
                 self.counters.counts.recalled += tasks.len() as u64;
-                self.leases.reset_window(node, lease);
+                self.leases.reset_estimate(node, lease);
             }
             Cause::Retry => {
                 for task in &mut tasks {

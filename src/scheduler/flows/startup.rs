@@ -50,7 +50,7 @@ impl Scheduler {
             Record::Cluster { .. } => {}
             Record::Node(id, spec) => {
                 self.add_node(id, spec);
-                self.nodes.await_report(id);
+                self.nodes.await_reconciliation(id);
             }
             Record::Owner(id, parent) => self.add_owner(id, parent, true),
             Record::Group(record) => {

@@ -54,7 +54,7 @@ impl Scheduler {
             recipient: Recipient::Owner(owner),
             is_recovering,
             submitted: self.now,
-            stored_in: NO_WRITE,
+            stored_by_commit: NO_WRITE,
             ended: OutcomeCounts::default(),
         };
         self.jobs.insert(id, job);
@@ -66,7 +66,7 @@ impl Scheduler {
     pub(super) fn first_state(&self, spec: &JobSpec, failure: Option<Failure>) -> JobState {
         let removal = self.group_removal(spec);
         match failure.or_else(|| removal.map(|_| Failure::group_removed())) {
-            Some(failure) => JobState::Stopping(Stop { failure, stored_in: removal.unwrap_or(NO_WRITE) }),
+            Some(failure) => JobState::Stopping(Stop { failure, stored_by_commit: removal.unwrap_or(NO_WRITE) }),
             None => JobState::Open,
         }
     }

@@ -50,7 +50,7 @@ impl Scheduler {
         }
         // If a crash undid the owner's end, the owner would still need the reports.
         self.acknowledge(commit, Recipient::Owner(id), acknowledgements);
-        let is_connected = |node| self.nodes.get(node).is_some_and(|node| node.has_reported);
+        let is_connected = |node| self.nodes.get(node).is_some_and(|node| node.is_reconciled);
         self.programs.end(id, why, is_connected, &mut self.effects);
     }
 
@@ -59,8 +59,8 @@ impl Scheduler {
         let Some(job) = self.jobs.get(id) else { return };
         // Unless its owner has closed it, the cause is that owner's end, which must be durable first.
         let has_owner = job.owner().is_some_and(|owner| self.owners.contains(owner));
-        let stored_in = if has_owner { NO_WRITE } else { self.effects.latest_commit() };
-        let was_open = self.jobs.close(id, Stop { failure: Failure::cancelled(), stored_in });
+        let stored_by_commit = if has_owner { NO_WRITE } else { self.effects.latest_commit() };
+        let was_open = self.jobs.close(id, Stop { failure: Failure::cancelled(), stored_by_commit });
         // The ranks of a gang that was recovering have been waiting for their verdict.
         self.leases.review_holding(id);
         if was_open {
@@ -81,9 +81,9 @@ impl Scheduler {
             self.remove_groups_of_ended_gangs(group);
         }
         let job = &self.jobs[id];
-        // A node that is still reporting may have named the job and not yet its tasks.
-        let have_all_reported = || job.defined_on.iter().all(|node| self.nodes[*node].has_reported);
-        if !(job.is_closed() && !self.leases.has_in_flight(id) && have_all_reported()) {
+        // A node that is not yet reconciled may have named the job and not yet its tasks.
+        let are_all_reconciled = || job.defined_on.iter().all(|node| self.nodes[*node].is_reconciled);
+        if !(job.is_closed() && !self.leases.has_in_flight(id) && are_all_reconciled()) {
             return;
         }
         let job = self.jobs.remove(id);

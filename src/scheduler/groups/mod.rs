@@ -34,7 +34,7 @@ pub struct Group {
     pub outer: Option<GroupId>,
     pub node_needs: NodeNeeds,
     /// The commit that last changed its record. No lease starts in it before that is durable.
-    pub stored_in: Commit,
+    pub stored_by_commit: Commit,
     last_used: Time,
 }
 
@@ -162,7 +162,7 @@ impl GroupTable {
         let node_needs = NodeNeeds::default();
         self.live.insert(
             id,
-            Group { record, wanted: Vec::new(), outer: None, node_needs, stored_in: NO_WRITE, last_used: now },
+            Group { record, wanted: Vec::new(), outer: None, node_needs, stored_by_commit: NO_WRITE, last_used: now },
         );
     }
 
@@ -189,8 +189,8 @@ impl GroupTable {
     fn store(&mut self, id: GroupId, effects: &mut Effects) -> Commit {
         let group = self.group_mut(id);
         effects.changed_groups.push(id);
-        group.stored_in = effects.put(Record::Group(group.record.clone()));
-        group.stored_in
+        group.stored_by_commit = effects.put(Record::Group(group.record.clone()));
+        group.stored_by_commit
     }
 
     /// Returns the group's last record and the commit that removes it, unless it was removed before.

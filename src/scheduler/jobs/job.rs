@@ -19,7 +19,7 @@ pub struct Job {
     pub recovery: Option<Box<Recovery>>,
     pub submitted: Time,
     /// No task of it starts before this commit is durable.
-    pub stored_in: Commit,
+    pub stored_by_commit: Commit,
     /// How many tasks it has had, and how those that have ended did.
     pub tasks: u64,
     pub ended: OutcomeCounts,
@@ -48,7 +48,7 @@ pub struct Stop {
     /// Every task that has no final state gets this one.
     pub failure: Failure,
     /// The commit with the cause, such as the removal of the job's group. Nobody is told before it is durable.
-    pub stored_in: Commit,
+    pub stored_by_commit: Commit,
 }
 
 pub struct NewJob {
@@ -57,14 +57,14 @@ pub struct NewJob {
     pub state: JobState,
     pub is_recovering: bool,
     pub submitted: Time,
-    pub stored_in: Commit,
+    pub stored_by_commit: Commit,
     /// How the tasks ended that did so under an earlier server.
     pub ended: OutcomeCounts,
 }
 
 impl Job {
     pub(super) fn new(id: JobId, new: NewJob) -> Self {
-        let NewJob { spec, recipient, state, is_recovering, submitted, stored_in, ended } = new;
+        let NewJob { spec, recipient, state, is_recovering, submitted, stored_by_commit, ended } = new;
         Self {
             key: Arc::new(SchedulingKey::new(id, &spec, recipient.owner())),
             spec,
@@ -72,7 +72,7 @@ impl Job {
             state,
             recovery: is_recovering.then(Box::default),
             submitted,
-            stored_in,
+            stored_by_commit,
             tasks: ended.total(),
             ended,
             task_bytes: 0,

@@ -44,16 +44,24 @@ impl NodeFailures {
         for outcome in outcomes {
             match outcome {
                 None => successes += 1,
-                Some(kind) if kind.is_interruption() => {}
-                Some(_) => self.record_failure(node),
+                // A node reports `NodeLost` for a task that its drain has ended.
+                Some(kind) if kind.is_interruption() || kind == FailureKind::NodeLost => {}
+                Some(_) => {
+                    self.record_successes(node, std::mem::take(&mut successes));
+                    self.record_failure(node);
+                }
             }
         }
-        if successes > 0 {
+        self.record_successes(node, successes);
+    }
+
+    fn record_successes(&mut self, node: NodeId, count: u32) {
+        if count > 0 {
             let record = self.records.entry(node).or_default();
             record.has_succeeded = true;
             record.streak = 0;
             self.suspected.remove(&node);
-            self.suspected.values_mut().for_each(|elsewhere| *elsewhere += successes);
+            self.suspected.values_mut().for_each(|elsewhere| *elsewhere += count);
         }
     }
 
@@ -95,5 +103,26 @@ impl NodeFailures {
     pub fn confirm(&mut self, node: NodeId) -> bool {
         self.suspected.remove(&node);
         self.confirmed.insert(node)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter::{once, repeat_n};
+
+    use super::*;
+
+    fn has_long_streak_after(report: impl Iterator<Item = Option<FailureKind>>) -> bool {
+        let mut failures = NodeFailures::default();
+        failures.record_outcomes(NodeId(1), report);
+        failures.has_long_streak(NodeId(1))
+    }
+
+    #[test]
+    fn a_streak_follows_the_order_within_a_report_and_leaves_out_a_drain() {
+        let streak = |kind| repeat_n(Some(kind), STREAK_AFTER_SUCCESS as usize);
+        assert!(has_long_streak_after(once(None).chain(streak(FailureKind::Failed))));
+        assert!(!has_long_streak_after(streak(FailureKind::Failed).chain(once(None))));
+        assert!(!has_long_streak_after(streak(FailureKind::NodeLost)));
     }
 }

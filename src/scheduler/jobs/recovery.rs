@@ -1,4 +1,4 @@
-//! What is learnt of a job from before this server, until every node has reported and its owner has resumed.
+//! What is learnt of a job from before this server, until the nodes are reconciled and its owner has resumed.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -8,13 +8,13 @@ use super::{
     gang::Ranks,
     lease::Lease,
     queue::Queue,
-    window::{Estimate, Window},
+    window::{TaskLengthEstimate, Window},
 };
 use crate::{
     model::LeaseId,
     scheduler::{
         Config,
-        capacity::{Demand, Precedence},
+        capacity::{Demand, Precedence, Purpose},
         key::{Delivery, SchedulingKey},
     },
 };
@@ -27,7 +27,7 @@ pub struct SchedulingKeyEntry {
     /// How many more leases the key has asked its pool for.
     pub leases_wanted: usize,
     pub tasks_in_flight: usize,
-    pub(super) estimate: Estimate,
+    pub(super) estimate: TaskLengthEstimate,
     /// The leases that have changed since the last pass.
     pub(super) changed: BTreeSet<LeaseId>,
     /// This stays empty unless the key is a gang's.
@@ -45,7 +45,7 @@ impl SchedulingKeyEntry {
             leases: FxHashMap::default(),
             leases_wanted: 0,
             tasks_in_flight: 0,
-            estimate: Estimate::default(),
+            estimate: TaskLengthEstimate::default(),
             changed: BTreeSet::new(),
             ranks: Ranks::default(),
             with_room: BTreeSet::new(),
@@ -72,7 +72,7 @@ impl SchedulingKeyEntry {
     }
 
     pub fn precedence(&self) -> Precedence {
-        Precedence { is_new: true, priority: Reverse(self.key.priority), leases: self.leases.len() }
+        Precedence { purpose: Purpose::Ordinary, priority: Reverse(self.key.priority), leases: self.leases.len() }
     }
 
     /// Of the leases with room, returns the one that holds the fewest tasks.

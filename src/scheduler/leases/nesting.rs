@@ -22,7 +22,7 @@ impl LeaseManager {
         let Some(lease) = lease.filter(|lease| lease.tasks_of(job).any(|task| task.index == index)) else {
             return false;
         };
-        // A long task may connect again and again.
+        // Children that have ended are dropped, or the list would grow with each owner that a long task connects.
         lease.children.retain(|child| self.parents.contains_key(&child.owner));
         lease.children.push(Child { owner, job, index });
         true

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use super::{
     LeaseManager,
     lease::{Lease, Status},
-    window::Estimate,
+    window::TaskLengthEstimate,
 };
 use crate::model::{JobId, LeaseId, NodeId, OwnerId, Task, Time, messages::HeldPipeline};
 
@@ -100,10 +100,11 @@ impl LeaseManager {
         self.loans.unblock(id);
     }
 
-    /// The node has recalled tasks from behind one that ran far longer than expected, so the estimate starts afresh.
-    pub fn reset_window(&mut self, node: NodeId, id: LeaseId) {
+    /// The node has recalled tasks from behind one that ran far longer than expected, so the whole key's estimate
+    /// starts afresh.
+    pub fn reset_estimate(&mut self, node: NodeId, id: LeaseId) {
         let Some(entry) = self.entry_on(node, id) else { return };
-        entry.estimate = Estimate::default();
+        entry.estimate = TaskLengthEstimate::default();
         if let Some(lease) = entry.leases.get_mut(&id).filter(|lease| lease.status == Status::Open) {
             lease.status = Status::Slow;
         }

@@ -9,9 +9,9 @@ use crate::scheduler::Config;
 /// slice.
 const LEAST_COVER: Duration = Duration::from_millis(6);
 /// Tasks that are this many times longer than the cover are not pipelined, since that would gain next to nothing.
-const LONG: u32 = 4;
+const LONG_TASK_COVERS: u32 = 4;
 /// Each measured task lets the window grow by this many, so that one quick task does not open it wide.
-const GROWTH: usize = 4;
+const GROWTH_PER_TASK: usize = 4;
 
 const FIRST_ROUND_TRIP: Duration = Duration::from_micros(500);
 /// A longer sample says more about a slow start than about the network.
@@ -40,7 +40,7 @@ impl RoundTrip {
 
 /// The estimate of how long a key's tasks take.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Estimate {
+pub struct TaskLengthEstimate {
     length: Duration,
     measured: usize,
 }
@@ -52,7 +52,7 @@ pub struct Window {
     pub recall_after: Option<Duration>,
 }
 
-impl Estimate {
+impl TaskLengthEstimate {
     /// Takes note that `tasks` tasks ran for `busy` together. The old estimate counts as at most three tasks, so a
     /// change shows at once.
     pub fn measure(&mut self, tasks: usize, busy: Duration) {
@@ -76,11 +76,11 @@ impl Estimate {
         // Two round trips would keep the worker busy. The cover is twice that, since an agent reports only when half of
         // the pipeline has run.
         let cover = (round_trip * 4).max(LEAST_COVER);
-        let behind = match self.length {
-            long if long > cover * LONG => 0,
+        let waiting_tasks = match self.length {
+            long if long > cover * LONG_TASK_COVERS => 0,
             length => cover.as_nanos().div_ceil(length.as_nanos().max(1)) as usize,
         };
-        let tasks = cap.min(1 + behind.min(self.measured.saturating_mul(GROWTH)));
+        let tasks = cap.min(1 + waiting_tasks.min(self.measured.saturating_mul(GROWTH_PER_TASK)));
         Window { tasks, recall_after: (tasks > 1).then(|| (cover + self.length) * 3) }
     }
 }

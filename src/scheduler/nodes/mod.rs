@@ -24,20 +24,21 @@ pub struct Node {
     /// Its place among the hosts of the cluster's pool.
     pub slot: Slot,
     /// Whether its agent has said what it holds, on its present stream.
-    pub has_reported: bool,
+    pub is_reconciled: bool,
     pub is_draining: bool,
     /// The commit that last freed one of its bundles. No lease starts here before that is durable.
-    pub freed_in: Commit,
+    pub freed_by_commit: Commit,
     is_paused: bool,
     silence: Duration,
-    /// Owners that claim to run inside a task here. The node's report will show whether they do.
+    /// Owners that claim to run inside a task here. That is checked when the node is reconciled.
     unconfirmed_children: Vec<OwnerId>,
 }
 
 /// Something that bears on whether a node can be given work.
 #[derive(Clone, Copy)]
 pub enum NodeEvent {
-    Reported,
+    /// Its agent has said what it holds, and the server has made its own picture agree.
+    Reconciled,
     Disconnected,
     Draining,
     /// It is short of something that it needs to start processes.
@@ -49,7 +50,7 @@ impl Node {
     pub fn presence(&self) -> Presence {
         if self.is_draining {
             Presence::Draining
-        } else if self.has_reported && !self.is_paused {
+        } else if self.is_reconciled && !self.is_paused {
             Presence::Open
         } else {
             Presence::Away
@@ -59,11 +60,11 @@ impl Node {
 
 #[derive(Default)]
 pub struct NodeTable {
-    /// Every report looks its node up. Among thousands, the cache misses of a tree would show in the cost of a task.
+    /// Every result looks its node up. Among thousands, the cache misses of a tree would show in the cost of a task.
     by_id: FxHashMap<NodeId, Node>,
     sorted_ids: BTreeSet<NodeId>,
     by_directory: BTreeMap<DirectoryId, NodeId>,
-    /// Stored nodes that have neither reported to this server nor been lost.
+    /// Stored nodes that have neither been reconciled with this server nor been lost.
     awaited: BTreeSet<NodeId>,
     shortages: Shortages,
 }
@@ -114,9 +115,9 @@ impl NodeTable {
         let node = Node {
             spec,
             slot,
-            has_reported: false,
+            is_reconciled: false,
             is_draining: false,
-            freed_in: NO_WRITE,
+            freed_by_commit: NO_WRITE,
             is_paused: false,
             silence: Duration::ZERO,
             unconfirmed_children: Vec::new(),
@@ -136,8 +137,8 @@ impl NodeTable {
         let node = self.node_mut(id);
         let before = node.presence();
         match event {
-            NodeEvent::Reported => node.has_reported = true,
-            NodeEvent::Disconnected => node.has_reported = false,
+            NodeEvent::Reconciled => node.is_reconciled = true,
+            NodeEvent::Disconnected => node.is_reconciled = false,
             NodeEvent::Draining => node.is_draining = true,
             NodeEvent::Paused => node.is_paused = true,
             NodeEvent::Resumed => node.is_paused = false,
@@ -146,7 +147,7 @@ impl NodeTable {
     }
 
     pub fn note_freed_bundle(&mut self, id: NodeId, commit: Commit) {
-        self.node_mut(id).freed_in = commit;
+        self.node_mut(id).freed_by_commit = commit;
     }
 
     pub fn heard_from(&mut self, id: NodeId) {
@@ -176,7 +177,7 @@ impl NodeTable {
         std::mem::take(&mut self.node_mut(id).unconfirmed_children)
     }
 
-    pub fn await_report(&mut self, id: NodeId) {
+    pub fn await_reconciliation(&mut self, id: NodeId) {
         self.awaited.insert(id);
     }
 
@@ -211,7 +212,7 @@ impl NodeTable {
     pub fn check(&self) {
         assert!(self.by_id.keys().sorted().eq(&self.sorted_ids));
         assert!(self.by_directory.iter().all(|(directory, id)| self[*id].spec.directory == *directory));
-        assert!(self.awaited.iter().all(|id| !self[*id].has_reported));
+        assert!(self.awaited.iter().all(|id| !self[*id].is_reconciled));
         assert!(
             self.shortages()
                 .map(|(id, _)| id)

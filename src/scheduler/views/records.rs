@@ -43,7 +43,7 @@ impl Scheduler {
             id,
             spec: node.spec.clone(),
             free,
-            connected: node.has_reported,
+            connected: node.is_reconciled,
             draining: node.is_draining,
             leases: self.leases.on_node(id).len(),
         }

@@ -46,7 +46,8 @@ impl Launch {
         configure(command.args(&self.args[1..]));
         command.env(MARK, &mark.value).env(SCRATCH, &scratch.0);
         if self.is_python {
-            // Python moves the socket itself. Doing it here takes a fork, which is slow in a large `billet.local()`.
+            // Python gets the socket as its standard input, and moves it to descriptor 3. Doing that here would take a
+            // fork, which is slow when `billet.local()` runs in a large process.
             command.stdin(OwnedFd::from(theirs));
         } else {
             let socket = FdMapping { parent_fd: theirs.into(), child_fd: 3 };

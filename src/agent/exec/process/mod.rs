@@ -1,6 +1,6 @@
 //! Runs a task in a worker process, which stays warm for the next.
 
-mod kind;
+mod key;
 mod launch;
 mod pool;
 mod socket;
@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use kind::Kind;
+pub use key::WorkerKey;
 pub use launch::Launch;
 pub use pool::{Assigned, Pool};
 use rustix::process::Signal;
@@ -35,7 +35,7 @@ use crate::{
 
 /// The node's [`Pool`], as the thread of a task uses it.
 pub trait IdleProcesses {
-    fn take_warm(&self, kind: &Kind) -> Option<Process>;
+    fn take_warm(&self, key: &WorkerKey) -> Option<Process>;
 
     fn take_spare(&self, handler: &str) -> Option<Process>;
 
@@ -116,22 +116,22 @@ fn find(
     idle: &impl IdleProcesses,
     last: Option<Box<Assigned>>,
 ) -> io::Result<Box<Assigned>> {
-    let kind = Kind::of(call, handler, launch.is_python);
-    let pooled = std::iter::from_fn(|| idle.take_warm(&kind));
+    let key = WorkerKey::of(call, handler, launch.is_python);
+    let pooled = std::iter::from_fn(|| idle.take_warm(&key));
     let warm = last.map(|last| last.process).into_iter().chain(pooled).find_map(Process::if_alive);
-    let mut process = warm.map_or_else(|| start(call, launch, idle, &kind), Ok)?;
+    let mut process = warm.map_or_else(|| start(call, launch, idle, &key), Ok)?;
     process.socket.send_running(call);
-    Ok(Box::new(Assigned { process, kind }))
+    Ok(Box::new(Assigned { process, key }))
 }
 
 /// Takes a spare interpreter, or else starts a process.
-fn start(call: &Call, launch: &Launch, idle: &impl IdleProcesses, kind: &Kind) -> io::Result<Process> {
+fn start(call: &Call, launch: &Launch, idle: &impl IdleProcesses, key: &WorkerKey) -> io::Result<Process> {
     call.wait_for_gpus();
-    if let Some(program) = kind.program {
+    if let Some(program) = key.program {
         idle.add_program(program);
     }
     let spare = call.variables_for_spare().and_then(|variables| {
-        let spares = std::iter::from_fn(|| idle.take_spare(&kind.handler));
+        let spares = std::iter::from_fn(|| idle.take_spare(&key.handler));
         let mut spare = spares.filter_map(Process::if_alive).next()?;
         spare.socket.send_with_first_task(variables);
         Some(spare)

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{kind::Kind, worker::Process};
+use super::{key::WorkerKey, worker::Process};
 use crate::{
     agent::state::NodeState,
     model::{Amount, Devices, LeaseId, OwnerId, Time},
@@ -18,12 +18,12 @@ const REFILL_DELAY: Duration = Duration::from_secs(1);
 /// A process that has run a task, and so serves one kind of work.
 pub struct Assigned {
     pub(super) process: Process,
-    pub(super) kind: Kind,
+    pub(super) key: WorkerKey,
 }
 
 struct Idle {
     process: Process,
-    kind: Kind,
+    key: WorkerKey,
     last_lease: LeaseId,
     since: Time,
 }
@@ -63,13 +63,13 @@ impl Pool {
         }
     }
 
-    pub fn add(&mut self, Assigned { process, kind }: Assigned, last_lease: LeaseId, since: Time) {
-        self.idle.push(Idle { process, kind, last_lease, since });
+    pub fn add(&mut self, Assigned { process, key }: Assigned, last_lease: LeaseId, since: Time) {
+        self.idle.push(Idle { process, key, last_lease, since });
     }
 
     /// Takes the one that was used last, so that any surplus stays idle and is ended.
-    pub fn take(&mut self, kind: &Kind) -> Option<Process> {
-        let position = self.idle.iter().rposition(|idle| idle.kind == *kind)?;
+    pub fn take(&mut self, key: &WorkerKey) -> Option<Process> {
+        let position = self.idle.iter().rposition(|idle| idle.key == *key)?;
         Some(self.idle.remove(position).process)
     }
 
@@ -109,8 +109,8 @@ impl Pool {
     }
 
     fn retire(&mut self, position: usize) {
-        let Idle { process, kind, .. } = self.idle.remove(position);
-        self.exiting.insert(process.id(), (kind.devices, kind.program));
+        let Idle { process, key, .. } = self.idle.remove(position);
+        self.exiting.insert(process.id(), (key.devices, key.program));
         self.retired.push(process);
     }
 
@@ -118,12 +118,12 @@ impl Pool {
     pub fn retire_unwanted(&mut self, state: &NodeState, now: Time) {
         loop {
             let has_surplus = self.idle.len() > self.kept_warm;
-            let is_unwanted = |Idle { kind, since, .. }: &Idle| {
+            let is_unwanted = |Idle { key, since, .. }: &Idle| {
                 let idle_for = now.saturating_sub(*since);
                 self.is_closed
                     || (has_surplus && idle_for >= SURPLUS_TIMEOUT)
-                    || kind.rank_lease.is_some_and(|lease| !state.has_lease(lease))
-                    || kind.program.map_or(idle_for >= SHARED_TIMEOUT, |program| !state.has_program(program))
+                    || key.rank_lease.is_some_and(|lease| !state.has_lease(lease))
+                    || key.program.map_or(idle_for >= SHARED_TIMEOUT, |program| !state.has_program(program))
             };
             let Some(position) = self.idle.iter().position(is_unwanted) else { return };
             self.retire(position);
@@ -134,9 +134,9 @@ impl Pool {
     pub fn make_room_on(&mut self, devices: &Devices, state: &NodeState) {
         for device in devices {
             // A process whose lease goes on is counted with that lease.
-            let is_extra = |idle: &Idle| idle.kind.devices.contains(device) && !state.has_lease(idle.last_lease);
+            let is_extra = |idle: &Idle| idle.key.devices.contains(device) && !state.has_lease(idle.last_lease);
             let free = Amount::ONE.0 - state.leased_share(*device).0;
-            while self.idle.iter().filter(|idle| is_extra(idle)).map(|idle| idle.kind.gpu_share.0).sum::<i64>() > free
+            while self.idle.iter().filter(|idle| is_extra(idle)).map(|idle| idle.key.gpu_share.0).sum::<i64>() > free
                 && let Some(oldest) = self.idle.iter().position(is_extra)
             {
                 self.retire(oldest);

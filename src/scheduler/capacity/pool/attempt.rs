@@ -30,7 +30,7 @@ pub(super) enum Search {
 impl Pool {
     /// Whether there is proof that the demand would not fit even if the hosts were idle.
     pub fn is_infeasible(&self, demand: &Demand) -> bool {
-        matches!(self.hosts.find(demand, View::Idle, 0, &mut 0), Found::Impossible)
+        matches!(self.hosts.find(demand, View::TotalIgnoringClaims, 0, &mut 0), Found::Impossible)
     }
 
     pub(super) fn requester(&self, waiter: Waiter) -> Requester {
@@ -96,7 +96,7 @@ impl Pool {
         if request.classified_at > self.changes.hosts {
             return;
         }
-        let class = match self.hosts.find(&request.demand, View::Idle, 0, steps) {
+        let class = match self.hosts.find(&request.demand, View::TotalIgnoringClaims, 0, steps) {
             Found::Impossible => QueueClass::Infeasible,
             Found::Fit(_) | Found::Unknown(_) => waiter.class(),
         };

@@ -110,7 +110,8 @@ impl Pool {
         let request = &self.requests[&waiter];
         let binds_leases = self.hosts.can_book(&booking, &request.demand, View::Unreserved(requester));
         let is_unchanged = booking == request.claim.booking && binds_leases == request.claim.binds_leases;
-        if is_unchanged || !(binds_leases || self.hosts.can_book(&booking, &request.demand, View::Idle)) {
+        if is_unchanged || !(binds_leases || self.hosts.can_book(&booking, &request.demand, View::TotalIgnoringClaims))
+        {
             return;
         }
         self.drop_claim(waiter);

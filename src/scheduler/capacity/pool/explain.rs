@@ -27,7 +27,7 @@ impl Pool {
         let request = self.requests.get(&waiter)?;
         let examiner = |view| Examiner::new(&self.hosts, &request.demand, view, subject, indexes);
         Some(match (&request.search, request.class) {
-            (_, QueueClass::Infeasible) => examiner(View::Idle).reason(),
+            (_, QueueClass::Infeasible) => examiner(View::TotalIgnoringClaims).reason(),
             (Search::Running { .. }, _) => WaitingKind::Searching.because("the fit is tight, and the search goes on"),
             (Search::GaveUp { .. }, _) => WaitingKind::SearchGaveUp
                 .because("the search gave up without finding a fit, and runs again when capacity changes"),
@@ -42,7 +42,8 @@ impl Pool {
 
     /// Why the demand would not fit even if the hosts were idle, if there is proof of that.
     pub fn refusal(&self, demand: &Demand, subject: Subject, indexes: &[usize]) -> Option<WaitingReason> {
-        self.is_infeasible(demand).then(|| Examiner::new(&self.hosts, demand, View::Idle, subject, indexes).reason())
+        self.is_infeasible(demand)
+            .then(|| Examiner::new(&self.hosts, demand, View::TotalIgnoringClaims, subject, indexes).reason())
     }
 }
 
@@ -59,7 +60,8 @@ impl<'a> Examiner<'a> {
     fn new(all: &'a Hosts, demand: &'a Demand, view: View, subject: Subject, indexes: &'a [usize]) -> Self {
         let offers =
             all.iter().filter_map(|(slot, host)| Some((host, Hosts::offer(slot, host, demand, view)?))).collect();
-        let kind = if matches!(view, View::Idle) { WaitingKind::Infeasible } else { WaitingKind::Capacity };
+        let kind =
+            if matches!(view, View::TotalIgnoringClaims) { WaitingKind::Infeasible } else { WaitingKind::Capacity };
         Self { all, offers, demand, kind, subject, indexes }
     }
 

@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
     Open,
-    /// Its agent has not reported, so what is free there is not known.
+    /// Its agent has not said what it holds, so what is free there is not known.
     Away,
     Draining,
 }
@@ -78,7 +78,7 @@ pub enum View {
     /// What can be had once the present groups have ended too.
     Total(Requester),
     /// All that there is, whoever has claimed it.
-    Idle,
+    TotalIgnoringClaims,
 }
 
 impl Host {
@@ -97,7 +97,7 @@ impl Host {
                 (&self.unreserved, Some(requester), beside.filter(|_| requester.usage == Use::Lease))
             }
             View::Total(requester) => (&self.total, Some(requester), beside),
-            View::Idle => (&self.total, None, beside),
+            View::TotalIgnoringClaims => (&self.total, None, beside),
         };
         let claimed = self.claims.iter().filter(|claim| requester.is_some_and(|requester| claim.binds(requester)));
         let mut capacity = Cow::Borrowed(capacity);

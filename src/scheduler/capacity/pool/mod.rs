@@ -45,11 +45,17 @@ pub enum Waiter {
     Key(KeyId),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// A group has lost bundles. That goes before everything else.
+    Repair,
+    Ordinary,
+}
+
 /// Decides a request's position in the queue, before its time of arrival does. The lesser goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Precedence {
-    /// This is false for a group that has lost bundles, so that repairs go first.
-    pub is_new: bool,
+    pub purpose: Purpose,
     pub priority: Reverse<i32>,
     /// Keys of one priority share evenly because the one with the fewest leases goes first.
     pub leases: usize,
@@ -61,7 +67,7 @@ pub struct QueuePosition {
     pub arrival: u64,
 }
 
-/// Each class has a front of its own, so that many requests of one class do not delay another.
+/// The first few requests of each class are tried at once, so that many of one class do not delay another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum QueueClass {
     Groups,

@@ -8,7 +8,7 @@ use crate::{
 };
 
 #[derive(PartialEq)]
-pub struct Kind {
+pub struct WorkerKey {
     pub(super) handler: String,
     env: BTreeMap<String, String>,
     workdir: Option<String>,
@@ -21,7 +21,7 @@ pub struct Kind {
     pub(super) rank_lease: Option<LeaseId>,
 }
 
-impl Kind {
+impl WorkerKey {
     pub(super) fn of(call: &Call, handler: &str, is_python: bool) -> Self {
         let context = &call.assignment.context;
         let job = &call.assignment.context.job;
