@@ -34,7 +34,7 @@ class Executor(concurrent.futures.Executor):
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
-        self._options = (repr(self._given), _native.Options(HANDLER, self._given))
+        self._options = (repr(sorted(self._given.items())), _native.Options(HANDLER, self._given))
         # `None` for the first executor, which answers for all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
@@ -71,11 +71,13 @@ class Executor(concurrent.futures.Executor):
             env: Variables to add to the agent's environment.
             fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
         """
-        arguments = {name: value for name, value in locals().items() if name != "self" and value is not None}
+        arguments = dict(locals())
+        del arguments["self"]
         if timeout == 0:
             raise ValueError("a timeout of 0 would end every task at once")
         if group is not None:
             arguments["group"] = (self.get_placement_group(group) if isinstance(group, str) else group).id
+        arguments = {name: value for name, value in arguments.items() if value is not None}
         # Mappings are copied, so that the caller's later changes do not reach executors made from this one.
         given = {name: dict(value) if isinstance(value, Mapping) else value for name, value in arguments.items()}
         return Executor(self._session, self, **given)

@@ -28,6 +28,8 @@ class Functions:
         self._lock = threading.Lock()
         # The open jobs are keyed by their options and context. The oldest comes first.
         self._jobs: dict[object, _Kept] = {}
+        self._bytes = self._function_bytes = 0
+        self._recent: dict[int, object] = {}
         # Saves pickling a function that has not changed. The watch holds the function, so its id is not used again.
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
@@ -45,31 +47,42 @@ class Functions:
     def _job_for(
         self, options: tuple[str, _native.Options], function: Callable[..., Any], keys: frozenset[Key]
     ) -> FutureJob:
-        captured, watch = context.capture_watched(function, keys)
+        # A watch pays off only for a function that is submitted again.
+        is_repeated = self._recent.get(id(function)) is function
+        captured, watch = (context.capture_watched if is_repeated else context.capture)(function, keys)
         identity = (options[0], captured.identity())
         # This happens outside the lock, which a future's callback may need.
         self._session.wait_for_room(0 if identity in self._jobs else captured.size())
         with self._lock:
-            kept = self._jobs.pop(identity, None)
+            kept = self._remove(identity) if identity in self._jobs else None
             if not kept or not kept.job.is_open:
                 self._make_room()
                 job = self._session.open(FutureJob, options[1], captured)
                 kept = _Kept(job, captured.size(), len(captured.function))
             self._jobs[identity] = kept
-            if watch.is_complete:
-                if len(self._unchanged) >= 2 * _KEPT_JOBS:
-                    self._unchanged.clear()
+            self._bytes += kept.bytes
+            self._function_bytes += kept.function_bytes
+            if len(self._recent) + len(self._unchanged) >= 4 * _KEPT_JOBS:
+                self._forget_functions()
+            self._recent[id(function)] = function
+            if is_repeated and watch.is_complete:
                 self._unchanged[options[0], id(function), keys] = (kept.job, watch, sources.version())
         return kept.job
 
+    def _remove(self, identity: object) -> _Kept:
+        kept = self._jobs.pop(identity)
+        self._bytes -= kept.bytes
+        self._function_bytes -= kept.function_bytes
+        return kept
+
     def _make_room(self) -> None:
-        while (
-            len(self._jobs) >= _KEPT_JOBS
-            or sum(kept.bytes for kept in self._jobs.values()) > _KEPT_BYTES
-            or sum(kept.function_bytes for kept in self._jobs.values()) > _KEPT_FUNCTION_BYTES
-        ):
-            oldest = self._jobs.pop(next(iter(self._jobs)))
+        while len(self._jobs) >= _KEPT_JOBS or self._bytes > _KEPT_BYTES or self._function_bytes > _KEPT_FUNCTION_BYTES:
+            oldest = self._remove(next(iter(self._jobs)))
             oldest.job.retire()
             if oldest.function_bytes * _KEPT_JOBS > _KEPT_FUNCTION_BYTES:
-                # The watches would keep large functions alive.
-                self._unchanged.clear()
+                # Otherwise large functions would be kept alive.
+                self._forget_functions()
+
+    def _forget_functions(self) -> None:
+        self._recent.clear()
+        self._unchanged.clear()

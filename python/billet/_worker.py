@@ -40,10 +40,10 @@ class _Runner:
         self._worker = worker
         # Each job's context, which is unpickled with its first task so that a failure has a task to go with.
         self.jobs: dict[int, Any] = {}
-        self._home = os.getcwdb()
+        self._home = os.getcwd()
+        self._directory = ""
         self._site_versions = _site_versions()
         self._job: Context | None = None
-        self._directory = self._home
         self._function: Callable[..., object] | None = None
 
     def _see_new_packages(self) -> None:
@@ -57,10 +57,12 @@ class _Runner:
         self._job = self._function = None
         if not importer.installed:
             self._see_new_packages()
-        # On a node that does not have the caller's directory, tasks start in the agent's.
-        self._directory = os.fsencode(context.directory) if os.path.isdir(context.directory) else self._home
-        self._worker.enter_directory(self._directory)
-        os.environb[b"PWD"] = self._directory
+        if context.directory != self._directory:
+            # On a node that does not have the caller's directory, tasks start in the agent's.
+            self._directory = context.directory if os.path.isdir(context.directory) else self._home
+            self._worker.set_directory(os.fsencode(self._directory))
+        if os.environ.get("PWD") != self._directory:
+            os.environ["PWD"] = self._directory
         sys.argv = list(context.argv)
         importer.install(context.code)
         namespace.use(context.globals)
@@ -70,7 +72,6 @@ class _Runner:
     def _load(self, context: Context, payload: _Pickle) -> _Call:
         if context is not self._job:
             self._enter(context)
-        self._worker.enter_directory(self._directory)
         function = loads(context.function) if self._function is None else self._function
         # A gang's ranks have no payload.
         args, kwargs = loads(payload) if payload else ((), None)
@@ -114,7 +115,9 @@ def _raised(error: BaseException) -> tuple[bytes, str]:
         value = pickle.dumps((text, dumps_fully(error, is_result=True)[0]))
     except Exception as problem:
         return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
-    return value if len(value) <= PAYLOAD_BYTES else b"", text
+    if len(value) > PAYLOAD_BYTES:
+        return b"", f"the task's exception has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}. It was:\n{text}"
+    return value, text
 
 
 def _describe(error: BaseException) -> str:

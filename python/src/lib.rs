@@ -37,6 +37,12 @@ mod _native {
     #[pymodule_export]
     const PAYLOAD_BYTES: usize = billet::model::limits::PAYLOAD_BYTES;
 
+    /// `os.getcwd` lets go of the GIL, and each `submit` would then wait for the thread that hands out results.
+    #[pyfunction]
+    fn current_directory() -> std::io::Result<OsString> {
+        std::env::current_dir().map(PathBuf::into_os_string)
+    }
+
     /// The `billet` command. Its agents offer this interpreter.
     #[pyfunction]
     fn main(py: Python, args: Vec<OsString>, program: PathBuf, handler: String) -> u8 {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use billet::{JobSpec, Resources, api, model::Hint};
 use pyo3::{
-    exceptions::{PyTypeError, PyValueError},
+    exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
 };
 
@@ -21,7 +21,9 @@ impl Options {
         let mut spec = JobSpec { live_output: true, ..JobSpec::handler(handler) };
         for (name, value) in given {
             match set(&mut spec, &name, &value) {
-                Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                Err(error)
+                    if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyOverflowError>(py) =>
+                {
                     return Err(PyTypeError::new_err(format!(
                         "the option {name} cannot be {value:?}: {}",
                         error.value(py)

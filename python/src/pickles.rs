@@ -12,7 +12,7 @@ pub fn shared(bytes: PyBackedBytes) -> Bytes {
     if bytes.len() < COPIED_BYTES { Bytes::copy_from_slice(&bytes) } else { Bytes::from_owner(bytes) }
 }
 
-/// Becomes `bytes`, or a `LargePickle`.
+/// It reaches Python as `bytes` if it is small, and otherwise as a `LargePickle`, without a copy.
 pub struct Pickle(pub Bytes);
 
 /// Only `loads` can read it.

@@ -28,6 +28,8 @@ pub struct Worker {
     variables: Variables,
     /// Copies of standard output and error as the agent gave them.
     outputs: [OwnedFd; 2],
+    /// The directory that each task starts in.
+    directory: CString,
     job: u64,
     /// `BILLET_PARENT` without the task's index.
     parent: String,
@@ -35,6 +37,14 @@ pub struct Worker {
 }
 
 impl Worker {
+    fn restore_directory(&self) {
+        // Asking costs far less than looking the path up, and few tasks change their directory.
+        if !rustix::process::getcwd(Vec::with_capacity(256)).is_ok_and(|current| current == self.directory) {
+            // If the directory has been removed, the task runs where the last one ended.
+            _ = rustix::process::chdir(&self.directory);
+        }
+    }
+
     fn enter(&mut self, py: Python, job: JobId, mut variables: BTreeMap<String, String>) -> PyResult<()> {
         self.job = job.0;
         self.parent = variables.remove(PARENT).unwrap_or_default();
@@ -58,7 +68,15 @@ impl Worker {
         // SAFETY: the agent passes the socket as descriptor 3, and nothing else in a worker process uses that.
         let worker = billet::worker::Worker::start(unsafe { UnixStream::from_raw_fd(3) })?;
         let outputs = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
-        Ok(Self { worker, variables: Variables::new(py)?, outputs, job: 0, parent: String::new(), attempt: 0 })
+        Ok(Self {
+            worker,
+            variables: Variables::new(py)?,
+            outputs,
+            directory: CString::default(),
+            job: 0,
+            parent: String::new(),
+            attempt: 0,
+        })
     }
 
     /// Waits for a task, sets its variables, and returns its job and payload. Jobs come and go in `jobs` meanwhile.
@@ -77,6 +95,7 @@ impl Worker {
                         self.variables.set(py, ATTEMPT, &task.attempt.to_string());
                     }
                     self.variables.apply(py)?;
+                    self.restore_directory();
                     return Ok(Some((self.job, Pickle(task.payload))));
                 }
             }
@@ -90,9 +109,11 @@ impl Worker {
         Ok(rustix::stdio::dup2_stderr(&self.outputs[1])?)
     }
 
-    /// Returns whether the directory could be entered. It keeps the GIL, which makes it cheaper than `os.chdir`.
-    fn enter_directory(&self, path: &[u8]) -> bool {
-        CString::new(path).is_ok_and(|path| rustix::process::chdir(path).is_ok())
+    /// Enters the directory now, and again before each task.
+    fn set_directory(&mut self, path: &[u8]) -> PyResult<()> {
+        self.directory = CString::new(path)?;
+        self.restore_directory();
+        Ok(())
     }
 
     fn set_preparing(&self, is_preparing: bool) -> PyResult<()> {

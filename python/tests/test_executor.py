@@ -193,6 +193,18 @@ def test_prints_reach_any_object_that_stands_in_for_stdout(executor, monkeypatch
 def test_an_option_of_the_wrong_type_is_named(executor):
     with pytest.raises(TypeError, match="the option timeout cannot be '5s': must be real number"):
         executor.options(timeout="5s")
+    with pytest.raises(TypeError, match="the option bundle_index cannot be -1"):
+        executor.options(bundle_index=-1)
+
+
+def test_an_exception_that_is_too_large_to_send_says_so(executor):
+    def fail():
+        error = ValueError("small text")
+        error.data = bytes(257 << 20)
+        raise error
+
+    with pytest.raises(billet.TaskError, match=r"exception has \d+ bytes, and the limit is(?s:.*)small text"):
+        executor.submit(fail).result()
 
 
 def test_each_task_and_its_children_see_its_own_variables(executor):

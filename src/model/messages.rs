@@ -68,6 +68,7 @@ pub struct Report {
     pub job: JobId,
     /// `None` if the server itself ended the tasks.
     pub node: Option<NodeId>,
+    /// The node numbers its reports, so that they can be acknowledged and repeats be dropped. The server's have 0.
     pub sequence: u64,
     pub acknowledge_now: bool,
     pub body: ReportBody,
@@ -169,7 +170,7 @@ pub enum ToNode {
     Run { lease: LeaseId, job: JobId, tasks: Vec<Task>, recall_after: Option<Duration>, rank: Option<Box<Rank>> },
     Stop { job: JobId, tasks: Selection, failure: Failure },
     Return(LeaseId),
-    Acknowledge { recipient: Recipient, sequence: u64, credit: usize, keep_output: bool },
+    Acknowledge { recipient: Recipient, sequence: u64, credit: usize, is_store_short_of_room: bool },
     FindPort(LeaseId),
     Verdict(LeaseId, Verdict),
     Read { read: u64, range: OutputRange },

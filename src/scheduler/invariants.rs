@@ -19,7 +19,7 @@ impl Scheduler {
         self.owners.check(|node| self.nodes.contains(node));
         self.groups.check();
         self.jobs.check();
-        self.archive.check();
+        self.detached.check();
         self.pools.check();
         self.leases.check();
         assert!(self.leases.known_jobs().all(|job| self.jobs.get(job).is_some()));

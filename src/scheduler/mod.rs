@@ -30,7 +30,7 @@ pub use outbox::Commit;
 
 use self::{
     capacity::Pools,
-    detached::Archive,
+    detached::DetachedJobs,
     flows::Cleanup,
     groups::GroupTable,
     ids::Ids,
@@ -54,7 +54,7 @@ pub struct Scheduler {
     groups: GroupTable,
     jobs: JobTable,
     at_most_once: AtMostOnceLog,
-    archive: Archive,
+    detached: DetachedJobs,
     pools: Pools,
     leases: LeaseManager,
     cleanups: VecDeque<Cleanup>,

@@ -62,16 +62,16 @@ async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, V
         // If this server wins and its loop gets stuck, it stops renewing its etcd lease, so that a standby takes over.
         let watched = shared.clone();
         let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.monitor.is_stuck()).await {
-            Ok(Campaign::Won(term)) => {
+            Ok(Campaign::Won(leadership)) => {
                 forget_leader(shared);
-                let mut store = Store::Etcd(term);
+                let mut store = Store::Etcd(leadership);
                 match store.load().await {
                     Ok(records) => return Ok((store, records)),
                     Err(error) if Store::is_transient_error(&error) => store.close().await.map(|()| Some(error))?,
                     Err(error) => return store.close().await.and(Err(error)),
                 }
             }
-            Ok(Campaign::Led { address, term }) => follow(shared, &address, term).await.err().map(Into::into),
+            Ok(Campaign::Led { address, revision }) => follow(shared, &address, revision).await.err().map(Into::into),
             Ok(Campaign::Lost) => None,
             Err(error) => {
                 forget_leader_unless_it_leads(shared).await;
@@ -110,10 +110,9 @@ async fn metadata(connection: &Connection) -> Result<GetClusterMetadataResponse>
     Ok(stub.get_cluster_metadata(GetClusterMetadataRequest::default()).await?.into_inner())
 }
 
-/// Keeps a proved connection to the leader of this term.
-async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
-    let is_following =
-        matches!(&*shared.role.borrow(), Role::Standby(leader) if leader.term == term && leader.connection.is_open());
+/// Keeps a connection to the winner of this election, once that has shown that it knows the token.
+async fn follow(shared: &Shared, address: &str, revision: i64) -> Result<()> {
+    let is_following = matches!(&*shared.role.borrow(), Role::Standby(leader) if leader.revision == revision && leader.connection.is_open());
     if is_following {
         return Ok(());
     }
@@ -125,7 +124,7 @@ async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
         connection.prove(&options.token).await?;
         metadata(&connection).await.map(|metadata| (connection, metadata))
     };
-    // A leader that is still loading, or this server's own earlier run, has no cluster to speak for.
+    // Nothing is forwarded to a server that does not answer as the leader, such as one that is still loading.
     if let Ok(connected) = tokio::time::timeout(LEADER_TIMEOUT, connect).await
         && let (connection, metadata) = connected?
         && metadata.leader == address.to_string()
@@ -133,7 +132,7 @@ async fn follow(shared: &Shared, address: &str, term: i64) -> Result<()> {
         tracing::info!(leader = %address, "forwarding to the leader");
         shared.role.send_replace(Role::Standby(Arc::new(Leader {
             address,
-            term,
+            revision,
             cluster_id: metadata.cluster_id,
             connection,
         })));

@@ -1,4 +1,4 @@
-//! What the loop tells the watchdog and the metrics about itself.
+//! What the loop tells the metrics, and the watchdog in `health`, about itself.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 

@@ -27,7 +27,7 @@ pub enum Role {
 /// The leader, as a standby knows it.
 pub struct Leader {
     pub address: Address,
-    pub term: i64,
+    pub revision: i64,
     pub cluster_id: String,
     pub connection: Connection,
 }

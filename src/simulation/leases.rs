@@ -9,7 +9,7 @@ use super::{
     owners::{Behaviour, Work},
 };
 use crate::{
-    model::{FailureKind, Gang, Hint, JobSpec, OutcomeCounts, Program, Strategy, limits},
+    model::{FailureKind, Gang, Hint, JobId, JobSpec, OutcomeCounts, Program, Strategy, limits, messages::FromOwner},
     scheduler::Config,
 };
 
@@ -524,4 +524,19 @@ fn a_draining_node_stays_until_its_results_have_been_acknowledged() {
     world.finish(job, ms(100));
     assert_eq!(world.starts_of(job).count(), 1);
     world.run_until(ms(20), |world| !world.left.is_empty());
+}
+
+#[test]
+fn a_detached_job_does_not_get_an_id_that_an_owner_has_chosen() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    let spec = Arc::new(job("CPU=1"));
+    let submit =
+        |world: &mut World| world.scheduler().submit(spec.clone(), vec![Work::lasting(1).payload()], None).unwrap().id;
+    let first = submit(&mut world);
+    world.run_for(ms(100));
+    let (owner, taken) = (world.owners[0].id, JobId(world.leader().totals().counts.leases_granted + first.0 + 1));
+    let open = FromOwner::Open { job: taken, spec: Ok(spec.clone()), ended: OutcomeCounts::default() };
+    world.scheduler().owner_message(owner, open);
+    assert_eq!(submit(&mut world), JobId(taken.0 + 1));
+    assert_eq!(world.leader().job(taken).unwrap().owner, Some(owner));
 }

@@ -44,10 +44,11 @@ const RECORDS: &str = "records";
 
 pub enum Campaign {
     Won(Leadership),
-    /// Another server leads, at this address, in the term with this number.
+    /// Another server leads, at this address. `revision` is etcd's for its leader key, and so changes with each
+    /// election.
     Led {
         address: String,
-        term: i64,
+        revision: i64,
     },
     /// Another server has just won.
     Lost,
@@ -59,7 +60,7 @@ pub struct Leadership {
     lease: i64,
     /// The revision that created the leader's key. Every write checks that the key still has it.
     revision: i64,
-    /// Counts this term's transactions, so that a repeated or late one changes nothing.
+    /// Counts this leader's transactions, so that a repeated or late one changes nothing.
     sequence: u64,
     lease_deadline: watch::Receiver<Instant>,
     _renewal: AbortOnDropHandle<()>,
@@ -81,7 +82,7 @@ impl Etcd {
         is_working: impl Fn() -> bool + Send + 'static,
     ) -> anyhow::Result<Campaign> {
         if let Some(leader) = self.get(LEADER).await.map_err(described)? {
-            return Ok(Campaign::Led { address: String::from_utf8(leader.value)?, term: leader.create_revision });
+            return Ok(Campaign::Led { address: String::from_utf8(leader.value)?, revision: leader.create_revision });
         }
         let asked_at = Instant::now();
         let grant = self.call(QUICK, async |channel| {
@@ -189,8 +190,8 @@ impl Leadership {
 
     /// Returns whether the transaction has been applied, by this try or by an earlier one whose answer was lost.
     async fn try_to_apply(&self, request: TxnRequest, sequence: &[u8]) -> Result<bool, Status> {
-        let is_in = self.etcd.transact(request, TRANSACTION_TIMEOUT).await?.succeeded;
-        Ok(is_in || self.etcd.get(SEQUENCE).await?.is_some_and(|stored| stored.value == sequence))
+        let was_applied = self.etcd.transact(request, TRANSACTION_TIMEOUT).await?.succeeded;
+        Ok(was_applied || self.etcd.get(SEQUENCE).await?.is_some_and(|stored| stored.value == sequence))
     }
 
     pub(super) async fn resign(self) {

@@ -33,7 +33,7 @@ impl Store {
     pub async fn load(&mut self) -> anyhow::Result<Vec<Record>> {
         let values = match self {
             Self::Embedded(store) => store.values().await?,
-            Self::Etcd(term) => term.values().await?,
+            Self::Etcd(leadership) => leadership.values().await?,
         };
         tokio::task::spawn_blocking(|| format::decode_all(values)).await?
     }
@@ -48,20 +48,20 @@ impl Store {
     pub async fn commit(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
         match self {
             Self::Embedded(store) => store.commit(writes),
-            Self::Etcd(term) => term.commit(writes).await,
+            Self::Etcd(leadership) => leadership.commit(writes).await,
         }
     }
 
     /// Says until when no other server can have taken over. `None` for a store that no other server can use.
     pub fn lease_deadline(&self) -> Option<tokio::sync::watch::Receiver<Instant>> {
-        if let Self::Etcd(term) = self { Some(term.lease_deadline()) } else { None }
+        if let Self::Etcd(leadership) = self { Some(leadership.lease_deadline()) } else { None }
     }
 
     /// Lets the next server start at once.
     pub async fn close(self) -> anyhow::Result<()> {
         match self {
             Self::Embedded(store) => store.close().await?,
-            Self::Etcd(term) => term.resign().await,
+            Self::Etcd(leadership) => leadership.resign().await,
         }
         Ok(())
     }

@@ -46,8 +46,8 @@ impl Place {
                 .unwrap();
         for _ in 0..600 {
             let stuck = stuck.clone();
-            if let Ok(Campaign::Won(term)) = etcd.campaign("127.0.0.1:1", move || !stuck.is_cancelled()).await {
-                return Store::Etcd(term);
+            if let Ok(Campaign::Won(leadership)) = etcd.campaign("127.0.0.1:1", move || !stuck.is_cancelled()).await {
+                return Store::Etcd(leadership);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }

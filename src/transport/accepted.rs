@@ -1,5 +1,6 @@
-//! An accepted connection's socket. It can move to another runtime, and is closed if its peer never speaks, so that
-//! silent peers cannot use up the descriptors.
+//! An accepted socket. It follows its connection from one Tokio runtime to another (see `connection_runtime`). It is
+//! closed if its peer sends nothing at first, or for a long time later, so that silent peers cannot use up the
+//! descriptors.
 
 use std::{
     io,

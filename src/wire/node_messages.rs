@@ -139,7 +139,7 @@ impl From<ToNode> for api::ToNode {
                 failure: Some(failure.into()),
             }),
             ToNode::Return(lease) => to::Message::ReturnLease(lease.0),
-            ToNode::Acknowledge { recipient, sequence, credit, keep_output } => {
+            ToNode::Acknowledge { recipient, sequence, credit, is_store_short_of_room: keep_output } => {
                 to::Message::Acknowledge(to::Acknowledge {
                     owner: recipient.number(),
                     sequence,
@@ -198,7 +198,7 @@ impl Decode<ToNode> for api::ToNode {
                 recipient: Recipient::from_number(owner),
                 sequence,
                 credit: credit as usize,
-                keep_output,
+                is_store_short_of_room: keep_output,
             },
             to::Message::FindPort(lease) => ToNode::FindPort(LeaseId(lease)),
             to::Message::Verdict(to::Verdict { lease, retry, charged }) => {

@@ -20,7 +20,7 @@ impl Pieces {
         self.open.is_empty() && self.closed.iter().all(Bytes::is_empty)
     }
 
-    /// Makes room for the small fields of a message of this length.
+    /// Reserves space for a message of this length, up to `SHARED_BYTES`, since larger fields are not copied.
     pub fn reserve(&mut self, length: usize) {
         self.open.reserve(length.min(SHARED_BYTES));
     }

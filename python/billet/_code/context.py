@@ -1,12 +1,11 @@
 """What all tasks of a job share: the function, the code and the globals."""
 
-import os
 import pickle
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._native import Watch
+from .._native import Watch, current_directory
 from . import functions, namespace, snapshot, sources
 from .importer import Code
 from .names import Key
@@ -43,7 +42,7 @@ def capture(function: Callable[..., Any], keys_of_arguments: frozenset[Key]) -> 
         taken = Snapshot(keys | keys_of_arguments)
         # A function may import a module that nothing else names.
         code = sources.code_for([pickled, *(it.pickled for it in taken.globals.bindings.values())])
-    context = Context(code, os.getcwd(), tuple(sys.argv), taken.globals, pickled, functions.can_be_reused(function))
+    context = Context(code, current_directory(), tuple(sys.argv), taken.globals, pickled, functions.can_be_reused(function))
     return context, taken.watch
 
 

@@ -11,7 +11,7 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 def has_own_constructor(kind: type[BaseException]) -> bool:
-    """False too if the class says how to pickle it."""
+    """Whether the class has `__init__` or `__new__` written in Python, and no pickling methods of its own."""
 
     def is_python(name: str) -> bool:
         return isinstance(getattr(kind, name, None), FunctionType)
@@ -38,12 +38,12 @@ def _fill(error: BaseException, state: tuple[tuple[object, ...], dict[str, objec
         _fields(type(error))[name].__set__(error, value)
 
 
-def reduce(error: BaseException, can_travel: Callable[[object], bool]) -> tuple[Any, ...]:
+def reduce(error: BaseException, can_pickle: Callable[[object], bool]) -> tuple[Any, ...]:
     """An attribute that cannot travel, such as an open response, arrives as `None`."""
     fields = {name: getattr(error, name, None) for name in _fields(type(error))}
     # An exception group takes these two only when it is made.
     is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
     group = (fields.pop("message"), fields.pop("exceptions")) if is_group else ()
-    fields = {name: value for name, value in fields.items() if value is not None and can_travel(value)}
-    attributes = {name: value if can_travel(value) else None for name, value in vars(error).items()}
+    fields = {name: value for name, value in fields.items() if value is not None and can_pickle(value)}
+    attributes = {name: value if can_pickle(value) else None for name, value in vars(error).items()}
     return _make, (type(error), group), (error.args, attributes, fields), None, None, _fill

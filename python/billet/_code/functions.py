@@ -89,7 +89,7 @@ def make(code: CodeType, module: str, closure: tuple[CellType, ...] | None) -> F
     return FunctionType(code, script_globals() if module == SCRIPT else vars(import_module(module)), closure=closure)
 
 
-def _fill(
+def fill(
     function: FunctionType, state: tuple[dict[str, object], dict[str, object], list[tuple[CellType, object]]]
 ) -> None:
     attributes, function.__dict__, contents = state
@@ -107,7 +107,7 @@ def reduce(function: FunctionType, module: str, filled_elsewhere: Container[int]
         attributes["__annotations__"] = function.__annotations__
     contents = [(cell, value) for cell, value in _contents(function) if id(cell) not in filled_elsewhere]
     state = (attributes, vars(function).copy(), contents)
-    return make, (function.__code__, module, function.__closure__), state, None, None, _fill
+    return make, (function.__code__, module, function.__closure__), state, None, None, fill
 
 
 def is_singledispatch(function: FunctionType) -> bool:

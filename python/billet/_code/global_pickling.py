@@ -1,4 +1,4 @@
-"""Pickles one global, and tells which objects in it another global could share."""
+"""Pickles one global, and lists the objects in it. Another global that holds one of them refers to it, with no copy."""
 
 import io
 import pickle
@@ -39,7 +39,7 @@ class GlobalPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         # An open file among a module's settings must not keep the others from travelling.
-        if id(value) in self._imported and (type(value) in _PER_PROCESS or not self.can_travel(value)):
+        if id(value) in self._imported and (type(value) in _PER_PROCESS or not self.can_pickle(value)):
             return settings.imported_part, (self.defining, self._imported[id(value)])
         if type(value) in _PER_PROCESS:
             return _PER_PROCESS[type(value)], ()

@@ -63,7 +63,7 @@ def is_sent_by_value(module: str) -> bool:
     """Whether the program has called `cloudpickle.register_pickle_by_value` for it."""
     cloudpickle = sys.modules.get("cloudpickle")
     registered = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
-    return any(f"{module}.".startswith(f"{package}.") for package in registered)
+    return bool(registered) and any(f"{module}.".startswith(f"{package}.") for package in registered)
 
 
 def name_of(value: object, defining: Key = ()) -> Key | None:

@@ -83,6 +83,10 @@ _DEFINITIONS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
+# Every function's pickle names these. Knowing them saves finding out each time that they go by name.
+_HELPERS = frozenset(map(id, (functions.make, functions.fill, functions.new_cell, cloudpickle.cloudpickle._builtin_type)))
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
         {
@@ -109,6 +113,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in _HELPERS:
+            return NotImplemented
         kind = type(value)
         if kind is FunctionType:
             return NotImplemented if self._goes_by_name(value) else self._reduce_function(value)
@@ -124,7 +130,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return find_global, ("dataclasses", "MISSING")
         if issubclass(kind, BaseException) and exceptions.has_own_constructor(kind) and kind not in self.dispatch_table:
             self._exceptions.add(id(value))
-            return exceptions.reduce(value, self.can_travel)
+            return exceptions.reduce(value, self.can_pickle)
         if kind.__name__ in _DEFINITIONS and kind.__module__ in ("builtins", "functools", "typing"):
             return NotImplemented if self._goes_by_name(value) else _DEFINITIONS[kind.__name__](value)
         if (
@@ -186,7 +192,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._note((SCRIPT, *reduction.split(".")))
         return reduction
 
-    def can_travel(self, value: object) -> bool:
+    def can_pickle(self, value: object) -> bool:
         trial = Pickler(io.BytesIO(), is_result=self._is_result)
         # Exceptions that refer to each other would be tried without end.
         trial._exceptions = self._exceptions

@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
+from .._native import current_directory
 from . import importer, imports
 from .importer import Archive, Code, Source
 from .names import NEVER_SENT, SCRIPT_NAMES, globals_of, is_own_path, script_globals
@@ -213,4 +214,4 @@ def code_for(pickles: list[bytes]) -> Code:
 
 def version() -> object:
     """While this stays equal, so does the answer of `code_for`."""
-    return imports.finder.count, len(sys.modules), len(sys.path), os.getcwd()
+    return imports.finder.count, len(sys.modules), len(sys.path), current_directory()

@@ -4,7 +4,7 @@ use std::{env, fs, path::Path};
 
 use anyhow::ensure;
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
-use procfs::{Current, Meminfo, process::Process};
+use procfs::process::Process;
 
 use crate::model::{Amount, Resource, Resources, limits};
 
@@ -27,7 +27,7 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
         resources.set(Resource::Cpu, Amount::new(std::thread::available_parallelism()?.get() as f64)?);
     }
     if !given.names(&Resource::Memory) {
-        resources.set(Resource::Memory, Amount::new(memory()? as f64)?);
+        resources.set(Resource::Memory, Amount::new(memory() as f64)?);
     }
     let Gpus { names: mut gpus, are_in_bus_order } = match VISIBLE_DEVICES.iter().find_map(|name| env::var(name).ok()) {
         Some(list) => Gpus { names: listed_gpus(&list), are_in_bus_order: false },
@@ -50,8 +50,10 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
 }
 
 /// The machine's memory, or the lowest limit of this process's cgroup and those above it.
-fn memory() -> anyhow::Result<u64> {
-    let limits = Process::myself()?.cgroups()?.into_iter().flat_map(|cgroup| {
+fn memory() -> u64 {
+    // Some sandboxes have no list of cgroups.
+    let cgroups = Process::myself().and_then(|process| process.cgroups());
+    let limits = cgroups.into_iter().flatten().flat_map(|cgroup| {
         let (root, file) = match cgroup.hierarchy {
             0 => ("/sys/fs/cgroup", "memory.max"),
             _ if cgroup.controllers.iter().any(|name| name == "memory") => {
@@ -66,7 +68,8 @@ fn memory() -> anyhow::Result<u64> {
     });
     // A cgroup with no limit has "max" there, or no such file.
     let limits = limits.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    Ok(limits.fold(Meminfo::current()?.mem_total, u64::min))
+    let machine = rustix::system::sysinfo();
+    limits.fold(machine.totalram * u64::from(machine.mem_unit), u64::min)
 }
 
 /// As CUDA reads the list: an entry that is not valid, such as -1, hides itself and all after it.

@@ -264,9 +264,9 @@ impl NodeState {
                     self.pipelines.remove(&lease);
                 }
             }
-            ToNode::Acknowledge { recipient, sequence, credit, keep_output } => {
+            ToNode::Acknowledge { recipient, sequence, credit, is_store_short_of_room } => {
                 self.reports.acknowledge(recipient, sequence, credit);
-                self.is_store_short_of_room = keep_output;
+                self.is_store_short_of_room = is_store_short_of_room;
             }
             ToNode::Verdict(lease, verdict) => self.apply_verdict(lease, verdict),
             ToNode::FindPort(lease) => self.actions.push(Action::FindPort(lease)),

@@ -33,6 +33,7 @@ pub struct KeptOutput {
 /// The files of one run of a task.
 pub struct RunFiles {
     files: Vec<File>,
+    folder: PathBuf,
     bytes: u64,
 }
 
@@ -67,14 +68,19 @@ impl KeptOutput {
 
     /// The run is part of the name, so that no attempt can overwrite the one whose result counts.
     fn file(&self, job: JobId, run: u64, channel: Channel) -> PathBuf {
-        self.job_folder(job).join(format!("{run:016x}.{channel:?}").to_lowercase())
+        let extension = match channel {
+            Channel::Stdout => "stdout",
+            Channel::Stderr => "stderr",
+            Channel::Value => "value",
+        };
+        self.job_folder(job).join(format!("{run:016x}.{extension}"))
     }
 
     /// Makes a file for every channel, so that one that is missing later was lost and not just empty.
     pub fn create(&self, job: JobId, run: u64) -> io::Result<RunFiles> {
         fs::create_dir_all(self.job_folder(job))?;
         let create = || Channel::ALL.into_iter().map(|channel| File::create(self.file(job, run, channel))).collect();
-        Ok(RunFiles { files: shortage::wait_out(create)?, bytes: 0 })
+        Ok(RunFiles { files: shortage::wait_out(create)?, folder: self.job_folder(job), bytes: 0 })
     }
 
     /// After an error only the start of the run's output is left.
@@ -139,8 +145,10 @@ impl KeptOutput {
 }
 
 impl RunFiles {
+    /// Makes the files durable, with their names and those of the folders of the job, the cluster and all output.
     pub fn sync(&self) -> io::Result<()> {
-        self.files.iter().try_for_each(File::sync_data)
+        self.files.iter().try_for_each(File::sync_data)?;
+        self.folder.ancestors().take(4).try_for_each(|folder| shortage::wait_out(|| File::open(folder))?.sync_all())
     }
 }
 

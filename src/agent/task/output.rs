@@ -15,7 +15,7 @@ use crate::{
 /// An owned task's output is sent on once this much has gathered.
 const GATHERED_BYTES: usize = 64 << 10;
 
-/// An error's text goes into every report and record of the task.
+/// A handler's failure message is cut to this length, since it goes into every report and record of the task.
 const MESSAGE_BYTES: usize = 16 << 10;
 const STDERR_TAIL_BYTES: usize = 500;
 

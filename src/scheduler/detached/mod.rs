@@ -19,7 +19,7 @@ use crate::model::{
 };
 
 #[derive(Default)]
-pub struct Archive {
+pub struct DetachedJobs {
     jobs: BTreeMap<JobId, StoredJob>,
     requests: FxHashMap<String, JobId>,
     /// Finished jobs, by when they are deleted.
@@ -29,7 +29,7 @@ pub struct Archive {
     unacknowledged: VecDeque<(Commit, NodeId, u64)>,
 }
 
-impl Archive {
+impl DetachedJobs {
     pub fn find(&self, id: JobId) -> Option<&StoredJob> {
         self.jobs.get(&id)
     }

@@ -18,7 +18,7 @@ impl Scheduler {
         let stored_by_commit = match job.recipient {
             Recipient::Owner(_) => cause,
             Recipient::Store => {
-                self.archive.mark_stopped(id, failure.clone(), &mut self.effects);
+                self.detached.mark_stopped(id, failure.clone(), &mut self.effects);
                 self.effects.latest_commit()
             }
         };

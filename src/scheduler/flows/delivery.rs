@@ -41,19 +41,19 @@ impl Scheduler {
     pub(super) fn deliver_once(&mut self, node: NodeId, recipient: Recipient, report: Report) {
         let receipt = match recipient {
             Recipient::Owner(owner) => self.owners.receive(owner, node, report.sequence),
-            // The archive drops the results that it has had.
+            // The table of detached jobs ignores results that it has recorded before.
             Recipient::Store => Receipt::New,
         };
-        let repeated = Acknowledgement { node, sequence: report.sequence, urgency: Urgency::Now };
+        let acknowledgement = Acknowledgement { node, sequence: report.sequence, urgency: Urgency::Now };
         match receipt {
             Receipt::New => {
                 let acknowledge_now = report.acknowledge_now || self.nodes[node].is_draining;
                 self.deliver(recipient, Report { node: Some(node), acknowledge_now, ..report });
             }
             Receipt::Pending => {}
-            Receipt::Acknowledged => self.acknowledge(NO_WRITE, recipient, [repeated]),
-            // If a crash undid the owner's end, the owner would still need the report.
-            Receipt::OwnerGone => self.acknowledge(self.effects.latest_commit(), recipient, [repeated]),
+            Receipt::Acknowledged => self.acknowledge(NO_WRITE, recipient, [acknowledgement]),
+            // This waits until the owner's removal is durable. After an earlier crash, it would be back and need the report.
+            Receipt::OwnerGone => self.acknowledge(self.effects.latest_commit(), recipient, [acknowledgement]),
         }
     }
 
@@ -96,17 +96,17 @@ impl Scheduler {
     fn store_results(&mut self, report: Report) {
         let id = report.job;
         let results = report.body.results();
-        let is_finished = self.archive.add_results(id, results, self.now, &mut self.effects);
+        let is_finished = self.detached.add_results(id, results, self.now, &mut self.effects);
         self.at_most_once.forget_finished(&report, &mut self.effects);
         if let Some(node) = report.node {
             if results.iter().any(|result| result.detail.as_ref().is_some_and(|detail| detail.kept_in.is_some())) {
                 self.note_kept_output(id, node);
             }
-            self.archive.acknowledge_after(self.effects.latest_commit(), node, report.sequence);
+            self.detached.acknowledge_after(self.effects.latest_commit(), node, report.sequence);
             self.acknowledge_stored_reports();
         }
         if self.jobs.get(id).is_some_and(|job| job.recipient == Recipient::Store) {
-            if let Some(stored) = self.archive.find(id) {
+            if let Some(stored) = self.detached.find(id) {
                 self.jobs.set_ended(id, stored.ended);
             }
             if is_finished {
@@ -118,13 +118,13 @@ impl Scheduler {
 
     /// A node may keep output that no stored result names, from a run that did not count. It is deleted with the job.
     pub(super) fn note_kept_output(&mut self, id: JobId, node: NodeId) {
-        if !self.archive.add_output_directory(id, self.nodes[node].spec.directory) {
+        if !self.detached.add_output_directory(id, self.nodes[node].spec.directory) {
             self.effects.send(node, ToNode::DeleteOutput(id));
         }
     }
 
     pub(super) fn acknowledge_stored_reports(&mut self) {
-        let stored = self.archive.take_acknowledged(self.effects.durable_commit()).into_iter();
+        let stored = self.detached.take_acknowledged(self.effects.durable_commit()).into_iter();
         let stored = stored.map(|(node, sequence)| Acknowledgement { node, sequence, urgency: Urgency::Now });
         self.acknowledge(NO_WRITE, Recipient::Store, stored);
     }
@@ -158,12 +158,12 @@ impl Scheduler {
             let senders = recipient.owner().and_then(|id| self.owners.sender_count(id)).unwrap_or(self.nodes.len());
             let credit = (limits::ALL_NODES_REPORT_CREDIT_BYTES / senders.max(1))
                 .clamp(limits::LEAST_REPORT_CREDIT_BYTES, limits::MOST_REPORT_CREDIT_BYTES);
-            let keep_output = self.archive.is_short_of_room();
+            let is_store_short_of_room = self.detached.is_short_of_room();
             self.effects.send_after_with(
                 after,
                 urgency,
                 node,
-                ToNode::Acknowledge { recipient, sequence, credit, keep_output },
+                ToNode::Acknowledge { recipient, sequence, credit, is_store_short_of_room },
             );
         }
     }

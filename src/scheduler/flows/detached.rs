@@ -14,27 +14,31 @@ use crate::{
 
 impl Scheduler {
     pub fn submit(&mut self, spec: Arc<JobSpec>, payloads: Vec<Bytes>, request_id: Option<String>) -> Result<JobView> {
-        if let Some(first) = request_id.as_ref().and_then(|request| self.archive.submitted_by(request)) {
+        if let Some(first) = request_id.as_ref().and_then(|request| self.detached.submitted_by(request)) {
             return self.job(first);
         }
-        let id = JobId(self.ids.next());
+        let mut id = JobId(self.ids.next());
+        // Owners choose the ids of their jobs, and one may have chosen this.
+        while self.jobs.get(id).is_some() {
+            id = JobId(self.ids.next());
+        }
         let tasks = payloads.len() as u64;
         let mut record =
             JobRecord { id, spec, tasks, request_id, submitted: self.now, stopped: None, finished: None, read: None };
         // Older jobs are deleted only once it is certain that this one is accepted.
-        let to_delete = self.archive.room_for(&record, &payloads)?;
+        let to_delete = self.detached.room_for(&record, &payloads)?;
         record.spec = self.admit(id, None, record.spec, false)?;
         for job in to_delete {
             self.remove_stored_job(job);
         }
-        let stored_by_commit = self.archive.add(record, payloads, &mut self.effects);
+        let stored_by_commit = self.detached.add(record, payloads, &mut self.effects);
         self.start_detached(id, stored_by_commit, false);
         self.clean_up();
         self.job(id)
     }
 
     fn start_detached(&mut self, id: JobId, stored_by_commit: Commit, is_recovering: bool) {
-        let stored = self.archive.find(id).expect("the job is stored");
+        let stored = self.detached.find(id).expect("the job is stored");
         let job = NewJob {
             spec: stored.record.spec.clone(),
             recipient: Recipient::Store,
@@ -49,10 +53,10 @@ impl Scheduler {
     }
 
     pub(super) fn resume_detached_jobs(&mut self) {
-        let unfinished = self.archive.starting_at(JobId(0)).filter(|job| job.record.finished.is_none());
+        let unfinished = self.detached.starting_at(JobId(0)).filter(|job| job.record.finished.is_none());
         for id in unfinished.map(|job| job.record.id).collect_vec() {
             // A crash may have come between its last result and the note that it has finished.
-            let is_finished = self.archive.add_results(id, &[], self.now, &mut self.effects);
+            let is_finished = self.detached.add_results(id, &[], self.now, &mut self.effects);
             if !is_finished {
                 self.start_detached(id, NO_WRITE, true);
                 self.stop_if_past_failure_limit(id);
@@ -69,17 +73,17 @@ impl Scheduler {
 
     /// Tells the scheduler that somebody has read the last of a finished job's results.
     pub fn mark_read(&mut self, id: JobId) {
-        self.archive.mark_read(id, self.now, &mut self.effects);
+        self.detached.mark_read(id, self.now, &mut self.effects);
     }
 
     pub(super) fn expire_jobs(&mut self) {
-        while let Some(id) = self.archive.next_expired(self.now) {
+        while let Some(id) = self.detached.next_expired(self.now) {
             self.remove_stored_job(id);
         }
     }
 
     pub fn delete_job(&mut self, id: JobId) -> Result<JobView> {
-        if self.archive.get(id)?.record.finished.is_none() {
+        if self.detached.get(id)?.record.finished.is_none() {
             return Err(
                 ErrorKind::Invalid.because(format!("{id} has unfinished tasks; cancel it, and wait for it to end"))
             );
@@ -91,7 +95,8 @@ impl Scheduler {
 
     /// A node that keeps some of the job's output and is away is told when it is back.
     fn remove_stored_job(&mut self, id: JobId) {
-        let directories = self.archive.remove(id, &mut self.effects).into_iter().flat_map(|job| job.output_directories);
+        let directories =
+            self.detached.remove(id, &mut self.effects).into_iter().flat_map(|job| job.output_directories);
         for node in directories.filter_map(|directory| self.nodes.on_directory(directory)) {
             self.effects.send(node, ToNode::DeleteOutput(id));
         }

@@ -107,7 +107,8 @@ impl Scheduler {
             bundle.map_or((PoolId::Cluster, self.nodes[node].slot), |(group, index)| (PoolId::Group(group), index));
         let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|it| it.place.node == node));
         let loan = lender.map(|lender| self.leases.loan_for(key.cpu(), lender));
-        let resources = loan.map_or_else(|| key.need.resources.clone(), |loan| loan.taken_from(&key.need.resources));
+        let resources =
+            loan.map_or_else(|| key.need.resources.clone(), |loan| loan.remaining_need(&key.need.resources));
         let share = Share { resources, devices: grant.devices };
         if let Some(pool) = self.pools.change(pool) {
             pool.book(slot, &share, Use::Lease);
@@ -131,7 +132,8 @@ impl Scheduler {
             Some(stop) => (Selection::All, stop.failure.clone()),
             None if !job.has_cancelled_tasks() => return,
             None => {
-                let leases = self.leases.on_node(node).filter_map(|lease| self.leases.lease(lease));
+                let leases = self.leases.on_node(node).filter(|lease| self.leases.holds(*lease, id));
+                let leases = leases.filter_map(|lease| self.leases.lease(lease));
                 let held = leases.flat_map(|lease| lease.tasks_of(id)).map(|task| task.index);
                 let cancelled = held.filter(|index| job.is_cancelled(*index)).collect_vec();
                 if cancelled.is_empty() {

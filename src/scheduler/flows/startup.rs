@@ -30,7 +30,7 @@ impl Scheduler {
             groups: Default::default(),
             jobs: Default::default(),
             at_most_once: Default::default(),
-            archive: Default::default(),
+            detached: Default::default(),
             pools: Default::default(),
             leases: LeaseManager::new(config),
             cleanups: VecDeque::new(),
@@ -64,7 +64,7 @@ impl Scheduler {
             }
             Record::Dispatch { job, index, node, recipient } => self.at_most_once.restore(job, index, node, recipient),
             Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
-                self.archive.restore(record, &mut self.effects)
+                self.detached.restore(record, &mut self.effects)
             }
         }
     }

@@ -27,7 +27,7 @@ impl Scheduler {
         self.owners.note_opened(owner, id);
         match self.jobs.get(id) {
             Some(job) if job.owner() == Some(owner) => return self.jobs.count_earlier(id, ended),
-            None if self.archive.find(id).is_none() => {}
+            None if self.detached.find(id).is_none() => {}
             _ => return self.end_owner(owner, "it opened a job with the id of another"),
         }
         let is_recovering = self.owners.is_recovering(owner);

@@ -48,7 +48,7 @@ impl Scheduler {
         for job in self.jobs.of_owner(id).ids.clone() {
             self.close_job(job);
         }
-        // If a crash undid the owner's end, the owner would still need the reports.
+        // This waits until the owner's removal is durable. After an earlier crash, it would be back and need the reports.
         self.acknowledge(commit, Recipient::Owner(id), acknowledgements);
         let is_connected = |node| self.nodes.get(node).is_some_and(|node| node.is_reconciled);
         self.programs.end(id, why, is_connected, &mut self.effects);

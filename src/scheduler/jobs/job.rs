@@ -137,7 +137,7 @@ impl Job {
         match (&mut self.recovery, self.recipient) {
             (Some(recovery), _) => recovery.note_results(results),
             (None, Recipient::Owner(_)) => self.ended.count(results.iter().map(TaskResult::failure_kind)),
-            // The archive counts these.
+            // The table of detached jobs counts these.
             (None, Recipient::Store) => {}
         }
     }

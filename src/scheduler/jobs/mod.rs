@@ -93,6 +93,7 @@ impl JobTable {
         self.by_owner.get_mut(&self.jobs[&id].owner()?)
     }
 
+    /// No job may have the id already.
     pub fn insert(&mut self, id: JobId, new: NewJob) {
         let job = Job::new(id, new);
         if let Recipient::Owner(owner) = job.recipient {
@@ -187,7 +188,7 @@ impl JobTable {
         self.job_mut(id).note_results(results);
     }
 
-    /// Takes a detached job's counts from the archive, which alone knows which results it has had before.
+    /// Takes a detached job's counts from the table of those jobs, which alone knows which results it has had before.
     pub fn set_ended(&mut self, id: JobId, ended: OutcomeCounts) {
         self.job_mut(id).ended = ended;
     }

@@ -1,7 +1,7 @@
 //! Loans of CPU to keys for which their pool has none.
 //!
-//! A task lends to its descendants, since it would otherwise wait for them for ever. A *blocked* lease, whose worker
-//! waits for its owner to read, lends to other owners' keys.
+//! A task lends to its descendants, since it might otherwise wait for them for ever. It does so whether or not it is
+//! waiting, which the server cannot know. A *blocked* lease, whose task waits for its owner to read, lends to other owners' keys.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -30,8 +30,9 @@ pub struct Loans {
     candidates: VecDeque<KeyId>,
     /// The keys that found CPU to borrow, but lacked something else on its node.
     refused: BTreeSet<KeyId>,
-    /// For each lender with no CPU to spare, the keys that wait for it to be repaid. The set has the same pairs.
+    /// For each lender with no CPU to spare, the keys that wait for it to be repaid.
     waiting_borrowers: FxHashMap<LeaseId, VecDeque<KeyId>>,
+    /// The same pairs of lender and key, so that no key is queued twice.
     waiting_pairs: FxHashSet<(LeaseId, KeyId)>,
     /// The lenders that have been repaid since the last pass.
     repaid: Vec<LeaseId>,
@@ -49,7 +50,7 @@ impl Loans {
     }
 }
 
-/// Asks the caller to book, beside the lender, what a borrower needs apart from the loan.
+/// Asks the caller to book the rest of the borrower's resources on the lender's node.
 pub struct LoanRequest<'a> {
     pub key: KeyId,
     pub pool: PoolId,
@@ -180,7 +181,7 @@ impl LeaseManager {
         let entry = self.entry(key)?;
         let lease = self.lease(lender).filter(|lease| !lease.pipeline.is_empty())?;
         let loan = Some(self.loan_for(entry.key.cpu(), lender)).filter(|loan| loan.cpu > Amount::ZERO)?;
-        let rest = loan.taken_from(&entry.key.need.resources);
+        let rest = loan.remaining_need(&entry.key.need.resources);
         let place = book(LoanRequest { key, pool: entry.key.pool, demand: &entry.demand, lender: &lease.place, rest })?;
         Some((place, loan))
     }
@@ -215,7 +216,7 @@ impl LeaseManager {
 
 impl Loan {
     /// What a task with this need must still book.
-    pub fn taken_from(self, need: &Resources) -> Resources {
+    pub fn remaining_need(self, need: &Resources) -> Resources {
         let mut rest = need.clone();
         rest.add(&Resources::of(Resource::Cpu, self.cpu), -1);
         rest

@@ -1,4 +1,4 @@
-//! Tasks that submit tasks. Such a task runs an owner, which is its child and ends with it.
+//! Tasks that submit tasks. Such a task connects as an owner, which is its child and ends with it.
 
 use super::{
     LeaseManager,

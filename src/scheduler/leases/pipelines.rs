@@ -29,6 +29,10 @@ impl LeaseManager {
         self.jobs.get(&job).is_some_and(|tasks| !tasks.in_flight.is_empty())
     }
 
+    pub fn holds(&self, lease: LeaseId, job: JobId) -> bool {
+        self.jobs.get(&job).is_some_and(|tasks| tasks.in_flight.contains_key(&lease))
+    }
+
     /// Lists the leases that hold any of the job's tasks.
     pub fn holding(&self, job: JobId) -> impl Iterator<Item = (LeaseId, &Lease)> {
         let ids = self.jobs.get(&job).into_iter().flat_map(|tasks| tasks.in_flight.keys());

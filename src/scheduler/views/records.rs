@@ -99,7 +99,7 @@ impl Scheduler {
 
     pub fn job(&self, id: JobId) -> Result<JobView> {
         let live = self.jobs.get(id).filter(|job| !job.is_closed());
-        let stored = self.archive.find(id);
+        let stored = self.detached.find(id);
         let (spec, submitted, stopped, tasks, ended) = match (stored, live) {
             (Some(StoredJob { record, ended, .. }), _) => {
                 (&record.spec, record.submitted, record.stopped.as_ref(), record.tasks, *ended)
@@ -140,7 +140,7 @@ impl Scheduler {
 
     pub fn jobs(&self, first: u64, size: usize) -> Page<JobView> {
         let live = self.jobs.starting_at(JobId(first)).map(|(id, _)| id);
-        let ids = live.merge(self.archive.starting_at(JobId(first)).map(|job| job.record.id)).dedup();
+        let ids = live.merge(self.detached.starting_at(JobId(first)).map(|job| job.record.id)).dedup();
         page(ids.map(|id| (id.0, id)), size, |id| {
             let view = self.job(id).ok();
             let reason = view.as_ref().and_then(|view| view.waiting.as_ref()).map_or(0, |_| self.reason_cost());
@@ -149,16 +149,16 @@ impl Scheduler {
     }
 
     pub fn results(&self, id: JobId, cursor: u64) -> Result<ResultsPage> {
-        Ok(self.archive.get(id)?.results_from(cursor))
+        Ok(self.detached.get(id)?.results_from(cursor))
     }
 
     pub fn items(&self, id: JobId, first: u64, filter: ItemFilter) -> Result<Page<(u64, Bytes)>> {
-        Ok(self.archive.get(id)?.items_from(first, filter))
+        Ok(self.detached.get(id)?.items_from(first, filter))
     }
 
     /// Returns the data directory that keeps a task's output, the run that wrote it, and the name of its node.
     pub fn output_location(&self, id: JobId, index: u64) -> Result<(DirectoryId, u64, String)> {
-        let detail = self.archive.get(id)?.kept_result(index).and_then(|result| result.detail.as_ref());
+        let detail = self.detached.get(id)?.kept_result(index).and_then(|result| result.detail.as_ref());
         let location = detail.and_then(|detail| Some((detail.kept_in?, detail.run, detail.node_name.clone())));
         location.ok_or_else(|| ErrorKind::NotFound.because(format!("no node keeps output for task {index} of {id}")))
     }

@@ -103,7 +103,7 @@ impl WorkerSocket {
         worker_frames::encode(&api::ToWorker { message: Some(message) }, &mut self.unsent);
     }
 
-    /// Sends the call's own task, after its job if the process does not know that.
+    /// Sends the call's task. If the process does not have the job's context, that is sent first.
     pub fn send_running(&mut self, call: &Call) {
         let job = &call.assignment.context.job;
         if !self.known.iter().any(|(id, _)| *id == job.job) {

@@ -27,7 +27,7 @@ const QUIET_DOUBLINGS: u32 = 6;
 pub(super) struct Claim {
     /// This is empty while nothing is claimed.
     pub booking: Booking,
-    /// See `HostClaim`, which has a copy of this and of `let_through` for each host.
+    /// See `HostClaim`, which has a copy of this and of `exempt_up_to_arrival` for each host.
     binds_leases: bool,
     planned_at: Version,
     /// How free its hosts were at the last review. It is the sum of the free fraction of each resource that it needs.
@@ -38,7 +38,7 @@ pub(super) struct Claim {
     /// How often it has looked for other hosts, and whether it is about to.
     moves: u32,
     wants_to_move: bool,
-    let_through: u64,
+    exempt_up_to_arrival: u64,
     /// The pool's `activity` at the last review, and how many reviews in a row have found that unchanged.
     activity: u64,
     quiet_reviews: u32,
@@ -59,7 +59,7 @@ impl Claim {
         self.booking.iter().map(|(slot, _)| *slot).dedup()
     }
 
-    fn measure(&self, hosts: &Hosts) -> f64 {
+    fn free_fraction_sum(&self, hosts: &Hosts) -> f64 {
         let parts = self.booking.iter().filter_map(|(slot, share)| Some((hosts.get(*slot)?, share))).flat_map(
             |(host, share)| {
                 let on_host =
@@ -118,13 +118,19 @@ impl Pool {
         let claim = &mut self.requests.get_mut(&waiter).expect("the waiter is queued").claim;
         for (slot, share) in &booking {
             let share = share.clone();
-            let let_through = claim.let_through;
+            let exempt_up_to_arrival = claim.exempt_up_to_arrival;
             let host = self.hosts.get_mut(*slot).expect("a bookable host exists");
-            host.claims.push(HostClaim { waiter, position: requester.position, share, binds_leases, let_through });
+            host.claims.push(HostClaim {
+                waiter,
+                position: requester.position,
+                share,
+                binds_leases,
+                exempt_up_to_arrival,
+            });
         }
         claim.booking = booking;
         claim.binds_leases = binds_leases;
-        claim.gathered = claim.measure(&self.hosts);
+        claim.gathered = claim.free_fraction_sum(&self.hosts);
         claim.review_at = now.max(claim.gives_way_until) + claim.review_interval();
         self.claim_reviews.insert((claim.review_at, waiter));
     }
@@ -163,7 +169,7 @@ impl Pool {
         let claim = &mut request.claim;
         let is_quiet = std::mem::replace(&mut claim.activity, self.activity) == self.activity;
         claim.quiet_reviews = if is_quiet { claim.quiet_reviews + 1 } else { 0 };
-        let gathered = claim.measure(&self.hosts);
+        let gathered = claim.free_fraction_sum(&self.hosts);
         let has_gained = gathered > std::mem::replace(&mut claim.gathered, gathered);
         let gives_way = !has_gained && gathered > 0.0 && is_holding_back;
         if !has_gained {
@@ -173,12 +179,12 @@ impl Pool {
             self.sweep.another_round = true;
         }
         if gives_way {
-            claim.let_through = self.arrivals;
+            claim.exempt_up_to_arrival = self.arrivals;
             claim.gives_way_until = now + claim.review_interval();
             claim.doublings += 1;
             for slot in claim.slots() {
                 let parts = self.hosts.get_mut(slot).into_iter().flat_map(|host| &mut host.claims);
-                parts.filter(|part| part.waiter == waiter).for_each(|part| part.let_through = self.arrivals);
+                parts.filter(|part| part.waiter == waiter).for_each(|part| part.exempt_up_to_arrival = self.arrivals);
             }
         }
         claim.review_at = now.max(claim.gives_way_until) + claim.review_interval();
@@ -198,7 +204,7 @@ impl Pool {
         let bound =
             queues.into_iter().flatten().map(|(_, other)| (*other, &self.requests[other])).filter(|(other, behind)| {
                 *other != waiter
-                    && behind.position.arrival > request.claim.let_through
+                    && behind.position.arrival > request.claim.exempt_up_to_arrival
                     && (request.claim.binds_leases || other.usage() == Use::Bundle)
             });
         bound.enumerate().any(|(examined, (_, behind))| {

@@ -50,7 +50,7 @@ pub(super) struct HostClaim {
     /// tasks would not help then.
     pub binds_leases: bool,
     /// Requests whose arrival number is at most this may ignore the claim.
-    pub let_through: u64,
+    pub exempt_up_to_arrival: u64,
 }
 
 /// Who is asking for capacity, which decides the claims that it must respect.
@@ -63,7 +63,7 @@ pub struct Requester {
 impl HostClaim {
     pub fn binds(&self, requester: Requester) -> bool {
         self.position < requester.position
-            && requester.position.arrival > self.let_through
+            && requester.position.arrival > self.exempt_up_to_arrival
             && (self.binds_leases || requester.usage == Use::Bundle)
     }
 }
