@@ -330,7 +330,7 @@ fn a_jobs_counts_outlast_a_restart_and_cancels_do_not_count_as_failures() {
     [2, 3].into_iter().for_each(|index| world.owners[0].state.cancel(job, index));
     world.run_until(ms(100), |world| world.results(job).len() == 4 && world.starts.contains_key(&(job, 5)));
 
-    // One node stays away, so the job is still unsettled when its owner has had the other's failure and reconnects.
+    // One node stays away, so the job is still recovering when its owner has had the other's failure and reconnects.
     let away = world.starts[&(job, 4)].last().unwrap().node;
     world.nodes.iter_mut().find(|node| node.state.node() == away).unwrap().cut_off_until = world.now + ms(300);
     world.crash();
@@ -539,4 +539,37 @@ fn a_detached_job_does_not_get_an_id_that_an_owner_has_chosen() {
     world.scheduler().owner_message(owner, open);
     assert_eq!(submit(&mut world), JobId(taken.0 + 1));
     assert_eq!(world.leader().job(taken).unwrap().owner, Some(owner));
+}
+
+#[test]
+fn cancelling_unstarted_tasks_empties_the_pipeline_behind_the_running_one() {
+    let mut world = fixed(4, &["CPU=1"]);
+    let job = world.run(job("CPU=1"), Work::lasting(100).times(6));
+    world.run_for(ms(20));
+    world.owners[0].state.cancel_unstarted(job, 0..6);
+    world.finish(job, ms(100));
+    assert_eq!((world.starts_of(job).count(), world.failures(job).len()), (1, 5));
+}
+
+#[test]
+fn deleting_a_detached_job_deletes_the_output_on_a_node_that_never_reconnected() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    let work = Work { millis: 1, behaviour: Behaviour::Print(5) };
+    let id = world.scheduler().submit(Arc::new(job("CPU=1")), vec![work.payload()], None).unwrap().id;
+    world.run_until(ms(100), |world| world.leader().job(id).unwrap().ended.total() == 1);
+    assert!(!world.nodes[0].kept.is_empty());
+    world.scheduler().delete_job(id).unwrap();
+    world.run_until(ms(20), |world| world.nodes[0].kept.is_empty());
+}
+
+#[test]
+fn closing_a_job_frees_the_room_of_its_unread_output() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    world.owners[0].is_reading = false;
+    let unread = world.run(job("CPU=1"), Work { millis: 1, behaviour: Behaviour::Print(255) }.times(4));
+    world.run_for(ms(2000));
+    world.owners[0].state.close(unread);
+    world.owners[0].is_reading = true;
+    let next = world.run(job("CPU=1"), Work { millis: 1, behaviour: Behaviour::Print(20) }.times(4));
+    world.finish(next, ms(2000));
 }

@@ -42,7 +42,9 @@ def capture(function: Callable[..., Any], keys_of_arguments: frozenset[Key]) -> 
         taken = Snapshot(keys | keys_of_arguments)
         # A function may import a module that nothing else names.
         code = sources.code_for([pickled, *(it.pickled for it in taken.globals.bindings.values())])
-    context = Context(code, current_directory(), tuple(sys.argv), taken.globals, pickled, functions.can_be_reused(function))
+    context = Context(
+        code, current_directory(), tuple(sys.argv), taken.globals, pickled, functions.can_be_reused(function)
+    )
     return context, taken.watch
 
 

@@ -85,6 +85,10 @@ def new_cell() -> CellType:
     return CellType()
 
 
+def make_code(*parts: Any) -> CodeType:
+    return CodeType(*parts)
+
+
 def make(code: CodeType, module: str, closure: tuple[CellType, ...] | None) -> FunctionType:
     return FunctionType(code, script_globals() if module == SCRIPT else vars(import_module(module)), closure=closure)
 

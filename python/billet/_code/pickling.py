@@ -41,8 +41,9 @@ class Call:
 
 def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
     """cloudpickle puts a placeholder where the file's name was, which would leave tracebacks without it."""
-    make, parts = cloudpickle.Pickler.dispatch_table[CodeType](code)
-    return make, tuple(code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts)
+    parts = cloudpickle.Pickler.dispatch_table[CodeType](code)[1]
+    named = [code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts]
+    return functions.make_code, tuple(named)
 
 
 def _reduce_cached_property(cached: "cached_property[object]") -> object:
@@ -84,7 +85,7 @@ _DEFINITIONS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 
 
 # Every function's pickle names these. Knowing them saves finding out each time that they go by name.
-_HELPERS = frozenset(map(id, (functions.make, functions.fill, functions.new_cell, cloudpickle.cloudpickle._builtin_type)))
+_HELPERS = frozenset(map(id, (functions.make, functions.fill, functions.new_cell, functions.make_code)))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
