@@ -6,7 +6,7 @@ with billet.connect() as cluster:  # or billet.local()
 
 from ._code import settings as _settings
 
-# A change to an own module can be told from its import only if this runs before both.
+# This runs first, to record the program's modules as they are imported and before the program changes them.
 _settings.start()
 
 # The command and the workers import this package too, and start several times faster without the client.

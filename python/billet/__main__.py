@@ -8,7 +8,7 @@ from ._runtime import HANDLER
 
 
 def main() -> None:
-    # Python's own handler would only take note, while no Python runs.
+    # Python's SIGINT handler only sets a flag, which nothing checks while the Rust command runs.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.main(["billet", *sys.argv[1:]], sys.executable, HANDLER))
 

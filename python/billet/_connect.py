@@ -42,7 +42,7 @@ def connect(
 
 
 def local(resources: Mapping[str, float] | None = None) -> Executor:
-    """Starts a cluster of this machine alone, which ends with the executor. `resources` overrides what it names."""
+    """Starts a cluster of this machine alone, which ends with the executor. `resources` overrides detected amounts."""
     cluster = _native.Local(dict(resources or {}), sys.executable, HANDLER)
     return Executor(Session(cluster.client(), cluster))
 

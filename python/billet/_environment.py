@@ -19,7 +19,7 @@ _names: set[str] = set()
 
 
 def export() -> None:
-    """For code that reads the C library's environment."""
+    """In a worker, copies the `BILLET_*` variables from `os.environ` to the C library's environment."""
     if _names:
         for name in _names.union(name for name in os.environ if name.startswith("BILLET_")):
             os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)

@@ -46,5 +46,5 @@ def from_failure(kind: str, message: str, value: bytes | LargePickle) -> BaseExc
 
 
 def from_unreadable_result() -> TaskError:
-    """For the exception that is being handled."""
+    """Makes the error for a result that cannot be unpickled, from the exception that is being handled."""
     return TaskError(f"the task's result cannot be unpickled here:\n{traceback.format_exc()}", "Failed")

@@ -35,7 +35,7 @@ class Executor(concurrent.futures.Executor):
         self._functions: Functions = base._functions if base else Functions(session)
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
         self._options = (repr(sorted(self._given.items())), _native.Options(HANDLER, self._given))
-        # `None` for the first executor, which answers for all of the connection's work.
+        # This is `None` for the connection's first executor, which waits for and cancels all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
 
@@ -63,7 +63,7 @@ class Executor(concurrent.futures.Executor):
             bundle_index: The one bundle of the group to run in.
             inherit_placement_group: Whether the tasks' own groups and tasks go into `group`.
             selector: The labels that nodes must have, such as `"zone=a"`.
-            hint: Where tasks outside a group would like to run.
+            hint: The preferred placement of tasks outside a group.
             priority: Higher goes first.
             retries: How often a task runs again after a crash or a lost node. By default 3, and 0 means at most once.
             retry_failed: Whether an exception or a time-out is retried too.
@@ -118,7 +118,7 @@ class Executor(concurrent.futures.Executor):
         self._session.wait_for_room(context.size())
         job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
-        # An iterator may block for any length of time, so nothing that it has given waits for what it gives next.
+        # An iterator may block for any length of time, so its items are sent one by one and not in batches.
         batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
         try:
             job.submit([payload for payload, _ in first])
@@ -129,7 +129,7 @@ class Executor(concurrent.futures.Executor):
         if not buffersize:
             return job.results(deadline, None)
         results = job.results(deadline, partial(self._feed, job, payloads, 1, 0))
-        # A generator that has never been started cleans nothing up.
+        # A generator that is never started does not run its `finally`, so a finalizer ends the submitting.
         weakref.finalize(results, job.finish_submitting)
         return results
 
@@ -198,8 +198,9 @@ class Executor(concurrent.futures.Executor):
         return max(1, math.ceil(self.resources().get("CPU", 0)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks, and closes the connection once they are done. One from `options` leaves it open.
+        """Takes no more tasks, and closes the connection once they are done.
 
+        An executor from `options` leaves the connection open.
         `cancel_futures` cancels the tasks that have not started. Running ones finish.
         """
         if self._session.is_inherited:
@@ -214,7 +215,7 @@ class Executor(concurrent.futures.Executor):
             threading.Thread(target=self._finish, name="billet-shutdown").start()
 
     def kill_workers(self) -> None:
-        """Cancels every unfinished task, ends those that are running, and shuts down. `ProcessPoolExecutor` has this too."""
+        """Cancels every unfinished task, ends those that are running, and shuts down, as in `ProcessPoolExecutor`."""
         if not self._session.is_inherited:
             self._is_shut_down = True
             self._cancel()

@@ -11,7 +11,7 @@ from ._jobs import Future, FutureJob
 from ._session import Session
 
 _KEPT_JOBS = 64
-# Workers hold each open job's context too. Functions get less room, since a large one is often used only once.
+# These limit the open jobs' contexts, which workers hold too. Functions get less, as a large one is often used once.
 _KEPT_BYTES = 64 << 20
 _KEPT_FUNCTION_BYTES = 16 << 20
 
@@ -80,7 +80,7 @@ class Functions:
             oldest = self._remove(next(iter(self._jobs)))
             oldest.job.retire()
             if oldest.function_bytes * _KEPT_JOBS > _KEPT_FUNCTION_BYTES:
-                # Otherwise large functions would be kept alive.
+                # The caches are cleared, since they would keep this large function in memory.
                 self._forget_functions()
 
     def _forget_functions(self) -> None:

@@ -37,13 +37,13 @@ def native_bundles(bundles: Bundles) -> list[tuple[dict[str, float], str]]:
 class PlacementGroup:
     """Bundles that are reserved all together or not at all. It can be passed to tasks.
 
-    Entering its `with` waits until it is ready, and leaving removes it if the call that returned it created it.
+    Entering its `with` waits until it is ready, and leaving removes the group if `outcome` is "CREATED".
     """
 
     def __init__(self, id: str, client: _native.Client | None = None, outcome: Outcome | None = None) -> None:
         self.id = id
         self.outcome = outcome
-        """What create-or-get did, if that is where this came from."""
+        """What `Executor.placement_group` did, or `None` if this object did not come from that call."""
         if not client:
             _environment.export()
         self._client = client or _native.Client({"address": None})
@@ -102,7 +102,7 @@ class PlacementGroup:
                 logger.warning("billet: %s: %s", group["name"] or self.id, told)
 
     def add_bundles(self, bundles: Bundles) -> None:
-        """Grows the group by all of them or none. `wait` waits until they are placed."""
+        """Adds all of the bundles to the group, or none. `wait` waits until they are placed."""
         self._client.add_bundles(self.id, native_bundles(bundles))
 
     def withdraw_bundles(self) -> None:

@@ -112,7 +112,7 @@ class Job(ABC):
         self.abort(None)
 
     def cancel_unstarted(self, futures: list[int] | None) -> None:
-        """Cancels the unstarted tasks with these indexes, or all of them if `indexes` is `None`."""
+        """Cancels the unstarted tasks with these indexes, or all of them if `futures` is `None`."""
         self._expects_cancels = True
         self.native.cancel_unstarted(self._tasks_of(futures))
 
@@ -261,7 +261,7 @@ class MapJob(Job):
             self.future.set_result(None)
 
     def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
-        """Yields the results in the order of the tasks. A time-out or Ctrl-C while it waits ends those that are left."""
+        """Yields the results in task order. A time-out or Ctrl-C while it waits ends the remaining tasks."""
         index, values = 0, self._values
         try:
             while index < self.submitted:

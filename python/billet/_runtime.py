@@ -1,4 +1,4 @@
-"""What this interpreter is, to agents and clients."""
+"""The package's version, and the handler name by which agents and clients identify this interpreter."""
 
 import sys
 
@@ -6,5 +6,5 @@ from ._native import VERSION
 
 __version__ = VERSION
 
-# Functions travel as bytecode, which differs between minor versions.
+# The name includes the Python version because functions travel as bytecode, which differs between minor versions.
 HANDLER = f"python{sys.version_info.major}.{sys.version_info.minor}"

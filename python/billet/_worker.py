@@ -47,7 +47,7 @@ class _Runner:
         self._function: Callable[..., object] | None = None
 
     def _see_new_packages(self) -> None:
-        """A spare interpreter may have started before the program's packages were installed."""
+        """Rescans `site-packages`, since a spare interpreter may have started before a package was installed."""
         importlib.invalidate_caches()
         for folder, version in _site_versions().items():
             if self._site_versions.get(folder) != version:
@@ -78,7 +78,7 @@ class _Runner:
         return function, args, kwargs
 
     def _load_first(self, job: int, payload: _Pickle) -> _Call:
-        """The imports that this needs do not count toward the task's time-out."""
+        """Loads a job's context and first task. The imports that this needs do not count toward the task's time-out."""
         self._worker.set_preparing(True)
         try:
             context = loads(self.jobs[job])
@@ -134,7 +134,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _exit_forked_child(value: bytes, error: str | None) -> NoReturn:
-    """A child that a task forked has come back from it, and would go on to answer for its parent."""
+    """Exits a forked child that has returned from the task, so that it does not report its parent's result."""
     raised = from_failure("Failed", error, value) if error is not None else SystemExit(0)
     if isinstance(raised, SystemExit) and isinstance(raised.code, int | None):
         os._exit(raised.code or 0)

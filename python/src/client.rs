@@ -55,7 +55,7 @@ pub struct Group {
     name: String,
     state: &'static str,
     waiting_reason: Option<String>,
-    /// Each one's resources, and the name of its node.
+    /// Each bundle's resources, and the name of its node.
     bundles: Vec<(BTreeMap<String, f64>, String)>,
 }
 

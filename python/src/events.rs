@@ -21,7 +21,7 @@ pub struct Events {
     prints: Vec<Print>,
     waiting: Option<Reason>,
     failures: Vec<Failure>,
-    /// These two are for the tasks that succeeded.
+    /// `indexes` and `values` are those of the tasks that succeeded.
     indexes: Vec<u64>,
     values: Vec<Pickle>,
 }
@@ -82,7 +82,7 @@ impl Events {
     }
 }
 
-/// Runs until the owner ends, and closes the job when it is dropped.
+/// Sends the job's events to `sender` in batches until the owner ends. Dropping this future closes the job.
 pub async fn forward(
     mut job: billet::Job,
     handoff: Arc<ResultHandoff>,

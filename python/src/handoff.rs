@@ -1,7 +1,7 @@
 //! Hands the result of a job's only task straight to the thread that waits for it.
 //!
 //! Waking the session's thread, and from there the caller's, takes as long as all the rest of an empty task's round
-//! trip. So the caller stays awake for a moment instead.
+//! trip. So the caller spins briefly instead.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 
 const SPIN_FOR_RESULT: Duration = Duration::from_millis(1);
-/// After a wait that got no result, this many are skipped, so that longer tasks cost the caller next to no CPU.
+/// After a wait that got no result, this many waits are skipped, so that longer tasks cost the caller next to no CPU.
 const SKIPPED_WAITS: u32 = 16;
 
 #[derive(Default)]

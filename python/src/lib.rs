@@ -37,7 +37,7 @@ mod _native {
     #[pymodule_export]
     const PAYLOAD_BYTES: usize = billet::model::limits::PAYLOAD_BYTES;
 
-    /// `os.getcwd` lets go of the GIL, and each `submit` would then wait for the thread that hands out results.
+    /// Like `os.getcwd`, but keeps the GIL. Releasing it would make each `submit` wait for the session's thread.
     #[pyfunction]
     fn current_directory() -> std::io::Result<OsString> {
         std::env::current_dir().map(PathBuf::into_os_string)

@@ -10,7 +10,7 @@ use pyo3::{
 
 use crate::conversions::{exception, parse, seconds};
 
-/// A job's spec, but for its function.
+/// A job's spec, without its function.
 #[pyclass(frozen, module = "billet._native")]
 pub struct Options(pub JobSpec);
 

@@ -44,7 +44,7 @@ impl Owner {
         self.owner.id().to_string()
     }
 
-    /// Jobs share workers only if their `code` is the same. A gang is its size and strategy.
+    /// Jobs share workers only if their `code` is the same. `gang` is a gang's size and strategy.
     fn open(
         &self,
         options: &Options,
@@ -110,7 +110,7 @@ impl Job {
         self.submitter.cancel_unstarted(indexes);
     }
 
-    /// Ends its tasks, with no more events.
+    /// Ends the job's tasks and stops its events.
     fn close(&self) {
         self.reader.abort();
     }

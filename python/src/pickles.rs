@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use pyo3::{IntoPyObjectExt, ffi, prelude::*, pybacked::PyBackedBytes, sync::PyOnceLock, types::PyBytes};
 
-/// Below this, a copy is cheaper than a reference that only the other side can release.
+/// Smaller pickles are copied, which is cheaper than sharing a buffer between Rust and Python.
 const COPIED_BYTES: usize = 64 << 10;
 /// This constant is from `pybuffer.h`, which the stable ABI of 3.10 leaves out.
 const PYBUF_READ: i32 = 0x100;
@@ -12,10 +12,10 @@ pub fn shared(bytes: PyBackedBytes) -> Bytes {
     if bytes.len() < COPIED_BYTES { Bytes::copy_from_slice(&bytes) } else { Bytes::from_owner(bytes) }
 }
 
-/// It reaches Python as `bytes` if it is small, and otherwise as a `LargePickle`, without a copy.
+/// A pickle that reaches Python as `bytes` if it is small, and otherwise as a `LargePickle`, without a copy.
 pub struct Pickle(pub Bytes);
 
-/// Only `loads` can read it.
+/// A pickle that stays in Rust's memory. Only `loads` can read it.
 #[pyclass(frozen, module = "billet._native")]
 pub struct LargePickle(Bytes);
 
@@ -32,7 +32,7 @@ impl<'py> IntoPyObject<'py> for Pickle {
     }
 }
 
-/// `pickle.loads`, for either kind.
+/// Calls `pickle.loads` on `bytes` or on a `LargePickle`.
 #[pyfunction]
 pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -48,7 +48,7 @@ pub fn loads<'py>(pickled: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     loads.call1((view,))
 }
 
-/// Whether it may name `__main__` or `__mp_main__`. Python's `in` is many times slower on a large pickle.
+/// Whether the pickle may name `__main__` or `__mp_main__`. Python's `in` is many times slower on a large pickle.
 #[pyfunction]
 pub fn mentions_main(pickled: &[u8]) -> bool {
     memchr::memmem::find(pickled, b"_main__").is_some()

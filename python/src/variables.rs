@@ -18,7 +18,7 @@ pub struct Variables {
 }
 
 impl Variables {
-    /// Starts from those that the process was started with.
+    /// Starts from the `BILLET_*` variables that the process was started with.
     pub fn new(py: Python) -> PyResult<Self> {
         let shown: Bound<PyDict> = py.import("os")?.getattr("environ")?.getattr("_data")?.cast_into()?;
         let mut wanted = Vec::new();
@@ -41,7 +41,7 @@ impl Variables {
         }
     }
 
-    /// Writes them all, since the last task may have changed any.
+    /// Writes all of the variables to `os.environ`, since the last task may have changed any.
     pub fn apply(&self, py: Python) -> PyResult<()> {
         let shown = self.shown.bind(py);
         for (name, value) in &self.wanted {

@@ -1,4 +1,4 @@
-//! Waiting for Rust from Python: without the GIL, and open to Ctrl-C.
+//! Lets Python wait for Rust futures. A wait releases the GIL, and Ctrl-C interrupts it.
 
 use std::{pin::pin, time::Duration};
 
@@ -10,7 +10,7 @@ use crate::conversions::exception;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The thread that runs this process's connections. A forked child, which has lost it, gets another.
+/// The one-thread runtime for this process's connections. A forked child lacks that thread, so it gets a new runtime.
 pub fn runtime() -> PyResult<&'static Runtime> {
     static RUNTIME: Mutex<Option<(u32, &'static Runtime)>> = Mutex::new(None);
     let mut current = RUNTIME.lock();

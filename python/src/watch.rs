@@ -151,13 +151,13 @@ impl Watch {
         value
     }
 
-    /// Also watches all that the other does.
+    /// Also watches everything that `other` watches.
     fn include(&mut self, other: Bound<Self>) {
         self.is_complete &= other.borrow().is_complete;
         self.checks.push(Check::Other(other.unbind()));
     }
 
-    /// Whether it has found nothing that could change.
+    /// Whether the watch has found nothing that could change.
     fn is_empty(&self) -> bool {
         self.checks.is_empty()
     }

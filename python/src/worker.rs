@@ -38,7 +38,7 @@ pub struct Worker {
 
 impl Worker {
     fn restore_directory(&self) {
-        // Asking costs far less than looking the path up, and few tasks change their directory.
+        // This checks first, since `getcwd` costs far less than `chdir` and few tasks change their directory.
         if !rustix::process::getcwd(Vec::with_capacity(256)).is_ok_and(|current| current == self.directory) {
             // If the directory has been removed, the task runs where the last one ended.
             _ = rustix::process::chdir(&self.directory);
@@ -79,7 +79,7 @@ impl Worker {
         })
     }
 
-    /// Waits for a task, sets its variables, and returns its job and payload. Jobs come and go in `jobs` meanwhile.
+    /// Waits for a task, sets its variables, and returns its job and payload. Also adds and removes `jobs` entries.
     fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(u64, Pickle)>> {
         let py = jobs.py();
         while let Some(step) = py.detach(|| self.worker.next())? {

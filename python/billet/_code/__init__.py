@@ -8,8 +8,12 @@
 | `lazy_state` | caller | Recognises what a module makes on first use |
 | `context` | both | What all tasks of a job share |
 | `importer`, `namespace` | worker | Serves the modules, and takes each global when its version changes |
-| `pickling`, `functions`, `classes`, `exceptions` | both | What cloudpickle lacks |
+| `pickling`, `functions`, `classes`, `exceptions` | both | Extends and corrects cloudpickle |
 | `names`, `watching` | both | What travels by name, and whether an object has changed |
+
+The *caller* is the process that submits tasks, and the *script* is its `__main__`. An *own module* is one from outside
+the standard library and `site-packages`. A *watch* (`_native.Watch`) tells whether objects have changed: it is
+*current* while it sees no change, and *complete* if it can see every change.
 
 `import billet` loads `settings` and what that imports, so those modules import little.
 """

@@ -1,7 +1,7 @@
 """Classes that travel by value, such as a script's.
 
-cloudpickle gives each process one copy of such a class, and writes over it with every pickle that has it. Here a result
-leaves a known class alone, since it would change the caller's.
+cloudpickle gives each process one copy of such a class, and overwrites that copy with every pickle that contains the
+class. Here, unpickling a result does not overwrite a known class, since that would change the caller's class.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ class _Body(NamedTuple):
     names: list[str]
     # What an enum's `__init__` has given its members, which cloudpickle leaves out.
     members: dict[str, dict[str, object]]
-    # The member that each of an enum's names gives. cloudpickle leaves out second names too.
+    # The member that each of an enum's names gives. cloudpickle leaves out aliases too.
     aliases: dict[str, str]
 
 
@@ -55,7 +55,10 @@ def _define_if_new(cls: type, body: _Body) -> None:
 
 @contextmanager
 def _without_hooks(metaclass: type, bases: tuple[object, ...]) -> Iterator[None]:
-    """The program's hooks have run in the caller, whose results travel. Here they would see a class that is still empty."""
+    """Disables the program's class-creation hooks, which would see a class that is still empty.
+
+    They have already run in the caller, and their effects are in the pickle.
+    """
     hooks = [(owner, _HOOKS[0]) for base in bases for owner in getattr(base, "__mro__", ())]
     hooks += [(owner, name) for owner in metaclass.__mro__ for name in _HOOKS[1:]]
     removed = {(it, name): vars(it)[name] for it, name in hooks if is_own_module(it.__module__) and name in vars(it)}
@@ -90,7 +93,7 @@ def reduce(cls: type, reduction: tuple[Any, ...], *, is_result: bool) -> tuple[A
     if not issubclass(cls, Enum):
         metaclass, name, bases, namespace, *tracking = parts
         namespace = {**namespace, "__qualname__": cls.__qualname__}
-        # `NamedTuple` makes its own, and refuses any other.
+        # `NamedTuple` sets `__slots__` itself, and rejects a class that defines it.
         if "__slots__" in vars(cls) and NamedTuple not in bases:
             namespace["__slots__"] = vars(cls)["__slots__"]
         make, parts = _make_empty, (make, metaclass, name, bases, namespace, *tracking)

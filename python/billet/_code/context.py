@@ -21,11 +21,11 @@ class Context(NamedTuple):
     argv: tuple[str, ...]
     globals: Globals
     function: bytes
-    # Otherwise each task unpickles a copy of its own.
+    # Whether tasks can share one unpickled function. If not, each task unpickles its own copy.
     is_reusable: bool
 
     def identity(self) -> tuple[object, ...]:
-        """Equal for contexts that are interchangeable."""
+        """Returns a key that is equal for interchangeable contexts."""
         versions = tuple(binding.version for binding in self.globals.bindings.values())
         return self.code[:2], self.directory, self.argv, versions, self.globals.submodules, self.function
 
@@ -36,7 +36,7 @@ class Context(NamedTuple):
 
 
 def capture(function: Callable[..., Any], keys_of_arguments: frozenset[Key]) -> tuple[Context, Watch]:
-    """With a watch on the globals."""
+    """Returns the function's context, and a watch on its globals."""
     pickled, keys = dumps_fully(function)
     with snapshot.lock:
         taken = Snapshot(keys | keys_of_arguments)
@@ -49,7 +49,7 @@ def capture(function: Callable[..., Any], keys_of_arguments: frozenset[Key]) -> 
 
 
 def capture_watched(function: Callable[..., Any], keys_of_arguments: frozenset[Key]) -> tuple[Context, Watch]:
-    """With a watch that is current for as long as the context would be the same, if `sources.version()` is too."""
+    """Like `capture`, but also watches the function and `sys.argv`. Check `sources.version()` for changed modules."""
     watch = watch_on([function, sys.argv])
     watch.add_attribute(sys, "argv")
     context, of_globals = capture(function, keys_of_arguments)
@@ -58,7 +58,7 @@ def capture_watched(function: Callable[..., Any], keys_of_arguments: frozenset[K
 
 
 class ItemPickler:
-    """Pickles the items of a `map`. One that needs globals which the context lacks takes them along."""
+    """Pickles the items of a `map`. If an item needs globals that the context lacks, its pickle includes them."""
 
     def __init__(self, context: Context, keys: frozenset[Key]) -> None:
         self._bindings = context.globals.bindings

@@ -1,6 +1,6 @@
-"""Finds what the program changed in a module before it imported Billet, when nobody was recording.
+"""Finds what the program changed in a module before it imported Billet, and so before imports were recorded.
 
-The module's source is the only record of what its import gave, so this compares with that.
+The module's source is the only record of the values that its import set, so the current values are compared with it.
 """
 
 import ast
@@ -51,7 +51,7 @@ class Evidence:
                 self._texts |= {text.lstrip("-").replace("-", "_") for text in constants if isinstance(text, str)}
 
     def _add_called_functions(self) -> None:
-        """Such as `config.load(path)`, which changes its module on the program's behalf."""
+        """Also scans the own modules' functions that the code names, since `config.load(path)` may change globals."""
         modules, seen = [globals_of(module) for module in imports.own_modules().values()], set[str]()
         while names := self.read - seen:
             seen |= names
@@ -85,7 +85,7 @@ def _bound_names(nodes: list[ast.AST]) -> Counter[str]:
 
 
 def _literal(expression: ast.expr) -> object:
-    """Its value if it is made only of constants, operators and `dict(...)`, and otherwise `Absent`."""
+    """Evaluates an expression made only of constants, operators and `dict(...)`. Returns `Absent` for any other."""
     for node in ast.walk(expression):
         is_dict = isinstance(node, ast.Call) or (isinstance(node, ast.Name) and node.id == "dict")
         if isinstance(node, ast.expr) and not isinstance(node, _LITERAL_PARTS) and not is_dict:
@@ -161,7 +161,7 @@ def _was_edited(path: str, tree: ast.Module, values: Mapping[Key, object]) -> bo
 
 
 def find(module: ModuleType, values: Mapping[Key, object], evidence: Evidence) -> set[Key]:
-    """Those of the keys whose values the module's source would not give."""
+    """Returns the keys in `values` whose values may differ from what the module's source sets."""
     path = module.__file__ or ""
     text = imports.texts.get(os.path.abspath(path))
     if text is None or not isinstance(module.__loader__, SourceFileLoader):

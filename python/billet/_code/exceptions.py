@@ -1,6 +1,6 @@
-"""Exceptions whose constructors do not take their own `args`.
+"""Pickles exceptions whose constructors do not accept the exception's `args`.
 
-Pickle calls the class with those, which fails for `HTTPError`, and repeats a message that the constructor formats.
+Pickle calls the class with `args`, which fails for `HTTPError`, and repeats a message that the constructor formats.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def _fill(error: BaseException, state: tuple[tuple[object, ...], dict[str, objec
 def reduce(error: BaseException, can_pickle: Callable[[object], bool]) -> tuple[Any, ...]:
     """An attribute that cannot travel, such as an open response, arrives as `None`."""
     fields = {name: getattr(error, name, None) for name in _fields(type(error))}
-    # An exception group takes these two only when it is made.
+    # An exception group accepts `message` and `exceptions` only in `__new__`.
     is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
     group = (fields.pop("message"), fields.pop("exceptions")) if is_group else ()
     fields = {name: value for name, value in fields.items() if value is not None and can_pickle(value)}

@@ -26,7 +26,7 @@ class _Usage(NamedTuple):
     globals: frozenset[str]
     assigns_globals: bool
     assigns_cells: bool
-    # Those of attributes too.
+    # The names of both globals and attributes.
     names: frozenset[str]
 
 
@@ -53,7 +53,7 @@ def _contents(function: FunctionType) -> Iterator[tuple[CellType, object]]:
 
 
 def needs_module(function: FunctionType, module: str) -> bool:
-    """False if all that it uses was imported from elsewhere, so that a worker need not import the module for it."""
+    """Whether a worker must import the function's module. It need not if every global used is pickled by name."""
     usage = _usage(function.__code__)
     if module == SCRIPT or usage.assigns_globals or "globals" in usage.globals:
         return True
@@ -62,7 +62,7 @@ def needs_module(function: FunctionType, module: str) -> bool:
 
 
 def references(function: FunctionType, module: str) -> Iterator[Key]:
-    """The globals that it uses, and the submodules, such as `xml.dom` of a global `xml`."""
+    """Yields the globals and submodules that the function uses, such as `xml.dom` of a global `xml`."""
     usage = _usage(function.__code__)
     yield from ((module, name) for name in usage.globals)
     if module == SCRIPT and (
@@ -104,7 +104,7 @@ def fill(
 
 
 def reduce(function: FunctionType, module: str, filled_elsewhere: Container[int]) -> tuple[Any, ...]:
-    """The cells are objects of their own, so that functions which share one still do so on a worker."""
+    """Pickles closure cells as separate objects, so that functions that share a cell still share it on a worker."""
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     # From Python 3.14 on, annotations may name what is imported only for a type checker.
     with suppress(NameError):
@@ -139,7 +139,7 @@ def reduce_cached(cached: "_lru_cache_wrapper[object]") -> tuple[Any, ...]:
 
 
 def can_be_reused(function: object) -> bool:
-    """Whether no call could change it, so that one copy can serve every task."""
+    """Whether calling the function cannot change its state, so that one copy can serve every task."""
     parts: list[object] = []
     while type(function) is partial or type(function) is MethodType:
         if type(function) is partial:

@@ -11,7 +11,7 @@ from .names import SCRIPT, Key
 from .pickling import Pickler
 from .watching import is_reference, is_unchanging
 
-# A worker gets new ones, since their state means nothing in another process.
+# A worker gets new instances of these types, since their state means nothing in another process.
 _PER_PROCESS: dict[type, Any] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
@@ -53,12 +53,12 @@ class GlobalPickler(Pickler):
         return self._file.getvalue()
 
     def objects(self) -> dict[int, tuple[int, object]]:
-        """Those that another global could share, with their numbers, by their ids."""
+        """Maps the id of each pickled object that another global could share to its memo index and the object."""
         return {id: entry for id, entry in self.memo.copy().items() if _may_have_state(entry[1])}
 
 
 class SharingPickler(GlobalPickler):
-    """Refers to the objects that belong to another global, by its key, its version and their number there."""
+    """Pickles an object that belongs to another global as a reference: that global's key, version and memo index."""
 
     shared: dict[int, tuple[Key, int, int]]
 
@@ -76,7 +76,7 @@ def _may_have_state(value: object) -> bool:
 
 
 def has_identity(value: object) -> bool:
-    """False for what is looked up by name or compared by value, so that copies are as good as the same object."""
+    """Whether a copy could not replace the object. A copy can if the object is found by name or compared by value."""
     if type(value) in (dict, list, set, CellType, FunctionType) or type(value) in _PER_PROCESS:
         return True
     if hasattr(value, "__dict__") or type(value).__hash__ is None:

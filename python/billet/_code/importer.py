@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
 
 class Archive(NamedTuple):
-    """Every path is the caller's."""
+    """The caller's own modules and their data files. All paths are those on the caller's machine."""
 
     host: str
     search_path: list[str]
@@ -42,7 +42,7 @@ class Archive(NamedTuple):
 
 
 class Code(NamedTuple):
-    # A random id for one state of the caller's sources. A worker serves only one, and later archives only add modules.
+    # A random id for one state of the caller's sources. A worker serves only one, and later revisions only add modules.
     generation: str
     revision: int
     archive: bytes
@@ -77,7 +77,7 @@ class _Loader(SourceFileLoader):
         return self._source.text if path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str) -> CodeType:
-        """Never from cached bytecode, which could be that of another version. Tracebacks show the caller's path."""
+        """Compiles the source, since cached bytecode could be of another version. Tracebacks show the caller's path."""
         return compile(self._source.text, self._source.path, "exec", dont_inherit=True)
 
 
@@ -123,7 +123,7 @@ def _files_of(package: str, archive: Archive) -> Mapping[str, bytes]:
 
 
 def _lacks(package: str, files: Mapping[str, bytes], archive: Archive) -> bool:
-    """On the caller's own machine the folder is the caller's. On another it may be a different checkout."""
+    """Whether this node lacks the package. Another machine may have a different checkout, so its files are compared."""
     if archive.host != os.uname().nodename:
         return not all(_has_file(path, data) for path, data in files.items())
     opening = archive.sources[package]
@@ -142,7 +142,7 @@ def install(code: Code) -> None:
             _finder.copied.add(package)
             for path, data in files.items():
                 _write_copy(path, data)
-            # For the processes that a task starts.
+            # This lets the processes that a task starts import the copy.
             search_path.append(_copy_of(str(Path(archive.sources[package].path).parents[1])))
     for position, path in enumerate(archive.search_path):
         if path in archive.files and not _has_file(path, archive.files[path]):

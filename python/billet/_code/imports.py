@@ -11,7 +11,7 @@ from .names import NEVER_SENT, SCRIPT_NAMES, globals_of, is_own_path
 
 # The text that each file had when it was last imported.
 texts: dict[str, bytes] = {}
-# Each is entered around the import of an own module, the first outermost.
+# These context managers wrap the import of each own module. The first one is the outermost.
 observers: list[Callable[[ModuleType], AbstractContextManager[None]]] = []
 
 
@@ -22,7 +22,7 @@ def is_own(spec: object) -> bool:
 
 
 def own_modules() -> dict[str, ModuleType]:
-    """By every name that they have in `sys.modules`."""
+    """Returns the program's own modules, under every name that they have in `sys.modules`."""
     modules = sys.modules.copy().items()
     return {name: it for name, it in modules if name not in SCRIPT_NAMES and is_own(globals_of(it).get("__spec__"))}
 
@@ -52,9 +52,9 @@ class _ObservedLoader:
 
 
 class Finder:
-    """Leaves the finding to the finders behind it."""
+    """Delegates to the later finders in `sys.meta_path`, and wraps the loader of each own module."""
 
-    # Rises with every import and reload. That is cheaper to look at than all of the modules.
+    # Counts imports and reloads. Checking this count is cheaper than checking every module.
     count = 0
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

@@ -13,7 +13,7 @@ from .names import Key, holder_of
 
 @lru_cache(maxsize=1024)
 def _initialised_by(code: CodeType) -> frozenset[str]:
-    """What the function assigns, if it first looks at one of those names."""
+    """Returns the names that the function assigns, if it reads one of them before assigning it, and otherwise none."""
     read, assigned, is_guarded = set[str](), set[str](), False
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
@@ -30,7 +30,7 @@ def _stores_items(code: CodeType) -> bool:
 
 
 def _code_of(holder: object) -> Iterator[CodeType]:
-    """Of a module's functions and its classes' methods, or of the methods of a class or an object."""
+    """Yields the code of a module's functions and its classes' methods, or of the methods of a class or an object."""
     if isinstance(holder, ModuleType):
         owners = [holder, *(it for it in vars(holder).values() if isinstance(it, type))]
     else:

@@ -60,14 +60,14 @@ def is_lazy_import(value: object) -> bool:
 
 
 def is_sent_by_value(module: str) -> bool:
-    """Whether the program has called `cloudpickle.register_pickle_by_value` for it."""
+    """Whether the program has called `cloudpickle.register_pickle_by_value` for the module or a parent package."""
     cloudpickle = sys.modules.get("cloudpickle")
     registered = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
     return bool(registered) and any(f"{module}.".startswith(f"{package}.") for package in registered)
 
 
 def name_of(value: object, defining: Key = ()) -> Key | None:
-    """The name that a function, a class or the like travels by. The global being defined, and its parts, have none."""
+    """The name that a function, a class or the like travels by. It is `None` for `defining` and its attributes."""
     module = getattr(value, "__module__", None)
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not isinstance(module, str) or not isinstance(name, str) or is_sent_by_value(module):

@@ -20,16 +20,16 @@ class Binding(NamedTuple):
 
     version: int
     pickled: bytes
-    # The caller has changed the contents of the imported object, which other globals may refer to.
+    # Whether the caller changed the imported object's contents. The worker does too, since other globals may hold it.
     in_place: bool
-    # No task is known to need it, so it is left out if it cannot be loaded.
+    # Whether to skip this global if it cannot be loaded, because no task is known to need it.
     is_optional: bool
     # The own modules that the pickle names.
     modules: tuple[str, ...] = ()
 
 
 class Globals(NamedTuple):
-    # In the order in which to load them.
+    # The bindings are in the order in which to load them.
     bindings: dict[Key, Binding]
     submodules: tuple[str, ...]
     # For each own module that the caller has imported, the globals of other modules that it had changed by then.
@@ -41,12 +41,12 @@ _State = tuple[object, Any]
 
 wanted = Globals({}, (), {})
 _versions: dict[Key, int] = {}
-# The objects in each global by their number in its pickle, for other globals that have them too.
+# The objects in each global, by their memo index in its pickle. Other globals' pickles refer to them by that index.
 _objects: dict[Key, Callable[[], Mapping[int, object]]] = {}
 _dependents: dict[Key, set[Key]] = {}
 # What this worker's own import gave each global of an own module that the caller has changed.
 _originals: dict[Key, _State] = {}
-# For each import in progress, the changes that it may see. And what to put back once the outermost has ended.
+# `_visible` has the changes that each import in progress may see. `_saved` is restored when the outermost import ends.
 _visible: list[frozenset[Key]] = []
 _saved: dict[Key, _State] = {}
 _importing: list[str] = []
@@ -72,7 +72,7 @@ class _Slots:
 
 
 def _container(value: object) -> Any:
-    """Where its contents are, if they can be replaced."""
+    """Returns the container that holds the value's contents, or `None` if they cannot be replaced in place."""
     if isinstance(value, dict | list | set):
         return value
     if isinstance(value, type | FunctionType):
@@ -105,7 +105,7 @@ def _write(key: Key, value: object, contents: Any = None) -> None:
 
 
 def publish(name: str, make: Callable[..., object], *parts: Any) -> object:
-    """Names a function or class of the script before it is filled, since what fills it may refer to it."""
+    """Binds a function or class in the script's globals before loading its attributes, which may refer to it."""
     script = vars(sys.modules[SCRIPT])
     present = script.get(name)
     # Other globals may hold the function, and should see its new attributes.
@@ -170,12 +170,12 @@ def _take(key: Key) -> None:
     if binding is None or _versions.get(key) == binding.version:
         return
     try:
-        # An import takes that module's changed globals, which may name this one. So it must not be half made by then.
+        # Imports come first: each loads its module's changed globals, which must not find this global half loaded.
         for module in binding.modules:
             import_module(module)
         if _versions.get(key) == binding.version:
             return
-        # They hold parts of the value that is about to be replaced.
+        # The dependent globals must be loaded again, since they hold parts of the value being replaced.
         for dependent in _dependents.pop(key, ()):
             _versions.pop(dependent, None)
         _versions[key] = binding.version
@@ -219,7 +219,8 @@ def use(new: Globals) -> bool:
 def observe_import(module: ModuleType) -> Iterator[None]:
     """Has a module's import see the other modules as it did in the caller, and then applies the module's changes.
 
-    So `from config import LR` gives what it gave there, and a plugin that has registered itself there is not added again.
+    So `from config import LR` gives the same value as in the caller, and a plugin that registered itself in the caller
+    is not registered twice.
     """
     visible = wanted.changed_before.get(module.__name__)
     hidden: dict[Key, _State] = {}

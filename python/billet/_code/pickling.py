@@ -1,7 +1,7 @@
-"""Pickling: plain values quickly, and the rest by cloudpickle with what it lacks.
+"""Pickles plain values with the faster `pickle`, and everything else with an extended cloudpickle.
 
-Module-level things go by name, those of the script too. A pickle therefore comes with the keys of the globals that a
-worker must have before it loads it.
+Module-level functions and classes are pickled by name, even the script's. A pickle therefore comes with the keys of the
+globals that a worker must have before loading the pickle.
 """
 
 import dataclasses
@@ -40,14 +40,14 @@ class Call:
 
 
 def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
-    """cloudpickle puts a placeholder where the file's name was, which would leave tracebacks without it."""
+    """Keeps the code's file name for tracebacks. cloudpickle would replace the name with a placeholder."""
     parts = cloudpickle.Pickler.dispatch_table[CodeType](code)[1]
     named = [code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts]
     return functions.make_code, tuple(named)
 
 
 def _reduce_cached_property(cached: "cached_property[object]") -> object:
-    """Without the lock that it has before Python 3.12."""
+    """Leaves out the lock that a `cached_property` has before Python 3.12."""
     return cached_property, (cached.func,), {"attrname": cached.attrname}
 
 
@@ -73,7 +73,7 @@ def _new_type_alias(name: str, value: object, parameters: tuple[object, ...]) ->
     return vars(typing)["TypeAliasType"](name, value, type_params=parameters)
 
 
-# Pickle has only the name of these. So this is how each is sent where it is defined, or where it has no name.
+# Pickle sends these types only by name. These reducers send one by value: in its own definition, or if it has no name.
 _DEFINITIONS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     _lru_cache_wrapper.__name__: functions.reduce_cached,
     "sentinel": lambda it: (_new_sentinel, (type(it), it.__name__, it.__module__, repr(it))),
@@ -84,7 +84,7 @@ _DEFINITIONS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-# Every function's pickle names these. Knowing them saves finding out each time that they go by name.
+# Every function's pickle names these helpers. Listing them saves checking each time that they can be pickled by name.
 _HELPERS = frozenset(map(id, (functions.make, functions.fill, functions.new_cell, functions.make_code)))
 
 
@@ -97,7 +97,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             weakref.WeakValueDictionary: _reduce_weak_mapping,
         }
     )
-    # The global whose definition this is.
+    # The key of the global that is being pickled, if any.
     defining: Key = ()
     # The ids of objects that another global's pickle has.
     shared: Container[int] = ()
@@ -176,7 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.reduce(cls, reduction, is_result=self._is_result) if is_by_value else reduction
 
     def _reduce_marker(self, marker: object) -> Any:
-        """A module-level `object()` means something only by being that very object."""
+        """Pickles a module-level `object()` by name, since only its identity matters."""
         names = (name for name, value in script_globals().items() if value is marker)
         key = settings.origin_of(marker) or next(((SCRIPT, name) for name in names), None)
         if key is None or key == self.defining:
@@ -185,7 +185,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return find_global, key
 
     def _reduce_custom(self, value: object) -> Any:
-        """A singleton's `__reduce__` gives the name of its global."""
+        """Calls the object's own `__reduce__`. If that returns a global's name, the global must travel too."""
         reduction = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(reduction, str):
             if (SCRIPT, reduction) == self.defining:
@@ -195,7 +195,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def can_pickle(self, value: object) -> bool:
         trial = Pickler(io.BytesIO(), is_result=self._is_result)
-        # Exceptions that refer to each other would be tried without end.
+        # The trial skips exceptions already seen, or those that refer to each other would recurse without end.
         trial._exceptions = self._exceptions
         trial.persistent_id = lambda part: 0 if id(part) in self._exceptions else None
         try:
@@ -206,7 +206,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_method(method: Any) -> Any:
-    """`random.gauss` is a method of the module's one generator, which must not be copied."""
+    """Pickles a bound method that a module exports by name, so that `random.gauss` does not copy its generator."""
     module = type(method.__self__).__module__
     name = getattr(method, "__name__", "")
     for home in (module, module.lstrip("_")):
@@ -224,11 +224,11 @@ def dumps_fully(value: object, *, is_result: bool = False) -> tuple[bytes, froze
 
 
 def dumps(value: object, is_result: bool = False) -> tuple[bytes, frozenset[Key]]:
-    """As `dumps_fully`, whose set-up takes several times longer than pickling a small value that does not need it."""
+    """Like `dumps_fully`, but tries plain `pickle` first, which is several times faster for a small value."""
     if not cloudpickle.list_registry_pickle_by_value():
         try:
             pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-            # The caller has all of the script's globals.
+            # A result needs no keys, since the caller has all of the script's globals.
             if is_result or not mentions_main(pickled):
                 return pickled, NO_KEYS
         except (pickle.PicklingError, AttributeError, TypeError):

@@ -1,6 +1,6 @@
 """Finds what the program has changed in its own modules since they were imported, as with `config.LR = 0.5`.
 
-Only that travels. Every other global keeps the value that the worker's own import gives it.
+Only those changes travel. Every other global keeps the value that the worker's own import gives it.
 """
 
 import os
@@ -19,7 +19,7 @@ Change = tuple[object, bool]
 
 
 def _is_holder(key: Key, value: object) -> bool:
-    """Whether its attributes are followed one by one, so that `CONFIG.lr = 0.5` leaves `CONFIG.device` alone."""
+    """Whether the value's attributes are tracked separately, so that `CONFIG.lr = 0.5` leaves `CONFIG.device` alone."""
     if isinstance(value, type):
         return (value.__module__, value.__qualname__) == (key[0], ".".join(key[1:])) and not is_unchanging(value)
     kind = type(value)
@@ -37,7 +37,7 @@ class Baseline:
 
     def __init__(self, name: str, module: ModuleType, changed_before: frozenset[Key] | None) -> None:
         self.name, self.module = name, module
-        # What the program had changed when it imported this module. `None` if that was before it imported Billet.
+        # What the program had changed when it imported this module. `None` if Billet did not see the import.
         self.changed_before = changed_before
         self.changed_early: set[Key] = set()
         self.originals: dict[Key, tuple[object, Watch]] = {}
@@ -67,7 +67,7 @@ class Baseline:
         self._latest = None
 
     def changes(self) -> tuple[dict[Key, Change], Watch]:
-        """With a watch that is current for as long as the same keys are the changed ones."""
+        """Returns the changes, and a watch that is current for as long as the set of changed keys stays the same."""
         if not self._latest or not self._latest[1].is_current():
             self._latest = self._compare()
         return self._latest
@@ -145,7 +145,7 @@ def _record_unobserved() -> None:
 
 
 def origin_of(value: object) -> Key | None:
-    """The global of an own module that the import gave this very object, if it still has it."""
+    """Returns the own module's global that was set to this object at import, if that global still holds the object."""
     key = _origins.get(id(value))
     if key is None or key[0] not in _baselines or _baselines[key[0]].originals.get(key, (Absent,))[0] is not value:
         return None
@@ -153,7 +153,7 @@ def origin_of(value: object) -> Key | None:
 
 
 def imported_parts(key: Key) -> list[object]:
-    """What the import put in a global beside plain data. A worker's import makes its own of each, in the same order."""
+    """Returns the objects other than plain data that the import put in a global. A worker's list has the same order."""
     return _baselines[key[0]].opaque.get(key, []) if key[0] in _baselines else []
 
 
@@ -190,7 +190,7 @@ def _examine_early_changes() -> None:
         evidence = early_changes.Evidence([(code, sys.maxsize) for code, _ in _running_code()]) if is_late else early
         values = {key: value for key, (value, _) in baseline.originals.items()}
         baseline.note_early_changes(early_changes.find(baseline.module, values, evidence))
-    # `from config import LR` may have come before or after such a change.
+    # `from config import LR` may have run before or after `LR` changed, so globals of that name count as changed too.
     names = {key[1] for baseline in _unexamined for key in baseline.changed_early if len(key) == 2}
     for baseline in _unexamined:
         baseline.note_early_changes({key for name in names if (key := (baseline.name, name)) in baseline.originals})

@@ -44,12 +44,12 @@ class _Capture:
     """A global as it was last pickled."""
 
     value: object
-    # Less for a global that was pickled earlier.
+    # A sequence number, which is lower for a global that was pickled earlier.
     age: int
     watch: Watch = field(default_factory=Watch)
     # `None` if it cannot travel.
     binding: Binding | None = None
-    # Its pickle without references into other globals, to compare with.
+    # The global's pickle without references into other globals. A new pickle is compared with it to detect a change.
     whole: bytes = b""
     keys: frozenset[Key] = frozenset()
     owners: dict[Key, int] = field(default_factory=dict)
@@ -72,7 +72,7 @@ def _release(key: Key) -> None:
 
 
 def forget() -> None:
-    """For when no worker is left that has any of the versions."""
+    """Drops all recorded globals. Call it only when no worker is left that has any of their versions."""
     with lock:
         _captures.clear()
         _owners.clear()
@@ -82,14 +82,14 @@ class Snapshot:
     """The globals as they are now: the given ones, all that those use, and the changes to own modules."""
 
     def __init__(self, keys: Iterable[Key]) -> None:
-        # Current for as long as a new snapshot would be the same.
+        # This watch is current for as long as a new snapshot would be the same.
         self.watch = Watch()
         self._script = script_globals()
         self._bindings: dict[Key, Binding] = {}
         self._submodules: set[str] = set()
         self._due: list[Key] = list(keys)
         self._needed: set[Key] = set()
-        # Those that are here only because the task's code looks globals up by computed names.
+        # The globals that are included only because the task's code looks globals up by computed names.
         self._guessed: set[Key] = set()
         self._open: set[Key] = set()
         self._done: set[Key] = set()
@@ -138,7 +138,7 @@ class Snapshot:
         if ANY_GLOBAL in self._done:
             self.watch.add_dict(self._script)
         else:
-            # A loop's variable changes with every submit, and a new class makes the dictionary longer.
+            # Only the length is watched: a new class changes it, and a loop variable that changes each submit does not.
             self.watch.add_length(self._script)
         for name, value in list(self._script.items()):
             is_own_class = isinstance(value, type) and value.__module__ in SCRIPT_NAMES
@@ -148,7 +148,7 @@ class Snapshot:
         self._add_due(are_needed=False)
 
     def _hold_back_lazy_state(self) -> None:
-        """A flag that says "loaded" must not travel without what was loaded."""
+        """Drops globals that were initialised with one that cannot travel, such as a model's "is loaded" flag."""
         for left_behind in self._changes.keys() - self._bindings.keys():
             for key in lazy_state.group_of(left_behind):
                 self._bindings.pop(key, None)
@@ -171,7 +171,7 @@ class Snapshot:
         value = self._value(key)
         if key[0] == SCRIPT:
             self.watch.add_key(self._script, key[1])
-            # Most of these are built-in functions.
+            # A name that the script has never defined is skipped. Most are built-in functions.
             if value is Absent and key not in _captures:
                 self._done.add(key)
                 return
@@ -220,7 +220,7 @@ class Snapshot:
 
     @staticmethod
     def _refer_to(origin: Key, value: object) -> _Capture:
-        """After `from config import SETTINGS`, both names must give one object on a worker too."""
+        """Pickles a reference to `origin`, so that after `from config import SETTINGS` both names give one object."""
         pickled = pickle.dumps(Call(find_global, origin))
         capture = _Capture(value, next(_ages), binding=Binding(0, pickled, False, False), whole=pickled)
         capture.watch.add_key(attributes_of(import_module(origin[0])), origin[1])
@@ -241,7 +241,7 @@ class Snapshot:
         if old and has_same_owners and old.whole == whole:
             old.watch = watch
             return old
-        # What it names is pickled first, so that sharing and naming lead the same way.
+        # The globals that this one names are pickled first, so that it refers to their objects and not the reverse.
         for named in sorted(pickler.named):
             if key in self._needed:
                 self._needed.add(named)
@@ -259,7 +259,7 @@ class Snapshot:
         return self._store(key, _Capture(value, age, watch, binding, whole, keys, owners, objects), old)
 
     def _shared(self, key: Key, age: int, objects: dict[int, tuple[int, object]]) -> dict[int, tuple[Key, int, int]]:
-        """Those of the objects that belong to an older global, with its version and their number there."""
+        """Maps the id of each object that belongs to an older global to that global's key, version and memo index."""
         common = [id for id in objects.keys() & _owners.keys() if _owners[id] != key and has_identity(objects[id][1])]
         versions = {}
         for owner in {_owners[id] for id in common}:

@@ -1,7 +1,7 @@
 """Packs the caller's own modules: those that are not installed, and so may be missing or different on the nodes.
 
-They are the ones that have been imported, and any beside them that their sources name, since a function may import those
-only when it runs. A package goes whole, with its small data files.
+They are the ones that have been imported, and any beside them that their sources name, since a function may import
+those only when it runs. A package goes whole, with its small data files.
 """
 
 import os
@@ -23,11 +23,11 @@ from .importer import Archive, Code, Source
 from .names import NEVER_SENT, SCRIPT_NAMES, globals_of, is_own_path, script_globals
 
 _SOURCE_BYTES = 64 << 20
-# Data files travel with every job, so there are limits on each, on all together, and on how many a package is searched for.
+# Data files travel with every job, so these limit each file's size, the total size, and the files per package.
 _DATA_FILE_BYTES = 1 << 20
 _DATA_BYTES = 8 << 20
 _DATA_FILES = 1000
-# The start of a pickle has its names. What follows in a large one is data.
+# Only the start of a pickle is scanned for module names. The rest of a large pickle is data.
 _SCANNED_BYTES = 1 << 18
 _WORD = re.compile(rb"[\w\x80-\xff]+")
 _ASCII_WORD = re.compile(rb"\w+")
@@ -35,7 +35,7 @@ _MAIN_GUARD = re.compile(rb"__name__\s*==\s*.__main__")
 
 
 class _Replaced(Exception):
-    """A module that workers may have imported is now another."""
+    """A module that workers may have imported has been reloaded or replaced."""
 
 
 def _own_paths(spec: object) -> list[str]:
@@ -52,7 +52,7 @@ def _text(path: str) -> bytes:
 
 
 def _entries(directory: str) -> Iterator[tuple[str, str]]:
-    """What could be imported from it, as names and paths."""
+    """Yields the name and path of everything that could be imported from the directory."""
     for entry in os.listdir(directory) if os.access(directory, os.R_OK | os.X_OK) else ():
         name, dot, _ = entry.partition(".")
         path = os.path.join(directory, entry)
@@ -61,7 +61,7 @@ def _entries(directory: str) -> Iterator[tuple[str, str]]:
 
 
 def _data_files(package: str) -> Iterator[str]:
-    """Hidden files stay behind, since they can hold secrets."""
+    """Yields the package's data files, except hidden ones, which can hold secrets."""
     for directory, folders, files in os.walk(package):
         others = [name for name in folders if not Path(directory, name, "__init__.py").exists()]
         folders[:] = sorted(name for name in others if not name.startswith(".") and name != "__pycache__")
@@ -82,7 +82,8 @@ class _Collection:
         self._seen: object = None
         self._seen_paths: set[tuple[str, str]] = set()
         self._words: set[bytes] = set()
-        # What is added once its last name is a word. A top-level module has no path here: the import system decides.
+        # Modules to add once a source or a pickle mentions the last part of their name, which is the key.
+        # A top-level module has no path here, since the import system finds it.
         self._offered: dict[bytes, list[tuple[str, str | None]]] = {}
         self._due: list[tuple[str, str | None]] = []
         script = script_globals().get("__file__")
@@ -179,7 +180,7 @@ class _Collection:
 
     def _add_source(self, name: str, source: Source) -> None:
         self._mention(_WORD.findall(self._count(source.path, source.text)))
-        # A directory without an `__init__.py` gives way to a module of its name.
+        # A module takes precedence over a directory of the same name that has no `__init__.py`.
         if source.has_file or name not in self._archive.sources:
             self._archive.sources[name] = source
             self._code = None
@@ -213,5 +214,5 @@ def code_for(pickles: list[bytes]) -> Code:
 
 
 def version() -> object:
-    """While this stays equal, so does the answer of `code_for`."""
+    """Returns a value that stays equal while `code_for` would give the same result for the same pickles."""
     return imports.finder.count, len(sys.modules), len(sys.path), current_directory()

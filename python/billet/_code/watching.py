@@ -10,7 +10,7 @@ from typing import Any
 from .._native import Watch
 from .names import SCRIPT, Key, is_own_module, is_sent_by_value, is_special, module_of_globals, name_of
 
-# By top-level package and class, so that none of them has to be imported.
+# Classes whose instances count as immutable. They are named by top-level package, so that none has to be imported.
 _UNCHANGING = {
     "builtins": "int float complex str bytes range ellipsis NotImplementedType code sentinel lazy_import"
     " member_descriptor getset_descriptor method_descriptor wrapper_descriptor",
@@ -30,7 +30,7 @@ _UNCHANGING = {
     "typing": "_Final TypeVar NewType Union",
     "uuid": "UUID",
 }
-# Every submit reads each watched array.
+# Larger arrays are not watched, because every submit reads each watched array.
 _ARRAY_BYTES = 1 << 20
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -63,17 +63,17 @@ def is_record(kind: type) -> bool:
 
 
 def _has_only_attributes(kind: type) -> bool:
-    """Whether it has no state beside its attributes and items, as an instance of a subclass of `ndarray` has."""
+    """Whether instances keep all their state in attributes. Those of an `ndarray` subclass, for example, do not."""
     return all(base is object or base.__module__ in ("typing", "abc") or is_record(base) for base in kind.__mro__)
 
 
 def attributes_of(holder: object) -> dict[str, object]:
-    """The dictionary itself, where a class gives only a view of it."""
+    """Returns the holder's real attribute dictionary. For a class, `vars` gives only a read-only view."""
     return gc.get_referents(vars(holder))[0] if isinstance(holder, type) else vars(holder)
 
 
 def is_reference(value: object, defining: Key = ()) -> bool:
-    """Whether its pickle has only its name."""
+    """Whether the value is pickled by name."""
     if isinstance(value, ModuleType):
         return not is_sent_by_value(value.__name__)
     if type(value) is BuiltinFunctionType:
@@ -82,7 +82,7 @@ def is_reference(value: object, defining: Key = ()) -> bool:
 
 
 def names_in(code: CodeType) -> list[str]:
-    """Of globals and attributes, in nested code too."""
+    """Returns the names of the globals and attributes that the code uses, including in nested code."""
     nested = [name for constant in code.co_consts if type(constant) is CodeType for name in names_in(constant)]
     return [*code.co_names, *nested]
 
@@ -175,7 +175,7 @@ def watch_on(value: object, defining: Key = ()) -> Watch:
 
 
 def is_constant(values: Iterable[object]) -> bool:
-    """Whether a task could change nothing in them."""
+    """Whether a task could change nothing in the values."""
     watch = Watch()
     others = watch.add(list(values))
     return watch.is_empty() and all(is_unchanging(type(other)) or is_reference(other) for other in others)
