@@ -23,7 +23,8 @@ use crate::{
     },
 };
 
-/// A recall may go unread for this long. Watching the socket all the time would wake two threads for each message.
+/// How long the thread that answers recalls sleeps between reads, and so how long a recall may go unread. Watching the
+/// socket all the time would wake two threads for each message.
 const WATCH_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What the agent wants done next.
@@ -35,7 +36,7 @@ pub enum Step {
     /// The tasks that follow are of this job, and have these `BILLET_*` variables. An empty value means unset, and
     /// `BILLET_PARENT` needs each task's index added.
     Enter(JobId, BTreeMap<String, String>),
-    /// Run it, and call [`Worker::finish`].
+    /// Run this task, and call [`Worker::finish`].
     Run(to_worker::Task),
 }
 
@@ -105,7 +106,7 @@ impl Worker {
 }
 
 impl Shared {
-    /// A blocking read would also be woken each time that the agent takes a result out of the socket.
+    /// Waits with `poll`, since a blocking read would also be woken each time that the agent reads a result.
     fn wait_until_readable(&self) {
         _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
     }
@@ -115,8 +116,8 @@ impl Shared {
     fn watch(&self) {
         loop {
             self.wait_until_readable();
-            // If the lock is taken, the main thread is reading, or is about to start a task. The next check covers that
-            // case.
+            // If the lock is taken, the main thread is reading the socket or is about to start a task. Anything that it
+            // leaves unread is read here after the sleep.
             if self.state.try_lock().is_some_and(|mut state| !state.receive(&self.socket).unwrap_or(false)) {
                 return;
             }

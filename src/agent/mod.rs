@@ -49,10 +49,10 @@ pub struct Agent {
     pub settings: Settings,
     /// By default the host's name.
     pub name: String,
-    /// Overrides what it names. The rest is detected.
+    /// The amounts given here are offered. CPUs, memory and GPUs are detected unless they are given.
     pub resources: Resources,
     pub labels: Labels,
-    /// By default one for the agent's name, under `~/.local/state/billet`.
+    /// By default this is a directory named after the agent, under `~/.local/state/billet`.
     pub data_dir: Option<PathBuf>,
     /// The host at which other nodes reach this one. By default its address toward the server.
     pub advertise: Option<String>,
@@ -63,7 +63,7 @@ pub struct Agent {
     pub max_kept_output: u64,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
-    /// How many interpreters of each Python wait for the next program, and at most one for each CPU.
+    /// How many interpreters of each Python are started in advance. The number is capped at one for each CPU.
     pub spare_interpreters: usize,
     handlers: BTreeMap<String, Handler>,
 }
@@ -113,8 +113,8 @@ impl Agent {
         self
     }
 
-    /// Offers a program for jobs to name as their handler. It must speak the protocol of `proto/billet/v1/worker.proto`,
-    /// as [`Worker`](crate::worker::Worker) does.
+    /// Offers a program for jobs to name as their handler. It must speak the protocol of
+    /// `proto/billet/v1/worker.proto`, as [`Worker`](crate::worker::Worker) does.
     pub fn worker(&mut self, name: &str, args: impl IntoIterator<Item = impl Into<OsString>>) -> &mut Self {
         self.handlers.insert(
             name.into(),
@@ -123,7 +123,8 @@ impl Agent {
         self
     }
 
-    /// Runs until it has been drained. It waits for a server that is away, and fails only if the first one refuses it.
+    /// Runs the agent until it has been drained. It keeps trying while no server can be reached. A server's refusal is
+    /// an error only if the agent has never joined.
     pub async fn run(self, signals: Signals) -> anyhow::Result<()> {
         spawn::check_system()?;
         system::raise_descriptor_limit()?;
@@ -167,7 +168,8 @@ impl Agent {
             }
             None => None,
         };
-        // It is spawned so that it shares a thread with its connection. On the caller's, each message would cost a wake-up.
+        // The node is spawned so that it shares a thread with its connection. On the caller's thread, each message
+        // would cost a wake-up.
         AbortOnDropHandle::new(tokio::spawn(node.run(signals.drain, signals.hurry))).await?
     }
 }

@@ -13,7 +13,7 @@ use super::{
     exec::{Handler, process::Launch},
 };
 
-/// Keeps the agent's directory, which `-c` puts on the path, from hiding any module.
+/// Removes the working directory, which `-c` adds, from `sys.path`, so that no file there can hide a module.
 const PRELUDE: &str = "import sys; sys.path[:] = filter(None, sys.path)";
 
 /// Moves the socket from standard input to descriptor 3.
@@ -23,7 +23,7 @@ const MOVE_SOCKET: &str = "import os; os.dup2(0, 3); os.dup2(n := os.open(os.dev
 #[derive(Clone, Debug)]
 pub struct Python {
     pub program: PathBuf,
-    /// What it is offered as, such as `python3.11`. Functions travel as bytecode, so the versions must match.
+    /// The handler's name, such as `python3.11`. Functions are sent as bytecode, so the Python versions must match.
     pub handler: String,
 }
 

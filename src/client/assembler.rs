@@ -11,7 +11,7 @@ pub struct OutputAssembler<Piece>(BTreeMap<u64, Vec<(u64, Piece)>>);
 
 pub struct Assembled<Piece> {
     pub counted: Vec<Piece>,
-    /// These are from earlier attempts.
+    /// The pieces of runs other than the one that the result names.
     pub discarded: Vec<Piece>,
 }
 

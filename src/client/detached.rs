@@ -59,13 +59,13 @@ impl Client {
         Ok(response.await?.job.unwrap_or_default())
     }
 
-    /// One page of a job's items. The first has an empty token.
+    /// Returns one page of a job's items. An empty `page_token` asks for the first page.
     pub async fn items(&self, id: JobId, filter: Filter, page_token: String) -> Result<api::ListItemsResponse> {
         let request = &api::ListItemsRequest { id: id.to_string(), filter: filter.into(), page_token };
         self.call(|service| async move { stub(service).list_items(request.clone()).await }).await
     }
 
-    /// A job's results, each once, across restarts of the server.
+    /// Streams a job's results. Each comes once, even if the server restarts.
     pub fn results(
         &self,
         request: api::StreamResultsRequest,
@@ -74,7 +74,7 @@ impl Client {
         self.resuming(request, open, |request, response: &api::StreamResultsResponse| request.cursor = response.cursor)
     }
 
-    /// The output of a task whose result says that it is on its node.
+    /// Streams a task's output from its node. Use this when the task's result says that the output is kept there.
     pub fn output(
         &self,
         id: JobId,

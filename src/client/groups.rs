@@ -102,7 +102,7 @@ impl Client {
         Ok(response.await?.group.unwrap_or_default())
     }
 
-    /// Takes back the added bundles that have not been placed, and ends the jobs that only they had room for.
+    /// Withdraws the added bundles that have not been placed, and ends the jobs that fit in no other bundle.
     pub async fn withdraw_bundles(&self, group: &GroupRef) -> Result<api::PlacementGroup> {
         let response = self.call(|service| {
             let (id, name, namespace) = reference_to(group);

@@ -21,9 +21,9 @@ impl Lines {
         } else {
             text.rsplit(|byte| *byte == b'\n').next().unwrap_or_default()
         };
-        // A progress bar never ends its line.
+        // Text with a carriage return is given out at once, since a progress bar never ends its line.
         let is_due = rest.len() > LONGEST_LINE || last_line.contains(&b'\r');
-        // The last character may not have come whole.
+        // An incomplete UTF-8 character at the end is held back even then.
         let held = if is_due { rest.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()) } else { rest.len() };
         if held > 0 {
             self.0.insert((index, channel), (run, text.split_off(text.len() - held)));
@@ -37,7 +37,7 @@ impl Lines {
             return data.to_vec();
         }
         let (written_by, mut text) = self.0.remove(&(index, channel)).unwrap_or((run, Vec::new()));
-        // An attempt that was cut off will never end its line.
+        // An earlier run has left an unfinished line, so it is ended here.
         if written_by != run {
             text.push(b'\n');
         }

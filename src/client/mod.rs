@@ -28,12 +28,12 @@ use crate::{
 
 /// How long a call keeps trying to get back to a server that it has reached before.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(60);
-/// A single group or job can be larger than gRPC's default of 4 MiB.
+/// The limit on a reply's size. A single group or job can be larger than gRPC's default of 4 MiB.
 const REPLY_BYTES: usize = 64 << 20;
 
 type Service = InterceptedService<Channel, Token>;
 
-/// A cluster. It connects with its first call, and clones share the connection.
+/// A client of one cluster. It connects with its first call, and clones share the connection.
 #[derive(Clone)]
 pub struct Client {
     settings: Arc<Settings>,

@@ -11,7 +11,7 @@ use etcetera::BaseStrategy;
 
 use crate::model::{Error, Result};
 
-/// Where the token and, unless they are told otherwise, servers and agents keep their files.
+/// The directory that holds the token, and by default the files of servers and agents.
 pub fn state_directory() -> Result<PathBuf> {
     let directory = etcetera::base_strategy::Xdg::new().ok().and_then(|xdg| xdg.state_dir());
     Ok(directory
@@ -23,7 +23,7 @@ pub fn read_file(what: &str, path: &Path) -> Result<Vec<u8>> {
     fs::read(path).map_err(|error| Error::invalid(format!("cannot read the {what} {}: {error}", path.display())))
 }
 
-/// Writes a file that only this user can read, whole or not at all. Unless `replace` is set, one that exists stays.
+/// Atomically writes a file that only this user can read. An existing file is kept unless `replace` is set.
 pub fn write_private(path: &Path, text: &str, replace: bool) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let directory = path.parent().unwrap_or(&path);
@@ -41,7 +41,7 @@ fn create_private(directory: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
-/// Makes a data directory if there is none, and keeps others of this `role` out of it for as long as the file is open.
+/// Creates a data directory if needed, and locks out other processes of this `role` while the returned file is open.
 pub fn lock_directory(directory: &Path, role: &str, remedy: &str) -> io::Result<File> {
     create_private(directory)?;
     let file = File::create(directory.join(format!("{role}.lock")))?;

@@ -7,10 +7,10 @@ use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Tasks inherit the limit, and some are slow with a huge one.
+/// The limit is raised no higher than this, since tasks inherit it and some programs are slow with a huge one.
 const WANTED_DESCRIPTORS: u64 = 1 << 16;
 
-/// Each node and each running command takes descriptors, and the usual limit is 1,024.
+/// Raises the limit on open files. Each node and each running command takes descriptors, and the usual limit is 1,024.
 pub fn raise_descriptor_limit() -> io::Result<()> {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(WANTED_DESCRIPTORS);

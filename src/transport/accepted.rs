@@ -61,7 +61,7 @@ impl AsyncRead for Accepted {
         }
         loop {
             ready!(self.next_look.as_mut().poll(context));
-            // After SIGSTOP, the timer may fire before epoll reports data, so the socket is checked before it is closed.
+            // The socket is checked for unread data first, since after SIGSTOP the timer may fire before epoll does.
             if !std::mem::take(&mut self.has_spoken) && rustix::io::ioctl_fionread(&*self.stream()?)? == 0 {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }

@@ -13,7 +13,7 @@ use hyper::body::{Body as HttpBody, Frame};
 use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 use tonic::{Status, body::Body};
 
-/// The header has at most eight digits and a unit. One that is malformed sets no deadline.
+/// Reads the deadline from `grpc-timeout`, which has at most eight digits and a unit. A malformed header sets none.
 pub fn of(headers: &HeaderMap) -> Option<Instant> {
     let text = headers.get("grpc-timeout")?.to_str().ok().filter(|text| text.len() <= 9)?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
@@ -46,7 +46,7 @@ pub async fn enforce(
 struct Timed {
     body: Body,
     deadline: Instant,
-    /// Set only once the body has had to wait, which that of a unary call never does.
+    /// The timer is created only when the body first has to wait. A unary call's body never waits.
     timer: Option<Pin<Box<Sleep>>>,
 }
 

@@ -1,4 +1,4 @@
-//! One connection to a server, which proves itself before it is trusted with the token.
+//! One connection to a server. The server must prove that it knows the token before the token is sent to it.
 
 use std::{
     io,
@@ -111,7 +111,8 @@ impl Drop for Connection {
 }
 
 impl Connection {
-    /// The caller must set a deadline. If the host has several IP addresses, each `round` starts with another.
+    /// Connects with no time-out, so the caller must set one. Each `round` tries another of the host's IP addresses
+    /// first.
     pub async fn open(address: &Address, security: &Security, round: usize) -> Result<Self> {
         let uses_tls = security.uses_tls(address);
         let tls = uses_tls.then(|| tls_config(address, security)).transpose()?;

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::model::{Address, Error, ErrorKind, Result};
 
-/// How long an attempt has to itself before the next starts beside it.
+/// How long an attempt runs alone before the next one starts too.
 const HEAD_START: Duration = Duration::from_millis(250);
 /// The head start doubles with each round up to this, so that a server which is merely busy gets few extra connections.
 const LONGEST_HEAD_START: Duration = Duration::from_secs(1);

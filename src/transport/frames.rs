@@ -1,4 +1,4 @@
-//! Messages on a two-way stream: batched into frames, cut up when they are large, with heartbeats in the silences.
+//! Messages on a two-way stream. They are batched into frames, and split if large. An idle stream sends heartbeats.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{
 pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 pub const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 pub const HTTP_FRAME_BYTES: u32 = 256 << 10;
-/// Leaves room for the frame's own tags and lengths.
+/// The most bytes of messages in one frame. The rest is left for the frame's own tags and lengths.
 const CONTENT_BYTES: usize = limits::FRAME_BYTES - 64;
 const LARGEST_MESSAGE_BYTES: usize = limits::PAYLOAD_BYTES + 2 * limits::COMMAND_BYTES;
 
@@ -59,7 +59,7 @@ struct Outbox<F: Frame> {
     /// Each message comes with its encoded size.
     queue: VecDeque<(F::Message, usize)>,
     queued_bytes: usize,
-    /// Copies of cancels that would otherwise wait behind large payloads.
+    /// Copies of urgent messages, such as cancels, that would otherwise wait behind large payloads.
     early: VecDeque<(F::Message, usize)>,
     /// The rest of the message that is being cut up.
     rest: Pieces,

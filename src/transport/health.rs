@@ -28,7 +28,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    /// It starts out live and not ready.
+    /// Creates a reporter whose state is live and not ready.
     pub fn new(services: &'static [&'static str]) -> Self {
         Self { state: watch::Sender::new(State { is_live: true, is_ready: false }), services }
     }

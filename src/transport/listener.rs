@@ -1,8 +1,8 @@
 //! Listening sockets, and the connections that they accept.
 //!
-//! With thousands of busy streams, a probe on their runtime would wait behind them all. So a connection starts on the
-//! runtime that accepts it, and moves to the busy one with its first call that carries a token. tonic's own transport
-//! cannot do that, which is why this uses hyper directly.
+//! A health probe that shared a Tokio runtime with thousands of busy streams would wait behind them all. So a
+//! connection starts on the runtime that accepts it, and moves to the busy runtime, which serves those streams, with
+//! its first call that carries a token. tonic's own transport cannot do that, which is why this uses hyper directly.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -35,7 +35,7 @@ use crate::{
     wire::status,
 };
 
-/// Thousands of agents reconnect at once after a restart.
+/// The listen queue is long, since thousands of agents reconnect at once after a restart.
 const BACKLOG: u32 = 16_384;
 /// How long clients get to hang up by themselves at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ impl<S> Routing for S where
 {
 }
 
-/// A port that belongs to no runtime yet.
+/// A listening socket that is not yet registered with a Tokio runtime.
 pub struct Listener {
     socket: std::net::TcpListener,
     pub address: std::net::SocketAddr,
@@ -96,7 +96,8 @@ impl Listener {
         }
         drop(listener);
         connections.close();
-        // This waits longer than the connections do, since those that have moved still have timers on this runtime.
+        // This waits longer than the connections' grace period. Those that have moved to the busy runtime still have
+        // timers on this one.
         _ = timeout(SHUTDOWN_GRACE + SHUTDOWN_GRACE / 2, connections.wait()).await;
         Ok(())
     }
@@ -149,7 +150,7 @@ async fn converse(
         .await;
 }
 
-/// HTTP/1 is for the status page and the metrics.
+/// Configures HTTP/2 for gRPC, and HTTP/1 for the status page and the metrics.
 fn settings(runtime: ConnectionRuntime) -> Builder<ConnectionRuntime> {
     let mut builder = Builder::new(runtime);
     builder.http1().timer(TokioTimer::new());
@@ -160,8 +161,8 @@ fn settings(runtime: ConnectionRuntime) -> Builder<ConnectionRuntime> {
         .initial_connection_window_size(frames::CONNECTION_WINDOW_BYTES)
         .max_frame_size(frames::HTTP_FRAME_BYTES)
         .max_concurrent_streams(limits::CALLS_PER_CONNECTION)
-        // h2 counts resets over the connection's whole life, and a standby's connection carries all of its clients for
-        // months.
+        // Resets have no limit, since h2 counts them over a connection's whole life. A standby's connection to the
+        // leader carries the calls of all its clients for months.
         .max_local_error_reset_streams(None)
         .keep_alive_interval(PING_INTERVAL)
         // A burst of cancelled calls is normal, and must not close the connection.

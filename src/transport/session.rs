@@ -20,7 +20,8 @@ use crate::{
     wire::Decode,
 };
 
-/// A server that misses this many heartbeats is given up. That leaves the time of two more to reach another server.
+/// The stream is closed once the server misses this many heartbeats. That leaves two more heartbeats' time to reach
+/// another server.
 const SILENT_HEARTBEATS: u32 = 2;
 
 /// The state that outlives each stream.
@@ -46,7 +47,7 @@ pub trait Session: Send + Sync + 'static {
 pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()> {
     let link = settings.connect().await?;
     session.begin(&link)?;
-    // The connection polls the outgoing half, and may do so once more after the next stream has begun.
+    // `source` is cleared when this stream ends, since the connection may poll `frames` after the next stream begins.
     let source = Arc::new(Mutex::new(Some(session.clone())));
     let frames = frames::frames::<S::Request, _>(session.wake().clone(), {
         let source = source.clone();
@@ -91,7 +92,8 @@ pub async fn run<S: Session>(session: &Arc<S>, settings: &Settings) -> Result<()
     outcome
 }
 
-/// The waits are short at first, since a restart is quick. They never grow so long that a new server would lose the peer.
+/// The waits between attempts to connect. They are short at first, since a restart is quick. They never grow so long
+/// that a new server would time the peer out.
 #[derive(Default)]
 pub struct Backoff(u32);
 

@@ -31,7 +31,7 @@ pub mod variables {
     pub const INHERIT: &str = "BILLET_INHERIT_PLACEMENT_GROUP";
 }
 
-/// The files in a folder that `billet credentials` makes. Only a server's has the last two.
+/// The files in a folder that `billet credentials` makes. Only a server's folder has the last two.
 pub mod credential_files {
     pub const TOKEN: &str = "token";
     pub const AUTHORITY: &str = "ca.pem";
@@ -40,7 +40,7 @@ pub mod credential_files {
     pub const SERVER_KEY: &str = "server.key";
 }
 
-/// Settings as options or variables give them. What is given wins over a folder of credentials.
+/// Settings from options or variables. A token or TLS file that is given here overrides the one in `credentials`.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub addresses: Vec<Address>,
@@ -70,7 +70,7 @@ pub struct Caller {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The first to answer is used.
+    /// The servers' addresses. The first server to answer is used.
     pub addresses: Vec<Address>,
     pub token: TokenSource,
     pub security: Security,
@@ -101,7 +101,7 @@ impl TokenSource {
         }
     }
 
-    /// For a server: makes the file if there is none.
+    /// Reads the token, and creates its file if there is none. This is for a server.
     pub fn read_or_create(&self) -> Result<Token> {
         match self {
             Self::Given(token) => Ok(token.clone()),
@@ -112,7 +112,7 @@ impl TokenSource {
 }
 
 impl Caller {
-    /// Puts a job that names no group into the caller's, if that is to be inherited, and passes the setting on.
+    /// If the caller's group is inherited, puts a job that names no group into it, and sets the job to inherit too.
     pub(crate) fn place(&self, spec: JobSpec) -> JobSpec {
         let inherited = self.group.filter(|_| self.inherit);
         JobSpec {
@@ -149,8 +149,7 @@ fn listed_addresses() -> Result<Vec<Address>> {
 }
 
 impl Overrides {
-    /// The addresses are read apart from these, so that a malformed `BILLET_ADDRESS` is no error when an option
-    /// replaces it.
+    /// Reads the variables except `BILLET_ADDRESS`, so that a malformed address is no error when an option replaces it.
     fn from_env() -> Result<Self> {
         let given = variable(variables::TOKEN)?.map(TokenSource::Given);
         Ok(Self {
@@ -182,7 +181,7 @@ impl Overrides {
 }
 
 impl Settings {
-    /// For one address and a token, outside any task.
+    /// Creates settings for one address and a token, for a caller outside any task.
     pub fn new(address: Address, token: Token) -> Self {
         Self {
             addresses: vec![address],
@@ -197,7 +196,7 @@ impl Settings {
         Self::from_env_with(Overrides::default())
     }
 
-    /// The same, but what is `given` wins over the environment.
+    /// Does what [`Self::from_env`] does, but the settings in `given` override the environment.
     pub fn from_env_with(given: Overrides) -> Result<Self> {
         let addresses = if given.addresses.is_empty() { listed_addresses()? } else { given.addresses.clone() };
         let caller = Caller {

@@ -26,7 +26,7 @@ fn certificates(what: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'s
     Ok(all)
 }
 
-/// With `client_authority`, every client needs a certificate that it has signed.
+/// Sets up TLS. With `client_authority`, every client needs a certificate signed by that authority.
 pub fn acceptor(certificate: &Path, key: &Path, client_authority: Option<&Path>) -> anyhow::Result<TlsAcceptor> {
     #[expect(deprecated, reason = "the alternative, for its post-quantum key exchange, is far heavier to build")]
     let provider = Arc::new(ring::default_provider());
@@ -56,7 +56,8 @@ pub async fn shake_hands(acceptor: &TlsAcceptor, stream: Accepted) -> Option<Tls
             Err(refusal) => refusal,
         };
         tracing::debug!(%error, "a TLS handshake failed");
-        // Closing a socket with unread data would reset the connection, and the client might never see the alert.
+        // The rest of the input is read and discarded. Closing a socket with unread data would reset the connection,
+        // and the client might never see the alert.
         stream.shutdown().await.ok()?;
         _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
         None

@@ -26,7 +26,7 @@ pub struct Token {
 }
 
 impl Token {
-    /// A new one, of 256 random bits.
+    /// Generates a token of 256 random bits.
     pub fn generate() -> Self {
         hex::encode(crate::wire::values::random::<32>()).parse().expect("hex digits make a token")
     }

@@ -88,7 +88,8 @@ fn supervise(call: &Call, mut child: Child, command: Command, sink: &mut TaskOut
     }
 }
 
-/// An error that the item has caused is the task's own failure. Any other may not happen on another node.
+/// Explains why a command did not start. If the item (the task's payload) is the cause, the task has failed. Any other
+/// error is `CannotStart`, since another node may not have it.
 fn why_not_started(call: &Call, args: &[String], error: &io::Error) -> Failure {
     let node = &call.node.spec.name;
     let item = call.payload();

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::model::{Channel, Failure, FailureKind, limits};
 
-/// How often processes that were signalled are looked for.
+/// How often to check whether signalled processes have ended.
 const POLL: Duration = Duration::from_millis(5);
 const PIPE_BYTES: usize = 64 << 10;
 
@@ -36,7 +36,7 @@ pub trait OutputSink {
     fn write(&mut self, channel: Channel, data: &[u8]);
 }
 
-/// The events that end a wait. Output always does.
+/// The events that end a wait. Output from the child always ends it too.
 #[derive(Default)]
 pub struct Until<'a> {
     pub exit: bool,
@@ -51,7 +51,7 @@ impl Until<'_> {
     }
 }
 
-/// Dropping it kills it, unless it has been waited for.
+/// A child process. Dropping this kills the process and its tree, unless the process has exited.
 pub struct Child {
     process: Unreaped,
     exit: OwnedFd,
@@ -78,7 +78,7 @@ impl Drop for Unreaped {
 }
 
 impl Child {
-    /// Starts it in a process group of its own. `command` keeps the writing ends of the pipes until it is dropped.
+    /// Starts the command in a new process group. `command` keeps the pipes' writing ends open until it is dropped.
     pub fn spawn(command: &mut Command, mark: Mark, guardian: &Guardian) -> io::Result<Self> {
         let (stdout, to_stdout) = io::pipe()?;
         let (stderr, to_stderr) = io::pipe()?;
@@ -99,7 +99,8 @@ impl Child {
         self.process.0.try_wait()
     }
 
-    /// Whether anything is left in its process group. This takes one system call, while finding its tree reads all of `/proc`.
+    /// Whether any process is left in the child's group. This takes one system call, while finding the child's tree
+    /// reads all of `/proc`.
     pub fn has_group(&self) -> bool {
         rustix::process::test_kill_process_group(Pid::from_child(&self.process.0)).is_ok()
     }
@@ -127,7 +128,8 @@ impl Child {
         self.process.0.wait()
     }
 
-    /// Waits for output or for one of the other events, and passes output on. Returns whether it was the exit.
+    /// Waits for output or for an event in `until`, and passes the output on. Returns true if `until.exit` is set and
+    /// the process has exited.
     pub fn wait_and_forward(&mut self, until: Until, sink: &mut impl OutputSink) -> io::Result<bool> {
         let has_room = sink.wait_for_room();
         let [stdout, stderr] = self.pipes.each_ref().map(|pipe| pipe.as_ref().filter(|_| has_room).map(AsFd::as_fd));

@@ -13,13 +13,13 @@ const VISIBLE_DEVICES: [&str; 2] = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES
 
 #[derive(Default)]
 pub struct Gpus {
-    /// What `CUDA_VISIBLE_DEVICES` calls each.
+    /// Each GPU's name in `CUDA_VISIBLE_DEVICES`.
     pub names: Vec<String>,
-    /// They are NVML's indexes, which are CUDA's only under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    /// Whether the names are NVML's indexes, which match CUDA's only under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
     pub are_in_bus_order: bool,
 }
 
-/// The resources to offer, and the GPUs. `given` overrides what it names.
+/// Returns the resources to offer, and the GPUs. An amount in `given` replaces the detected one.
 pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
     let mut resources = given.clone();
     if !given.names(&Resource::Cpu) {
@@ -51,7 +51,7 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
 
 /// The machine's memory, or the lowest limit of this process's cgroup and those above it.
 fn memory() -> u64 {
-    // Some sandboxes have no list of cgroups.
+    // An error is ignored, since some sandboxes have no list of cgroups.
     let cgroups = Process::myself().and_then(|process| process.cgroups());
     let limits = cgroups.into_iter().flatten().flat_map(|cgroup| {
         let (root, file) = match cgroup.hierarchy {
@@ -72,7 +72,7 @@ fn memory() -> u64 {
     limits.fold(machine.totalram * u64::from(machine.mem_unit), u64::min)
 }
 
-/// As CUDA reads the list: an entry that is not valid, such as -1, hides itself and all after it.
+/// Parses the list as CUDA does: an invalid entry, such as -1, hides itself and all entries after it.
 fn listed_gpus(list: &str) -> Vec<String> {
     let is_valid =
         |entry: &&str| entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-");
@@ -82,7 +82,7 @@ fn listed_gpus(list: &str) -> Vec<String> {
 fn installed_gpus() -> Gpus {
     let nvml = match Nvml::init() {
         Ok(nvml) => nvml,
-        // A machine without the driver's library has none.
+        // A machine without the driver's library is taken to have no GPUs.
         Err(NvmlError::LibloadingError(_)) => return Gpus::default(),
         Err(error) => return none_because(&error),
     };
@@ -112,7 +112,7 @@ fn uses_mig(device: &Device) -> bool {
     device.mig_mode().is_ok_and(|mode| mode.current == 1)
 }
 
-/// The GPU's own, or those of its MIG slices.
+/// Returns the GPU's UUID, or the UUIDs of its MIG slices.
 fn uuids(device: &Device) -> Vec<String> {
     if !uses_mig(device) {
         return device.uuid().into_iter().collect();

@@ -2,8 +2,8 @@
 //!
 //! A parent-death signal would not do, since it takes a fork for each command and reaches no grandchild.
 //!
-//! It is a shell script because a program that embeds the agent has no `billet` binary to start. It sleeps on a pipe
-//! that closes with the agent, so running a task costs only two small writes to its table of process groups.
+//! The guardian is a shell script, because a program that embeds the agent has no `billet` binary to start. It waits on
+//! a pipe that closes when the agent dies. A task costs only two small writes to its table of process groups.
 
 use std::{
     fs::File,
@@ -65,7 +65,7 @@ impl Table {
 }
 
 impl Watch {
-    /// Has the guardian end this process group too, for as long as the watch is kept.
+    /// Adds the process group to those that the guardian ends if the agent dies, until this watch is dropped.
     pub fn set(&self, group: Pid) -> io::Result<()> {
         self.0.write(self.1, &format!("-{}", group.as_raw_nonzero()))
     }
@@ -79,7 +79,8 @@ impl Drop for Watch {
 }
 
 impl Guardian {
-    /// Waits for the guardian of an earlier agent, so that no CPU is offered while a dead agent's tasks still use it.
+    /// Starts the guardian. It first waits for an earlier agent's guardian to exit, so that no CPU is offered while a
+    /// dead agent's tasks still use it.
     pub fn start(path: &Path) -> anyhow::Result<Self> {
         let table = File::options().create(true).truncate(false).write(true).open(path)?;
         table.lock()?;
@@ -98,7 +99,7 @@ impl Guardian {
         Ok(Self { mark, table: Arc::new(Table { file: table, rows: Mutex::default() }), process })
     }
 
-    /// A row for a process group that is about to start. A full disk shows here, before anything has run.
+    /// Reserves a row for a process group that is about to start. On a full disk this fails before anything has run.
     pub fn reserve(&self) -> io::Result<Watch> {
         let (unused, count) = &mut *self.table.rows.lock();
         if unused.is_empty() {

@@ -8,13 +8,13 @@ use std::{
 use rustix::io::Errno;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-/// The threads that wait may themselves hold what is short, so they give up in the end.
+/// `wait_out` gives up after this long, since the waiting threads may themselves hold the resource that is short.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// A task has not started, because the node is short of this.
+/// Says that a task has not started, and names the resource that the node is short of.
 pub struct Shortage(pub &'static str);
 
-/// What the node lacks, in words for a waiting reason.
+/// If the error is a shortage, names the resource. Users see the name as the reason why a task waits.
 pub fn of(error: &io::Error) -> Option<&'static str> {
     match Errno::from_io_error(error)? {
         Errno::MFILE | Errno::NFILE => Some("file descriptors"),
@@ -25,7 +25,8 @@ pub fn of(error: &io::Error) -> Option<&'static str> {
     }
 }
 
-/// Tries again for as long as a shortage lasts. This is for a task that has started, and so cannot be given back.
+/// Retries during a shortage, for up to `LONGEST_WAIT`. This is for a task that has started, and so cannot be given
+/// back.
 pub fn wait_out<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let mut since = None;
     loop {

@@ -17,18 +17,18 @@ static HAS_TERMINAL: LazyLock<bool> = LazyLock::new(|| File::open("/dev/tty").is
 pub fn check_system() -> anyhow::Result<()> {
     pidfd_open(getpid(), PidfdFlags::empty())
         .context("an agent needs pidfd_open, which takes Linux 5.3 and a seccomp profile that allows it")?;
-    // This is found out now, since the answer would be wrong during a shortage of descriptors.
+    // The terminal is checked now, since opening it would fail during a later shortage of descriptors.
     LazyLock::force(&HAS_TERMINAL);
     Ok(())
 }
 
-/// The process leads a process group of its own.
+/// Starts the command as the leader of a new process group.
 pub fn spawn(command: &mut Command) -> io::Result<Child> {
-    // In a background group of the terminal's session, a process that asked for a password would be stopped for good.
-    // A new session takes a fork, which is slower, so it is made only where there is a terminal.
+    // If the agent has a terminal, the process gets a new session. In the terminal's session, a process that asked for
+    // a password would be stopped for good. Otherwise a new group is enough, and avoids a slower fork.
     let child = if *HAS_TERMINAL { in_new_session(command) } else { command.process_group(0) }.spawn()?;
-    // Otherwise the kernel ends the largest process, which may be the agent. The write fails if the process has ended
-    // or is setuid.
+    // This makes the kernel kill the child first when memory runs out. By default it kills the largest process, which
+    // may be the agent. The write fails if the child has ended or is setuid.
     _ = fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
     Ok(child)
 }

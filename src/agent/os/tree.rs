@@ -1,4 +1,5 @@
-//! The processes of one command or worker: its process group, their descendants, and any that left both but carry its mark.
+//! The processes of one command or worker: its process group, their descendants, and any other process that has its
+//! [`Mark`] in the environment.
 
 use std::{collections::BTreeSet, ffi::OsStr, io};
 
@@ -37,7 +38,7 @@ impl Tree {
     /// Finds the members and signals them. Returns whether there were any.
     pub fn signal(&mut self, signal: Signal) -> bool {
         let strays = self.find();
-        // An error means that it has ended meanwhile. The group is signalled as one, which catches a fork in progress.
+        // The group is signalled as a whole, to catch a fork in progress. An error means that the target has ended.
         _ = kill_process_group(self.group, signal);
         strays.into_iter().filter_map(Pid::from_raw).for_each(|pid| _ = kill_process(pid, signal));
         !self.members.is_empty()

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::node::{Locked, Node};
 use crate::{agent::exec::Handler, model::messages::ToNode};
 
-/// Ends the tasks and their threads when it is dropped, which also happens when the agent's future is.
+/// Ends the tasks and their threads when it is dropped. It is dropped too if the agent's future is cancelled.
 struct StopGuard<'a>(&'a Node);
 
 impl Drop for StopGuard<'_> {
@@ -33,7 +33,8 @@ impl Node {
         Ok(outcome?)
     }
 
-    /// Returns only if a drain is over and there is no server to say goodbye to. Otherwise the stream ends the agent.
+    /// Ticks the state, and returns only if a drain is over and no server has answered a goodbye. Normally the server
+    /// dismisses the node first, and `stay_connected` returns.
     async fn tick_until_drained(&self, drain: &CancellationToken, hurry: &CancellationToken) {
         let mut is_draining = false;
         let mut is_hurrying = false;

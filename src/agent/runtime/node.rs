@@ -27,7 +27,7 @@ use crate::{
     wire::values::random_id,
 };
 
-/// The few waits that have no event of their own check this often.
+/// How often `wait_for_running_tasks` checks whether the tasks have ended.
 const POLL: Duration = Duration::from_millis(10);
 
 pub struct Options {
@@ -47,7 +47,7 @@ pub struct Node {
     /// This is notified when a report buffer may have room again, or a task is interrupted.
     pub(super) room: Condvar,
     pub(super) process_exited: Condvar,
-    /// The token that the last server knew.
+    /// The token of the latest connection. Tasks read it from a file in the data directory.
     pub(super) token: Mutex<Option<Token>>,
     pub(super) started: Instant,
     pub(super) wake_stream: Arc<Notify>,
@@ -110,7 +110,8 @@ impl Node {
         outcome
     }
 
-    /// Does what `update` does, and then spins for a quick thread's results. That thread then need not wake the stream.
+    /// Does what `update` does. If that wakes a thread whose last tasks were very short, this spins briefly for its
+    /// results, so that the thread need not wake the stream.
     pub(super) fn update_from_stream<T>(&self, change: impl FnOnce(&mut NodeState) -> T) -> T {
         let mut locked = self.locked.lock();
         let outcome = change(&mut locked.state);
@@ -134,7 +135,7 @@ impl Node {
             self.end_process(process);
         }
         if let Err(error) = locked.threads.wake(locked.state.runnable(), || self.start_thread()) {
-            // The leases that have a thread on its way keep their tasks.
+            // No thread could be started. Tasks are given back, except those of leases that a waking thread will take.
             locked.state.give_back_runnable(locked.threads.waking(), shortage::of(&error).unwrap_or("threads"));
         }
         if locked.state.next_tick() < locked.alarm {

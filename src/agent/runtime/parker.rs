@@ -1,4 +1,5 @@
-//! Lets an idle thread wait for work. Around very short tasks both sides spin for a moment, which costs less than sleeping.
+//! Lets an idle thread wait for work. When tasks are very short, the thread spins briefly for the next task, and the
+//! stream for the next result. Spinning then costs less than sleeping.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,9 +11,9 @@ use parking_lot::{Condvar, MutexGuard};
 use crate::spin;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A thread whose tasks took less than this spins for this long. That is enough for a nearby owner to send the next.
+/// A thread whose last tasks took less than this spins for this long, so a nearby owner has time to send another task.
 const SPIN_FOR_TASK: Duration = Duration::from_micros(300);
-/// If its tasks took less than this, the stream spins for this long for their next results.
+/// If a thread's last tasks took less than this, the stream spins for this long for that thread's next results.
 const SPIN_FOR_RESULT: Duration = Duration::from_micros(40);
 
 #[derive(Default)]

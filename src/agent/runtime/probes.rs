@@ -1,4 +1,5 @@
-//! The agent's health port. It is live while its main loop runs, with or without a server, and ready while it takes tasks.
+//! The agent's health port. The agent is live while its main loop runs, with or without a server, and ready while it
+//! takes tasks.
 
 use std::{sync::Arc, time::Duration};
 

@@ -69,7 +69,7 @@ impl Session for Node {
     fn begin(&self, link: &Link) -> Result<()> {
         let mut token = self.token.lock();
         let path = self.setup.directory.token_file();
-        // Reading first saves a write, which a full disk would refuse.
+        // The file is read first, so that an unchanged token is not written again. A full disk would refuse the write.
         if token.is_none() {
             *token = Token::read(&path).ok();
         }

@@ -69,7 +69,7 @@ impl Threads {
         self.idle.last().filter(|parker| parker.is_quick()).cloned()
     }
 
-    /// Has each thread exit once it is idle.
+    /// Makes each thread exit once it is idle.
     pub fn close(&mut self) {
         self.is_closed = true;
         for parker in &self.idle {

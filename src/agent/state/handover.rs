@@ -1,5 +1,5 @@
-//! Waiting tasks that a worker process already has. It may start any of them, so none leaves the pipeline until the
-//! process has confirmed a recall, or is gone.
+//! Waiting tasks that have been handed over, which means sent ahead to a worker process. The process may start any of
+//! them, so none leaves the pipeline until the process has confirmed a recall, or is gone.
 
 use super::{
     Action, NodeState,

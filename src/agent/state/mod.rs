@@ -98,7 +98,7 @@ impl NodeState {
             actions: Vec::new(),
             kept_jobs: BTreeSet::new(),
             is_store_short_of_room: false,
-            // A run's number must differ from those on other nodes too. Node ids are random, so the ranges are far apart.
+            // Run numbers must differ between nodes too. Node ids are random, so the nodes' ranges are far apart.
             last_run: node.0.rotate_left(32),
             next_tick: Time::ZERO,
             next_stall_check: Time::ZERO,
@@ -126,7 +126,7 @@ impl NodeState {
         std::mem::take(&mut self.actions)
     }
 
-    /// Takes the detached jobs that have output in the data directory from an earlier run.
+    /// Records which detached jobs have output that an earlier agent or node left in the data directory.
     pub fn set_kept_jobs(&mut self, jobs: BTreeSet<JobId>) {
         self.kept_jobs = jobs;
     }
@@ -191,7 +191,7 @@ impl NodeState {
         self.jobs.is_empty() && self.pipelines.is_empty() && self.reports.is_empty()
     }
 
-    /// Only a node that no server has welcomed can still change how it describes itself.
+    /// Sets the host at which other nodes reach this one. This does nothing once a server has welcomed the node.
     pub fn advertise(&mut self, host: String) {
         if self.epoch.is_none() {
             Arc::make_mut(&mut self.spec).advertise = host;
@@ -282,7 +282,7 @@ impl NodeState {
         }
     }
 
-    /// Tells a new stream everything that the node holds.
+    /// Tells the server, on a new stream, everything that the node holds.
     fn report_holdings(&mut self) {
         self.move_all_results_to_reports();
         if self.is_draining() {

@@ -25,11 +25,11 @@ pub struct Assignment {
     pub run: u64,
     /// The store has no room even for short output.
     pub is_store_short_of_room: bool,
-    /// The lease's worker process has it already.
+    /// Whether the task has already been sent to the lease's worker process.
     pub is_handed_over: bool,
 }
 
-/// How a task ended, and the ends of its output.
+/// How a task ended, and the part of its output that has not been sent or written to a file.
 #[derive(Default)]
 pub struct Outcome {
     pub failure: Option<Failure>,
@@ -87,10 +87,10 @@ pub struct Pipeline {
     pub waiting: VecDeque<Batch>,
     /// How many of the waiting tasks, counted from the front, have been handed to a worker process.
     pub handed: usize,
-    /// The changes that wait for the process to give those back.
+    /// The changes that wait until the process has given back the tasks that it was handed.
     pub deferred: Vec<Deferred>,
     pub running: Option<Running>,
-    /// A thread is running it, or it waits for a thread or for room in a report buffer.
+    /// Whether the lease has a thread, or is waiting for a thread or for room in a report buffer.
     pub is_scheduled: bool,
     pub finished: Option<Finished>,
     /// A gang's rank that has ended, with its attempt. It waits for the verdict.
@@ -140,7 +140,8 @@ impl Pipeline {
         Some(FromNode::RankEnded { lease: self.grant.lease, failure: result.failure().cloned() })
     }
 
-    /// Returns whether a running task has to be told. The first reason to stop is the one that counts.
+    /// Marks the running task to end with this failure, unless it is marked already. Returns whether it marked the
+    /// task, whose thread must then be woken.
     pub fn interrupt(&mut self, failure: &Failure) -> bool {
         let Some(running) = self.running.as_mut().filter(|running| running.stop.is_none()) else { return false };
         running.stop = Some(failure.clone());
@@ -160,8 +161,8 @@ impl Pipeline {
         )
     }
 
-    /// Results are held back while more tasks wait than have finished, which saves most messages for short commands.
-    /// Only tasks with a recall time count, so that the wait has a limit.
+    /// Whether results may be held back, which saves most messages for short commands. They may while more tasks wait
+    /// than have finished. Only tasks with a recall time count, so that the delay has a limit.
     pub fn can_hold_results(&self) -> bool {
         let finished = self.finished.as_ref().map_or(0, |finished| finished.results.len());
         let mut waiting = 0;

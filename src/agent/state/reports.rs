@@ -32,7 +32,7 @@ struct Buffer {
     writers: BTreeSet<LeaseId>,
     /// The lease that is sending a large value. If several were sent at once, the owner would hold a part of each.
     value_sender: Option<LeaseId>,
-    /// Whether it has been out of credit since the last tick.
+    /// Whether the buffer was out of credit at the last call of `stalled_leases`, and has sent nothing since.
     was_stalled: bool,
     /// How many of the owner's jobs the node knows.
     jobs: isize,
@@ -105,7 +105,7 @@ impl ReportBuffers {
         false
     }
 
-    /// Whether the lease may send a large value. It keeps that turn until `end_value`.
+    /// Returns whether the lease may send a large value. Only one lease at a time may, until it calls `end_value`.
     pub fn take_value_turn(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
         let Some(buffer) = self.buffers.get_mut(&recipient) else { return true };
         let has_turn = *buffer.value_sender.get_or_insert(lease) == lease;
@@ -115,14 +115,14 @@ impl ReportBuffers {
         has_turn
     }
 
-    /// Returns whether the lease had the turn.
+    /// Lets another lease send a large value. Returns whether this lease was the one sending.
     pub fn end_value(&mut self, recipient: Recipient, lease: LeaseId) -> bool {
         self.buffers
             .get_mut(&recipient)
             .is_some_and(|buffer| buffer.value_sender.take_if(|sender| *sender == lease).is_some())
     }
 
-    /// Keeps a lease from starting tasks. The `send` that makes room returns it.
+    /// Keeps a lease from starting tasks. `send` returns the lease once the buffer has room again.
     pub fn park(&mut self, recipient: Recipient, lease: LeaseId) {
         self.buffers.entry(recipient).or_default().parked.push(lease);
     }
@@ -190,7 +190,7 @@ impl ReportBuffers {
                 buffer.unsent_bytes -= entry.weight;
                 buffer.sent_bytes += entry.weight;
                 entry.report.node = Some(node);
-                // Asking early keeps the credit from running out.
+                // An acknowledgement is asked for once a quarter of the credit is used, so that it does not run out.
                 entry.report.acknowledge_now = buffer.sent_bytes >= buffer.credit / 4;
                 outgoing.push(entry.message(recipient));
                 buffer.sent.push_back(entry);

@@ -17,7 +17,7 @@ use crate::model::{
     shorten,
 };
 
-/// What is left of a failure's text when the store is short of room.
+/// A failure's message is cut to this length when the store is short of room.
 const SHORT_MESSAGE_BYTES: usize = 100;
 
 impl NodeState {
@@ -125,7 +125,7 @@ impl NodeState {
         self.reports.append(&context.job, context.grant.lease, ReportBody::Output(chunk), Duration::ZERO);
     }
 
-    /// Does what `request_room` does, but the task must also have the turn to send a large value.
+    /// Does what `request_room` does, but also returns false while another lease is sending the owner a large value.
     pub fn request_room_for_value(&mut self, context: &Context) -> bool {
         self.reports.take_value_turn(context.job.recipient, context.grant.lease) && self.request_room(context)
     }
@@ -134,7 +134,7 @@ impl NodeState {
         self.reports.append(&context.job, context.grant.lease, ReportBody::Value(piece), Duration::ZERO);
     }
 
-    /// Has the lease's running task end with this failure.
+    /// Makes the lease's running task end with this failure.
     pub fn stop_running(&mut self, lease: LeaseId, failure: &Failure) {
         if self.pipelines.get_mut(&lease).is_some_and(|pipeline| pipeline.interrupt(failure)) {
             self.actions.push(Action::Interrupt(lease));
@@ -218,7 +218,7 @@ impl NodeState {
         );
     }
 
-    /// A rank's result waits for the verdict, and any other is final.
+    /// Holds a rank's result until the gang's verdict. Any other task's result is final at once.
     fn record_result(
         &mut self,
         lease: LeaseId,
@@ -329,7 +329,8 @@ impl NodeState {
             return self.actions.push(pipeline.defer(Deferred::GiveBack(cause)));
         }
         let waiting = std::mem::take(&mut pipeline.waiting);
-        // Earlier results are sent first. If one came after the recall, the server would take the slow task to be over.
+        // Earlier results are sent first. If one came after the recall, the server would assume that the slow task had
+        // finished.
         self.move_results_to_reports(lease);
         if self.heartbeat.is_some() {
             self.runnable.extend(self.reports.send(self.node, &mut self.outgoing));

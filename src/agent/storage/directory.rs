@@ -28,11 +28,11 @@ impl Directory {
         let root = std::path::absolute(root)?;
         let open = || {
             let lock = system::lock_directory(&root, "agent", "give this one another --name or --data-dir")?;
-            // Checking first saves a write, which a full disk would refuse.
+            // The file is written only if it is missing, so that the agent can still start on a full disk.
             if !root.join("id").exists() {
                 system::write_private(&root.join("id"), &DirectoryId(random_id()).to_string(), false)?;
             }
-            // An agent that was killed has left its workers' folders.
+            // This removes the workers' folders that a killed agent may have left.
             _ = fs::remove_dir_all(root.join(SCRATCH));
             anyhow::Ok((fs::read_to_string(root.join("id"))?.trim().parse()?, lock))
         };

@@ -17,7 +17,8 @@ use crate::{
     model::{Channel, ClusterId, JobId, limits, messages::OutputRange},
 };
 
-/// Output leaves this much of the disk free, or a tenth of a small one, for the agent and for tasks' own files.
+/// Writing output fails once less than this is free, or a tenth of the disk if that is less. The space is left for the
+/// agent and for tasks' own files.
 const FREE_BYTES: u64 = 1 << 30;
 /// When a task goes past a limit, this much of each channel is kept. The rest is freed for other tasks.
 const EXCERPT_BYTES: u64 = 1 << 20;
@@ -76,14 +77,14 @@ impl KeptOutput {
         self.job_folder(job).join(format!("{run:016x}.{extension}"))
     }
 
-    /// Makes a file for every channel, so that one that is missing later was lost and not just empty.
+    /// Creates a file for every channel, even an empty one, so that a missing file always means lost output.
     pub fn create(&self, job: JobId, run: u64) -> io::Result<RunFiles> {
         fs::create_dir_all(self.job_folder(job))?;
         let create = || Channel::ALL.into_iter().map(|channel| File::create(self.file(job, run, channel))).collect();
         Ok(RunFiles { files: shortage::wait_out(create)?, folder: self.job_folder(job), bytes: 0 })
     }
 
-    /// After an error only the start of the run's output is left.
+    /// Appends to a channel's file. After an error, each of the run's files is cut to `EXCERPT_BYTES`.
     pub fn append(&self, run: &mut RunFiles, channel: Channel, data: &[u8]) -> anyhow::Result<()> {
         run.bytes += data.len() as u64;
         self.bytes.fetch_add(data.len() as u64, Relaxed);
@@ -114,11 +115,11 @@ impl KeptOutput {
     }
 
     fn release(&self, bytes: u64) {
-        // Somebody may have added files by hand.
+        // The count stops at 0, since files that were added by hand were never counted.
         self.bytes.update(Relaxed, Relaxed, |kept| kept.saturating_sub(bytes));
     }
 
-    /// The next piece, which is empty at the end.
+    /// Reads a piece of output from the range's offset. The piece is empty at the end of the file.
     pub fn read(&self, range: OutputRange) -> io::Result<Bytes> {
         let mut file = shortage::wait_out(|| File::open(self.file(range.job, range.run, range.channel)))?;
         file.seek(SeekFrom::Start(range.offset))?;
@@ -145,7 +146,7 @@ impl KeptOutput {
 }
 
 impl RunFiles {
-    /// Makes the files durable, with their names and those of the folders of the job, the cluster and all output.
+    /// Syncs the files, and the four folders above them: the job's, the cluster's, `output` and the data directory.
     pub fn sync(&self) -> io::Result<()> {
         self.files.iter().try_for_each(File::sync_data)?;
         self.folder.ancestors().take(4).try_for_each(|folder| shortage::wait_out(|| File::open(folder))?.sync_all())

@@ -48,7 +48,7 @@ impl Call<'_> {
         self.assignment.task.index
     }
 
-    /// Counts from 1.
+    /// The number of this attempt at the task, counted from 1.
     pub fn attempt(&self) -> u32 {
         self.assignment.task.attempt
     }

@@ -6,13 +6,13 @@ use crate::{
 };
 
 pub trait TaskControl: Sync {
-    /// Names the task to the clients that it starts.
+    /// Returns the id by which clients that the task starts name it as their parent.
     fn parent(&self, context: &Context, index: u64) -> Parent;
 
     /// The time-out is paused while the task is kept from running, as when its worker process starts.
     fn set_timeout_paused(&self, lease: LeaseId, is_paused: bool);
 
-    /// Ends the idle worker processes that are in the way on the lease's GPUs, and waits until they are gone.
+    /// Ends idle worker processes until the lease's share of its GPUs is free, and waits until they are gone.
     fn wait_for_gpus(&self, context: &Context);
 
     /// Waits while the task's owner is behind with reading. Returns false if there is no room and the task must end.
@@ -20,13 +20,14 @@ pub trait TaskControl: Sync {
 
     fn send_output(&self, context: &Context, chunk: OutputChunk);
 
-    /// Waits for room and for the lease's turn. Returns false, without sending, if the task must end.
+    /// Sends a piece of a large value, once the report buffer has room and no other lease is sending a value to the
+    /// owner. Returns false, without sending, if the task must end first.
     fn send_value(&self, context: &Context, piece: ValuePiece) -> bool;
 
-    /// Has the task end with this failure.
+    /// Makes the lease's running task end with this failure.
     fn stop(&self, lease: LeaseId, failure: &Failure);
 
-    /// Clears the task's interrupt, and says what its worker process must be told. Tasks come only if it `takes_more`.
+    /// Clears the task's interrupt, and returns what to tell its worker process, with new tasks only if `takes_more`.
     fn take_pipelined(&self, lease: LeaseId, takes_more: bool) -> Pipelined;
 
     /// Says that the worker process has no task behind the running one any more.
@@ -37,7 +38,7 @@ pub trait TaskControl: Sync {
 pub struct Pipelined {
     /// More tasks to hand to the worker process.
     pub tasks: Vec<Task>,
-    /// How many it has behind the running one, with those.
+    /// How many tasks the process has behind the running one, including `tasks`.
     pub handed: usize,
     pub wants_recall: bool,
     /// Whether the running task must end.

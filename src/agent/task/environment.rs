@@ -10,8 +10,8 @@ use crate::{agent::os::guardian, model::Resource, transport::variables};
 pub const HIP_DEVICES: &str = "HIP_VISIBLE_DEVICES";
 
 impl Call<'_> {
-    /// The variables that a command would get in this task's place, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`.
-    /// `None` means that one of the agent's own is to be removed. Later ones win.
+    /// The variables that this task would get as a command, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`. `None`
+    /// means that a variable inherited from the agent must be removed. A later entry overrides an earlier one.
     pub fn environment(&self) -> Vec<(&str, Option<OsString>)> {
         let node = self.node;
         let context = &self.assignment.context;
@@ -26,7 +26,7 @@ impl Call<'_> {
         let mut all = vec![
             ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&self.threads()))),
             ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
-            // AMD's runtime would prefer the agent's list to the one above.
+            // This is removed, since AMD's runtime would prefer the agent's value to `CUDA_VISIBLE_DEVICES`.
             (HIP_DEVICES, None),
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
@@ -97,7 +97,8 @@ impl Call<'_> {
         all.map(|(name, value)| Some((name.into(), value.unwrap_or_default().into_string().ok()?))).collect()
     }
 
-    /// The variables that can differ between the jobs and leases of one worker process, as its protocol has them.
+    /// The variables that can differ between the jobs and leases of one worker process. As the worker protocol asks, an
+    /// unset variable is empty, and `BILLET_PARENT` lacks the task's index.
     pub(in crate::agent) fn changing_variables(&self) -> BTreeMap<String, String> {
         let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::GROUP, variables::INHERIT];
         let values = self.environment().into_iter().filter(|(name, _)| names.contains(name));

@@ -23,7 +23,7 @@ pub struct TaskOutput<'a> {
     call: &'a Call<'a>,
     assignment: &'a Assignment,
     gathered: [Vec<u8>; 3],
-    /// For a detached task, once its output is too long for the store.
+    /// The files that take a detached task's output once it is too long for the store.
     files: Option<RunFiles>,
     has_overflowed: bool,
     /// The latest piece of standard error that has been passed on.
@@ -70,7 +70,7 @@ impl<'a> TaskOutput<'a> {
         self.gathered.iter().map(Vec::len).sum()
     }
 
-    /// Whether the output goes to the data directory, in which case all of it does.
+    /// Whether the output goes to the data directory. Once any of it does, all of it does.
     fn is_kept(&self) -> bool {
         self.has_overflowed && self.assignment.context.job.recipient == Recipient::Store
     }
@@ -145,7 +145,7 @@ impl<'a> TaskOutput<'a> {
     pub fn finish(mut self, failure: Option<Failure>) -> Outcome {
         if self.is_kept() {
             self.flush();
-            // The result is about to be stored. After a power cut it must not name output that was lost.
+            // The files are synced before the result is stored, so that a power cut cannot lose output that it names.
             if let (None, Some(Err(error))) = (&self.problem, self.files.as_ref().map(RunFiles::sync)) {
                 self.problem = Some(self.cannot_keep(error.into()));
             }

@@ -31,7 +31,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum Status {
     Starting,
     Connected,
-    /// It is reconnecting after this error.
+    /// The owner is reconnecting after this error.
     Away(Error),
     Ended(Error),
 }
@@ -171,7 +171,7 @@ impl Session for Shared {
     }
 }
 
-/// Says goodbye when the last handle goes.
+/// Ends the owner when its last handle is dropped, by sending the server a Goodbye.
 pub struct Lifetime(pub Arc<Shared>);
 
 impl Drop for Lifetime {

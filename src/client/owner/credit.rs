@@ -52,6 +52,6 @@ impl Credit {
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub tasks: usize,
-    /// 0 while it has no task there. An idle job may stay open for ever, and must not hold up the others.
+    /// This is 0 while the job has no task at the server, so that an idle open job holds up no other job.
     pub context: usize,
 }

@@ -27,7 +27,7 @@ pub struct Job {
     output: OutputAssembler<OutputChunk>,
 }
 
-/// Adds tasks to a [`Job`] and cancels them. Once the job is dropped, it does nothing.
+/// Adds tasks to a [`Job`] and cancels them. Once the job is dropped, these calls do nothing.
 #[derive(Clone)]
 pub struct Submitter {
     id: JobId,
@@ -43,7 +43,7 @@ impl Submitter {
         self.id
     }
 
-    /// Adds a task and returns its index. They count from 0.
+    /// Adds a task and returns its index. Indexes count from 0.
     pub fn submit(&self, payload: impl Into<Bytes>) -> Result<u64> {
         let payload = payload.into();
         check_payload(&payload)?;
@@ -57,7 +57,7 @@ impl Submitter {
         Ok(self.lifetime.0.update(|locked| locked.state.submit(self.id, payloads)))
     }
 
-    /// Cancels one task. It still gets a result, which is its own if it had just finished.
+    /// Cancels one task. The task still gets a result, which is its real result if it had just finished.
     pub fn cancel(&self, index: u64) {
         self.lifetime.0.update(|locked| locked.state.cancel(self.id, index));
     }

@@ -56,7 +56,8 @@ impl Owner {
         self.client.create_or_get(GroupRequest { owner: Some(self.id), ..request }, wait).await
     }
 
-    /// Opens a job. If the server refuses it, each of its tasks fails with the reason. A gang comes with its tasks.
+    /// Opens a job. If the server refuses it, each of its tasks fails with the reason. For a gang, this also submits a
+    /// task for each rank.
     pub fn open(&self, spec: JobSpec) -> Result<Job> {
         let spec: JobSpec = api::JobSpec::from(&self.client.settings.caller.place(spec)).try_into()?;
         let id = JobId(random_id());

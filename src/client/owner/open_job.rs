@@ -28,14 +28,15 @@ pub enum Event {
     Output(OutputChunk),
     /// None of the job's tasks can start just now.
     Waiting(WaitingReason),
-    /// The node of this name gets no more of the job, since it fails its tasks where others do not.
+    /// The node of this name gets no more of the job's tasks, since they fail there and not on other nodes.
     NodeAvoided(String),
 }
 
 pub struct OpenJob {
     id: JobId,
     spec: Arc<JobSpec>,
-    /// The server hears of a job with its first tasks, so that its context waits for credit as they do.
+    /// Whether the job has been sent to the server. It goes with its first tasks, so that its context waits for credit
+    /// too.
     is_announced: bool,
     next_index: u64,
     /// Tasks that wait for credit, and their weight.
@@ -48,7 +49,7 @@ pub struct OpenJob {
     cancelled_unless_started: BTreeSet<u64>,
     is_cancelled: bool,
     ended: OutcomeCounts,
-    /// The starts of large values.
+    /// The pieces of large values that have arrived before their tasks' results.
     values: OutputAssembler<BytesMut>,
     events: VecDeque<Event>,
     unread_bytes: usize,
@@ -184,7 +185,7 @@ impl OpenJob {
         self.events.extend(TaskResult::all_failed(indexes, Failure::cancelled()).map(Event::Finished));
     }
 
-    /// Tells a new stream of the job.
+    /// Sends the job, its unfinished tasks and its cancels again, on a new stream.
     pub fn resume(&self, outgoing: &mut Vec<FromOwner>) {
         if !self.is_announced {
             return;

@@ -29,7 +29,7 @@ pub struct OwnerState {
     dismissal: Option<String>,
     is_leaving: bool,
     jobs: BTreeMap<JobId, OpenJob>,
-    /// Jobs with unsent tasks, which take turns at the credit.
+    /// Jobs with unsent tasks. They send one batch each in turn, while there is credit.
     backlog: VecDeque<JobId>,
     /// Jobs that wait for credit for their large contexts, before they join the backlog.
     large_jobs: VecDeque<JobId>,
@@ -38,7 +38,7 @@ pub struct OwnerState {
     credit: Credit,
     /// The sequence number of each node's latest report.
     seen: FxHashMap<NodeId, u64>,
-    /// These two count the reports on the present stream.
+    /// How many reports have been received on the present stream, and how many of them have been acknowledged.
     received: u64,
     acknowledged: u64,
     owes_acknowledgement: bool,
@@ -124,7 +124,7 @@ impl OwnerState {
         Some(outcome)
     }
 
-    /// A gang comes with a task for each rank.
+    /// Opens a job. For a gang, this also submits a task for each rank.
     pub fn open(&mut self, id: JobId, spec: Arc<JobSpec>) {
         let ranks = spec.gang.map_or(0, |gang| gang.size as usize);
         self.jobs.insert(id, OpenJob::new(id, spec));
@@ -192,7 +192,7 @@ impl OwnerState {
         self.change(id, |job, _| job.take_events(events));
     }
 
-    /// Whether the tasks and contexts that wait for credit weigh this much.
+    /// Whether at least this many bytes of tasks and contexts are waiting for credit.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
         self.backlog_bytes >= bytes.max(1)
     }
@@ -217,7 +217,7 @@ impl OwnerState {
         !self.outgoing.is_empty() || self.can_submit() || (self.owes_acknowledgement && self.can_acknowledge())
     }
 
-    /// What to send next. It takes about a frame of new tasks at a time.
+    /// Returns the messages to send next. Each call adds at most about one frame of new tasks.
     pub fn take_outgoing(&mut self) -> Vec<FromOwner> {
         if self.can_acknowledge() {
             self.acknowledged = self.received;

@@ -15,9 +15,10 @@ pub struct WorkerKey {
     threads: usize,
     pub(super) devices: Devices,
     pub(super) gpu_share: Amount,
-    /// A Python worker serves one program, and ends with it.
+    /// The root owner that a Python worker serves, which stands for a user's program. The worker ends with that owner.
     pub(super) program: Option<OwnerId>,
-    /// A gang's rank has its variables from its start, and so ends with its lease.
+    /// The lease of a gang's rank. The rank's variables are set when its process starts, so the process ends with the
+    /// lease.
     pub(super) rank_lease: Option<LeaseId>,
 }
 

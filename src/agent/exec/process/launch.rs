@@ -32,7 +32,7 @@ const SCRATCH: &str = "BILLET_SCRATCH";
 /// How to start a handler's worker processes.
 pub struct Launch {
     pub args: Vec<OsString>,
-    /// It is Billet's own Python worker, which serves one program and can be told its variables after it has started.
+    /// Whether this is Billet's own Python worker, which serves one program and can be sent variables after it starts.
     pub is_python: bool,
 }
 

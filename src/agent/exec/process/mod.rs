@@ -39,14 +39,15 @@ pub trait IdleProcesses {
 
     fn take_spare(&self, handler: &str) -> Option<Process>;
 
-    /// Says that the program is about to have a process here, which must end with it.
+    /// Records that the program is about to have a process on this node. The process must end when the program does.
     fn add_program(&self, program: OwnerId);
 
-    /// Asks for a longer term for the lease, if its end would cost its process.
+    /// Tells the server the process's start-up cost, so that the lease gets a longer term. This is skipped if the
+    /// process would stay warm after the lease anyway.
     fn report_start_up(&self, grant: &Grant, cost: Duration);
 }
 
-/// `held` is the process that ran the lease's last task, and that may have this one already.
+/// Runs the task. `held` is the process that ran the lease's last task, and may have been sent this task already.
 pub fn run(
     call: &Call,
     handler: &str,
@@ -76,7 +77,7 @@ pub fn run(
         Err(breakdown) => {
             let status = process.child.end_tree(&mut sink);
             call.control.confirm_recall(call.lease());
-            // A KILL before the process's Hello is the kernel's, when memory runs out. Nothing of the task has run then.
+            // A SIGKILL before the Hello is taken to mean that memory ran out. The task has not started by then.
             let was_killed = status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
             if was_killed && matches!(breakdown, Breakdown::Died) && !process.socket.has_greeted() {
                 return Err(Shortage("memory"));

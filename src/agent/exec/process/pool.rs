@@ -1,4 +1,5 @@
-//! Worker processes that have no task: warm ones, spare interpreters, and those that are exiting.
+//! Worker processes that have no task: warm ones, spares, and those that are exiting. A spare is a Python interpreter
+//! that is started in advance, and has run no task yet.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +11,7 @@ use crate::{
 
 /// A process that belongs to no single program is ended after this long without a task.
 const SHARED_TIMEOUT: Duration = Duration::from_secs(60);
-/// A process beyond the number that the node keeps warm gets this long, since its lease may be about to send more.
+/// An idle process beyond the number kept warm is ended after this long. Its lease may be about to send more tasks.
 const SURPLUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// A spare that was taken is replaced this much later, so as not to slow the start of the program that took it.
 const REFILL_DELAY: Duration = Duration::from_secs(1);
@@ -39,7 +40,7 @@ pub struct Pool {
     /// The one that has been idle the longest comes first.
     idle: Vec<Idle>,
     kept_warm: usize,
-    /// Each handler has its own.
+    /// The spares of each handler, by its name.
     spares: BTreeMap<String, Spares>,
     refill_at: Time,
     /// The processes that the caller has yet to end.
@@ -67,7 +68,7 @@ impl Pool {
         self.idle.push(Idle { process, key, last_lease, since });
     }
 
-    /// Takes the one that was used last, so that any surplus stays idle and is ended.
+    /// Takes the matching process that was used last, so that any surplus stays idle and is ended.
     pub fn take(&mut self, key: &WorkerKey) -> Option<Process> {
         let position = self.idle.iter().rposition(|idle| idle.key == *key)?;
         Some(self.idle.remove(position).process)
@@ -114,7 +115,7 @@ impl Pool {
         self.retired.push(process);
     }
 
-    /// Retires those whose program or gang has ended, and those that have been idle for too long.
+    /// Retires the idle processes whose program or gang has ended, and those that have been idle for too long.
     pub fn retire_unwanted(&mut self, state: &NodeState, now: Time) {
         loop {
             let has_surplus = self.idle.len() > self.kept_warm;
@@ -144,7 +145,7 @@ impl Pool {
         }
     }
 
-    /// The caller must end it, and then call `note_exit`.
+    /// Takes a retired process. The caller must end it, and then call `note_exit`.
     pub fn next_retired(&mut self) -> Option<Process> {
         self.retired.pop()
     }

@@ -51,9 +51,9 @@ pub struct WorkerSocket {
     is_closed: bool,
     /// The jobs that the process has been told of, oldest first.
     known: VecDeque<(JobId, Weak<JobDefinition>)>,
-    /// The lease and the job for which it was last sent variables.
+    /// The lease and the job whose variables were last sent to the process.
     place: Option<(LeaseId, JobId)>,
-    /// Variables that a spare interpreter could not be started with.
+    /// The variables to send with a spare interpreter's first task. They were not known when the spare started.
     unsent_variables: BTreeMap<String, String>,
 }
 
@@ -94,7 +94,8 @@ impl WorkerSocket {
         self.unsent.is_empty()
     }
 
-    /// No tasks are added during a recall, since its answer would seem to cover them too.
+    /// Whether the process may be sent tasks behind the running one. It may not during a recall, since the answer to
+    /// the recall would seem to cover the new tasks too.
     pub fn takes_pipeline(&self) -> bool {
         self.hello.is_some_and(|hello| hello.answers_recalls) && !self.is_recalling
     }
@@ -154,7 +155,7 @@ impl WorkerSocket {
             match send(&self.socket, piece, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
                 Ok(count) => piece.advance(count),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
-                // It has died, and what it sent before is still to be read.
+                // The process has died. This is no error here, since its last messages must still be read.
                 Err(Errno::PIPE | Errno::CONNRESET) => piece.clear(),
                 Err(error) => return Err(error.into()),
             }

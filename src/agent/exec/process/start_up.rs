@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::model::JobId;
 
-/// A job's first task may load a model. Only the next task shows how much of its time that was.
+/// A job's first task may include set-up, such as loading a model. The estimate of that set-up is how much longer the
+/// first task took than the next.
 #[derive(Default)]
 pub struct StartUp {
     proven: Duration,
@@ -13,7 +14,7 @@ pub struct StartUp {
 }
 
 impl StartUp {
-    /// Takes the time of a task, which for the very first includes the start of the process.
+    /// Records how long a task took. For the process's first task, that includes starting the process.
     pub fn measure(&mut self, job: JobId, took: Duration) {
         match &mut self.latest {
             Some((latest, first)) if *latest == job => {

@@ -22,10 +22,10 @@ use crate::{
     model::{Channel, LeaseId, limits},
 };
 
-/// A process may take this long to start. Its preparation for a job pauses the time-out for no longer than this.
+/// A process may take this long to start. Preparing for a job pauses a task's time-out for at most this long too.
 const LONGEST_SET_UP: Duration = Duration::from_secs(120);
-/// While a process has this many tasks waiting, its results are left to gather for a moment. Waking up for each would
-/// cost more than an empty task does.
+/// While a process has this many tasks waiting, the agent sleeps for `GATHERING` before it reads results. Waking up for
+/// each result would cost more than an empty task does.
 const BUSY_TASKS: usize = 64;
 const GATHERING: Duration = Duration::from_micros(200);
 
@@ -35,18 +35,18 @@ pub struct Process {
     pub(super) socket: WorkerSocket,
     /// How long it gets to exit by itself once its socket is closed.
     exit_grace: Duration,
-    /// While it starts or prepares, this says when the time for that is up.
+    /// The deadline for the process to start or to prepare for a job, while it is doing either.
     set_up_due: Option<Instant>,
     has_exited: bool,
     start_up: StartUp,
-    /// The cost that the server was last told, and for which lease.
+    /// The start-up cost that was last reported, and for which lease.
     reported_start_up: Option<(LeaseId, Duration)>,
     _scratch: Scratch,
 }
 
 /// Why a task has no result from its process.
 pub(super) enum Breakdown {
-    /// The task must end, and takes the process with it.
+    /// The task must end, so its process must be ended too.
     Stopped,
     Died,
     Misbehaved(io::Error),
@@ -63,7 +63,7 @@ pub struct Scratch(pub PathBuf);
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // Most workers never make it.
+        // The error is ignored, since most workers never create the folder.
         _ = std::fs::remove_dir_all(&self.0);
     }
 }
@@ -122,7 +122,8 @@ impl Process {
         }
     }
 
-    /// Takes the time of a task that was not pipelined. Returns the process's cost of starting, if that is news.
+    /// Records how long a task took that was not sent ahead to the process. Returns the process's start-up cost, unless
+    /// the same cost was last returned for the same lease.
     pub(super) fn measure_start_up(&mut self, call: &Call, took: Duration) -> Option<Duration> {
         self.start_up.measure(call.assignment.context.job.job, took);
         let latest = (call.lease(), self.start_up.cost());
@@ -136,7 +137,7 @@ impl Process {
 
     pub(super) fn await_result(&mut self, call: &Call, sink: &mut TaskOutput) -> Result<TaskResult, Breakdown> {
         let mut stopped = None;
-        // Only its first preparation pauses the time-out, or a task could run for ever.
+        // Only a task's first preparation pauses its time-out. Otherwise the task could run for ever.
         let mut may_prepare = true;
         loop {
             match self.socket.next()? {
@@ -144,7 +145,7 @@ impl Process {
                 Some(Received::Hello) => self.note_set_up(call, false),
                 Some(Received::Preparing(begins)) => self.note_set_up(call, begins && std::mem::take(&mut may_prepare)),
                 Some(Received::Recalled) => call.control.confirm_recall(call.lease()),
-                // What it sent before it died still counts.
+                // The process has died, but the messages that it sent before are still read.
                 None if self.has_exited && self.socket.receive()? > 0 => {}
                 None if self.has_exited || self.socket.is_closed() => return Err(Breakdown::Died),
                 None => {
