@@ -79,7 +79,7 @@ impl Node {
     /// `own_python` is the interpreter that this command runs in, if it came with the Python package.
     pub fn agent(self, settings: Settings, own_python: Option<Python>) -> Result<Agent, Usage> {
         if own_python.is_none() {
-            // The binary's allocator has turned huge pages off for the process, and every task would inherit that.
+            // This allows huge pages again. The binary's allocator has turned them off, and tasks would inherit that.
             _ = rustix::thread::disable_transparent_huge_pages(false);
         }
         let mut agent = Agent::new(settings);

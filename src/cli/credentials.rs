@@ -57,7 +57,7 @@ impl Credentials {
             anyhow::Ok((parameters.signed_by(&key, &authority)?.pem(), key.serialize_pem()))
         };
         let hosts = self.host.iter().cloned().chain(LOOPBACK.map(Into::into)).collect();
-        // The members of an etcd show their certificate to each other as clients too.
+        // The server's certificate is valid for clients too, since etcd members also use theirs to call each other.
         let both = [ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let (certificate, key) = issue(self.parameters("Billet server", hosts, &both)?)?;
         let identity = issue(self.parameters("Billet client", Vec::new(), &both[1..])?)?;

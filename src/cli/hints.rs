@@ -42,7 +42,7 @@ fn uses_credentials(options: &Options) -> bool {
         && options.security.tls_identity.is_some()
 }
 
-/// Empty for a server that no other machine can reach.
+/// Returns instructions for adding a machine, or an empty string if no other machine can reach the server.
 pub fn how_to_join(options: &Options, settings: &Settings, bound: SocketAddr) -> String {
     if bound.ip().is_loopback() {
         return String::new();

@@ -178,7 +178,7 @@ async fn print_output(client: &Client, id: JobId, follow: bool, output: Output) 
     Ok(is_whole)
 }
 
-/// Says so and returns false if the output cannot be had, so that the other tasks' output is not lost with it.
+/// If the output is missing, prints a note and returns false, so that the other tasks' output is still printed.
 async fn copy_from_node(
     client: &Client,
     id: JobId,

@@ -141,7 +141,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>, python: Option<Python>) ->
         }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    // While the system is short of threads, tokio queues blocking work if it has a thread left, and otherwise panics.
+    // Idle threads are kept alive. When tokio cannot start a thread, it queues blocking work if it still has one, and
+    // otherwise panics.
     builder.thread_keep_alive(limits::LONGEST_DURATION);
     let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(execute(cli, python));

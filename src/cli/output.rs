@@ -47,7 +47,7 @@ pub fn write_json<M: Name>(mut writer: impl Write, message: &M) -> io::Result<()
     writeln!(writer)
 }
 
-/// Says something on standard error. If that is closed, there is nowhere to say so.
+/// Prints a line on standard error. A failed write is ignored, since there is nowhere to report it.
 pub fn note(message: impl Display) {
     let line = format!("billet: {}\n", printable(&message.to_string()));
     match LogQueue::running() {

@@ -45,7 +45,7 @@ impl Up {
         let security = Security { tls_ca: None, tls_identity: None, ..settings.security };
         let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token.clone()) }, python)?;
         agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
-        // The agent reaches its server on loopback, and ranks on other nodes could not reach that address.
+        // The agent advertises the public host. Its default would be loopback, which ranks on other nodes cannot reach.
         agent.advertise = Some(hints::public_host(&options, bound));
 
         let joined = signals.joined.clone();

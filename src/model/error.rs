@@ -9,7 +9,7 @@ pub enum ErrorKind {
     /// The name belongs to a group of another shape.
     ShapeMismatch,
     GroupRemoved,
-    /// It can never fit.
+    /// The group or the job can never fit.
     Infeasible,
     /// The owner has ended, or was declared lost.
     OwnerEnded,

@@ -110,7 +110,7 @@ pub struct GroupRequest {
     pub inherit: bool,
     /// `None` makes a detached group.
     pub owner: Option<OwnerId>,
-    /// The same id gets the first call's outcome.
+    /// A repeated request with the same id gets the outcome of the first.
     pub request_id: Option<String>,
     /// Refuse a group that cannot fit the present nodes even when they are idle.
     pub fail_if_infeasible: bool,

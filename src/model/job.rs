@@ -75,7 +75,7 @@ pub struct JobSpec {
     pub selector: Selector,
     /// Higher goes first.
     pub priority: i32,
-    /// How often a task that was cut off runs again. 0 means at most once, always.
+    /// How many times a task runs again after a crash or the loss of its node. With 0, a task never runs twice.
     pub retries: u32,
     /// Spend retries on a task's own failures and time-outs too.
     pub retry_failed: bool,

@@ -9,7 +9,7 @@ const MIB: usize = 1 << 20;
 
 /// This is for names, namespaces, request ids and resource names. Any DNS name fits.
 pub const NAME_BYTES: usize = 253;
-/// Selectors are matched against many nodes.
+/// A selector must be short, since it is matched against many nodes.
 pub const SELECTOR_BYTES: usize = 4 * KIB;
 /// Kinds of resource in one bundle, job or node, and labels or handlers on one node.
 pub const MAP_ENTRIES: usize = 128;
@@ -19,7 +19,7 @@ pub const BUNDLES_PER_GROUP: usize = 10_000;
 pub const RESOURCES_PER_GROUP: usize = 128;
 /// A group's bundles or a detached job's spec, encoded. Each is one record, and etcd takes 1.5 MiB at once.
 pub const STORED_SPEC_BYTES: usize = MIB;
-/// A command's arguments and environment together. Linux starts little more.
+/// A command's arguments and environment together. Linux refuses to start a process with much more.
 pub const COMMAND_BYTES: usize = MIB;
 /// Live groups, all of which stay in memory.
 pub const GROUPS: usize = 1_000_000;
@@ -42,7 +42,7 @@ pub const TASK_OUTPUT_BYTES: u64 = 4 << 30;
 pub const KEPT_OUTPUT_BYTES: u64 = 64 << 30;
 /// How long a finished detached job is kept if its results were never read to the end.
 pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
-/// How long it is kept after they were, unless the store needs the room.
+/// How long a finished detached job is kept after its results were read, unless the store needs the room.
 pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const JOBS_PER_OWNER: usize = 1_000_000;
 /// Calls that may wait for the loop or for a commit. More are refused.
@@ -64,7 +64,7 @@ pub const ALL_OWNERS_CREDIT_BYTES: usize = 2048 * MIB;
 /// The contexts of one owner's open jobs. They need a limit of their own, since the credit counts only jobs with
 /// unfinished tasks.
 pub const OWNER_CONTEXT_BYTES: usize = 2048 * MIB;
-/// What an owner holds of unread events, and again of large values that are still arriving.
+/// The most that an owner holds of unread events. The same limit applies separately to large values still arriving.
 pub const UNREAD_BYTES: usize = 32 * MIB;
 /// The unacknowledged reports that one node may have for one owner. The three are the least, the most, and the total
 /// for all nodes.
@@ -73,7 +73,7 @@ pub const MOST_REPORT_CREDIT_BYTES: usize = 4 * MIB;
 pub const ALL_NODES_REPORT_CREDIT_BYTES: usize = 32 * MIB;
 /// A pipeline takes no further task once its payloads are this large.
 pub const PIPELINE_BYTES: usize = 4 * MIB;
-/// Tasks that take no CPU would otherwise all start at once.
+/// Limits a key's leases if its tasks take no CPU, since those tasks would otherwise all start at once.
 pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
 /// A worker that waits for its owner lends its CPU, and the borrower may lend it on. This limits the processes on one
 /// CPU.

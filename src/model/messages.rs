@@ -9,7 +9,7 @@ use super::{
     OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason, limits,
 };
 
-/// Names one run of a leading server. A peer remembers that of the last server that welcomed it.
+/// Identifies one run of a leading server. A peer remembers the epoch of the last server that welcomed it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ClusterEpoch {
     pub cluster: ClusterId,
@@ -112,14 +112,14 @@ impl ReportBody {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// They are simply to be queued again, as in a drain.
+    /// The tasks are to be queued again, as in a drain.
     Requeue,
-    /// They have waited too long behind a slow task.
+    /// The tasks have waited too long behind a slow task.
     Recalled,
     /// The task has failed, and spends a retry.
     Retry,
     CannotStart(Failure),
-    /// The node is short of this, such as "file descriptors", so none of them has started.
+    /// The node is short of what is named, such as "file descriptors", so none of the tasks has started.
     Shortage(String),
 }
 

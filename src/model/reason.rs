@@ -26,7 +26,7 @@ impl WaitingKind {
 #[derive(Clone, Debug, PartialEq)]
 pub struct WaitingReason {
     pub kind: WaitingKind,
-    /// All of it as one sentence.
+    /// The whole reason, as one sentence for people.
     pub message: String,
     /// The bundle that does not fit, when a single one is to blame.
     pub bundle_index: Option<u32>,

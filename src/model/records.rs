@@ -9,7 +9,7 @@ use super::{
     ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Recipient, TaskResult, Time,
 };
 
-/// A detached job. Its payloads are stored first, and count only once this is.
+/// A detached job. Its payloads are stored first, and are valid only once this record is stored too.
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobRecord {
     pub id: JobId,

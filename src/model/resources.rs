@@ -194,7 +194,7 @@ impl Resources {
         Self(least.filter(|(_, amount)| *amount > Amount::ZERO).collect())
     }
 
-    /// The same without amounts of 0, so that equal needs compare equal.
+    /// Returns a copy without amounts of 0, so that equal needs compare equal.
     pub fn trimmed(&self) -> Self {
         self.common(self)
     }

@@ -13,7 +13,7 @@ pub struct Task {
     /// This is 1, plus the retries that the task has spent.
     pub attempt: u32,
     pub payload: Bytes,
-    /// Only the server knows this.
+    /// Only the server uses this field. It is not sent in messages.
     pub blame: Blame,
 }
 
@@ -156,7 +156,7 @@ pub struct TaskResult {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Detail {
     pub failure: Option<Failure>,
-    /// These two have the last part of the output. Anything before was sent as chunks of `run`.
+    /// `stdout` and `stderr` have the last part of the output. Anything before was sent as chunks of `run`.
     pub stdout: Bytes,
     pub stderr: Bytes,
     pub run: u64,

@@ -10,7 +10,7 @@ pub struct Config {
     pub owner_timeout: Duration,
     /// No window is larger than this. 1 turns pipelining off.
     pub max_tasks_in_flight_per_worker: usize,
-    /// Keeps every window at that size, and recalls no task.
+    /// Keeps every window at `max_tasks_in_flight_per_worker`, and recalls no task.
     pub fixed_window: bool,
 }
 

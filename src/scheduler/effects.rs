@@ -15,7 +15,7 @@ pub struct Effects {
     /// A call may be waiting for a change to one of these groups or detached jobs.
     pub changed_groups: Vec<GroupId>,
     pub changed_jobs: Vec<JobId>,
-    /// The caller logs these.
+    /// The nodes that have been lost, for the caller to log.
     pub losses: Vec<Loss>,
     writes: Vec<Write>,
     last_taken: Commit,

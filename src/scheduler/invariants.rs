@@ -28,7 +28,7 @@ impl Scheduler {
         self.check_credit();
     }
 
-    /// Each task has been counted as ended, or is held, and not both. Only honest peers make this hold.
+    /// Checks that each task is either counted as ended or still held. This is true only if peers follow the protocol.
     pub fn check_counts(&self) {
         for (id, job) in self.jobs.iter().filter(|(_, job)| !job.is_recovering() && !job.is_closed()) {
             assert_eq!(job.ended.total() + self.leases.tasks_of(id).count() as u64, job.tasks, "the tasks of {id}");

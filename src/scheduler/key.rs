@@ -26,7 +26,7 @@ pub struct SchedulingKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Delivery {
     Retryable,
-    /// Tasks are sent one at a time, and only after the store says where.
+    /// Tasks are sent one at a time, each only after the store has recorded which node gets it.
     AtMostOnce,
 }
 
@@ -60,7 +60,7 @@ impl SchedulingKey {
         self.need.resources.get(&Resource::Cpu)
     }
 
-    /// A gang cannot, since its leases must all come at once.
+    /// A gang cannot borrow CPU, since its leases must all be granted at once.
     pub fn can_borrow_cpu(&self) -> bool {
         self.reuse == Reuse::Shared && self.cpu() > Amount::ZERO
     }

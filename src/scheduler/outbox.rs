@@ -19,7 +19,7 @@ pub const NO_WRITE: Commit = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Topic {
-    /// The message keeps its place among all others.
+    /// The message neither overtakes nor is overtaken by any other message to the same peer.
     Everything,
     Job(JobId),
     Lease(LeaseId),
@@ -27,7 +27,7 @@ pub enum Topic {
 }
 
 pub trait Outgoing {
-    /// A message with one topic gives it twice.
+    /// Returns the message's topics. A message with only one returns it twice.
     fn topics(&self) -> [Topic; 2];
     /// Whether a crash that undid a write could make a message of this kind untrue.
     fn can_depend_on_write(&self) -> bool;

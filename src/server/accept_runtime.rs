@@ -24,7 +24,7 @@ impl AcceptRuntime {
 }
 
 impl Drop for AcceptRuntime {
-    /// Waiting for a runtime's threads is not allowed on another's.
+    /// Shuts the runtime down without waiting for its threads, since tokio forbids that wait inside another runtime.
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }

@@ -24,7 +24,7 @@ pub struct Committer {
 }
 
 impl Committer {
-    /// The task closes the store and ends once the committer is dropped.
+    /// Starts the task that commits. It closes the store and ends once the committer is dropped.
     pub fn start(mut store: Store, seconds: Histogram) -> (Self, JoinHandle<anyhow::Result<()>>) {
         let (requests, mut commits) = mpsc::unbounded_channel();
         let (report, outcomes) = mpsc::unbounded_channel();
@@ -46,7 +46,7 @@ impl Committer {
         if !self.is_busy
             && let Some(commit) = effects.take_writes()
         {
-            // If this fails, so does the wait for the outcome.
+            // If the store's thread has died, `outcome` reports the error.
             _ = self.requests.send(commit);
             self.is_busy = true;
         }

@@ -35,7 +35,7 @@ const TURN: Duration = Duration::from_millis(2);
 
 type Event = Box<dyn FnOnce(&mut Driver) + Send>;
 
-/// The way into the loop.
+/// Sends work to the loop from other tasks.
 #[derive(Clone)]
 pub struct Handle {
     pub cluster: ClusterId,
@@ -83,7 +83,7 @@ pub struct Driver {
     replies: VecDeque<(Commit, Box<dyn FnOnce() + Send>)>,
 }
 
-/// The wall clock at the start, carried on by the monotonic one.
+/// Gives the time as the wall clock at the start, plus the time since then on the monotonic clock.
 struct Clock {
     started: Instant,
     at_start: Time,
@@ -184,12 +184,13 @@ impl Driver {
             let turn = started.elapsed();
             monitor.turn_seconds.observe(turn.as_secs_f64());
             is_due = deadline <= started + turn;
-            // An alarm in the past would wake this task at once, and tokio then reads no socket for dozens of turns.
+            // The alarm is set only for a future deadline. One in the past would wake this task at once, and tokio then
+            // reads no socket for dozens of turns.
             if !is_due && (alarm.deadline() != deadline.into() || alarm.is_elapsed()) {
                 alarm.as_mut().reset(deadline.into());
             }
             if is_due || turn >= TURN {
-                // The tasks that this turn has woken may be queued on this thread, and would otherwise wait for the next turn too.
+                // Yielding runs the tokio tasks that this turn woke on this thread, before the next turn starts.
                 tokio::task::yield_now().await;
             }
         }

@@ -15,7 +15,7 @@ pub const SERVICES: [&str; 4] = [
     placement_group_service_server::SERVICE_NAME,
 ];
 
-/// The watchdog counts its checks instead of time, so that a pause of the whole process does not make the loop seem stuck.
+/// The watchdog counts checks instead of time, so that a pause of the whole process does not make the loop seem stuck.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const CHECKS_UNTIL_STUCK: u32 = 7;
 

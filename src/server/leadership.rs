@@ -86,7 +86,7 @@ async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, V
     }
 }
 
-/// Ends the forwarded calls too, so that their callers come back for the next leader.
+/// Stops following the leader. This ends the forwarded calls, so that their callers retry and reach the next leader.
 fn forget_leader(shared: &Shared) {
     shared.role.send_if_modified(|role| {
         let Role::Standby(leader) = role else { return false };
@@ -110,7 +110,7 @@ async fn metadata(connection: &Connection) -> Result<GetClusterMetadataResponse>
     Ok(stub.get_cluster_metadata(GetClusterMetadataRequest::default()).await?.into_inner())
 }
 
-/// Keeps a connection to the winner of this election, once that has shown that it knows the token.
+/// Keeps a connection to the elected leader, once the leader has proved that it knows the token.
 async fn follow(shared: &Shared, address: &str, revision: i64) -> Result<()> {
     let is_following = matches!(&*shared.role.borrow(), Role::Standby(leader) if leader.revision == revision && leader.connection.is_open());
     if is_following {

@@ -23,11 +23,11 @@ use prometheus_client::{
 use super::{context::Shared, role::Role};
 use crate::model::{Resource, VERSION, views::Totals};
 
-/// `CPU`, `GPU`, `memory`, and then the first others by name.
+/// At most this many resources get metrics: `CPU`, `GPU`, `memory`, and then others in the order of their names.
 const RESOURCES_SHOWN: usize = 32;
-/// The probe port needs no token, so scrapes share their reads of the loop.
+/// Scrapes reuse the totals for this long, since the probe port needs no token and each read costs the loop time.
 const FRESH_FOR: Duration = Duration::from_millis(500);
-/// A stuck loop must not take the rest of the metrics with it.
+/// A scrape waits this long for the totals, so that the other metrics are still served when the loop is stuck.
 const TOTALS_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Labelled<M> = Family<[(&'static str, String); 1], M>;
@@ -117,7 +117,7 @@ fn register_counts(registry: &mut Registry, Totals { counts, .. }: &Totals) {
 }
 
 fn register_resources(registry: &mut Registry, Totals { total, free, unmet, .. }: &Totals) {
-    // The usual three are there even with no node, so that a cluster can be scaled up from nothing.
+    // CPU, GPU and memory are reported even with no node, so that a cluster can be scaled up from nothing.
     let usual = [Resource::Cpu, Resource::Gpu, Resource::Memory];
     let shown = usual.iter().chain(total.keys().merge(unmet.keys())).unique().take(RESOURCES_SHOWN).collect_vec();
     let by_resource = |amount: &dyn Fn(&Resource) -> f64| {

@@ -66,13 +66,13 @@ pub struct Options {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// With TLS, admits only clients that have a certificate from this authority. They still need the token.
     pub tls_client_ca: Option<PathBuf>,
-    /// For its own port, and for its connection to a leader.
+    /// The security settings for the server's own port, and for its connection to a leader.
     pub security: Security,
     pub scheduler: Config,
 }
 
 impl Options {
-    /// With the defaults of `billet serve` for the rest.
+    /// Uses the defaults of `billet serve` for the other options.
     pub fn new(listen: Address, storage: Storage, token: Token) -> Self {
         Self {
             listen,
@@ -88,7 +88,7 @@ impl Options {
     }
 }
 
-/// A server that has its ports.
+/// A server whose ports are bound.
 pub struct Server {
     listener: Listener,
     probe_listener: Option<Listener>,

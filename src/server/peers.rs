@@ -31,7 +31,7 @@ impl<Message> Mailbox<Message> {
     }
 }
 
-/// Each peer's present stream. Dropping it ends them all.
+/// The mailbox of each peer's present stream. Dropping this table ends all of the streams.
 pub struct Peers<Id, Message>(FxHashMap<Id, Arc<Mailbox<Message>>>);
 
 impl<Id, Message> Default for Peers<Id, Message> {

@@ -17,7 +17,7 @@ const FORWARDED: &str = "billet-forwarded";
 
 #[derive(Clone)]
 pub enum Role {
-    /// Loading its store, or without a leader.
+    /// The server is loading its store, or knows of no leader.
     Starting,
     Leader(Handle),
     Standby(Arc<Leader>),

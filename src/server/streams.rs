@@ -116,7 +116,7 @@ pub fn serve<P: Peer>(shared: &Shared, incoming: Streaming<P::Request>) -> Resul
     let heartbeat = P::heartbeat(&shared.options.scheduler);
     let mailbox = Mailbox::new();
     let (report, mut problem) = oneshot::channel();
-    // The sender lives as long as the outgoing half.
+    // `alive` is dropped with the outgoing half, and `ended` then stops the reader.
     let (alive, ended) = oneshot::channel::<()>();
     tokio::spawn({
         let mailbox = mailbox.clone();
@@ -154,7 +154,7 @@ async fn read<P: Peer>(
     let mut messages = tokio::time::timeout(HELLO_TIMEOUT, first_messages).await.map_err(|_| no_hello())??;
     let first = messages.remove(0);
     let own = mailbox.clone();
-    // `Handle::call` would wait for the next commit, and the peer's heartbeats would go unread meanwhile.
+    // This uses `tell`, since `call` would wait for the next commit and leave the peer's heartbeats unread meanwhile.
     let (reply, greeted) = oneshot::channel();
     handle
         .tell(move |driver| {

@@ -1,4 +1,4 @@
-//! What needs a way into the loop that no client has.
+//! Tests that need direct access to the server's loop, which no client has.
 
 use std::{sync::Arc, time::Duration};
 
@@ -30,7 +30,7 @@ impl Running {
         let (directory, token) = (tempfile::tempdir().unwrap(), crate::Token::generate());
         let mut options =
             Options::new("127.0.0.1:0".parse().unwrap(), Storage::Embedded(directory.path().into()), token.clone());
-        // Its nodes have no agents to speak for them.
+        // The tests' nodes have no agents to send heartbeats, so they must not time out.
         options.scheduler.node_timeout = Duration::from_secs(3600);
         let server = Server::bind(options).await.unwrap();
         let (shared, settings) = (server.shared.clone(), Settings::new(server.address().unwrap().into(), token));
@@ -56,7 +56,8 @@ fn add_nodes(scheduler: &mut Scheduler, count: u64, offer: &str) -> Result<()> {
     Ok(())
 }
 
-/// Starts a search that cannot end early: even amounts leave a CPU unused on each node, and these need 10,080.
+/// Starts a search that cannot end early. The bundles need 10,080 of the 10,100 CPUs, but each takes an even number,
+/// which leaves one CPU unused on each of the 100 nodes.
 fn start_long_search(scheduler: &mut Scheduler) -> Result<GroupRef> {
     add_nodes(scheduler, 100, "CPU=101")?;
     let bundles = (0..420).map(|index| Resources::new([("CPU", f64::from(4 + index % 21 * 2))]).unwrap().into());
@@ -69,7 +70,7 @@ async fn the_calls_of_one_turn_do_not_carry_a_search_on() {
     let server = Running::start().await;
     let reason = server.shared.call(|Driver { scheduler, .. }| {
         let searched = start_long_search(scheduler)?;
-        // More calls than a search has slices.
+        // This makes more calls than a search has slices, so the search would end if each call ran one.
         for _ in 0..3000 {
             let spec = GroupSpec { bundles: vec!["fpga=1".parse::<Resources>()?.into()], ..GroupSpec::default() };
             scheduler.create_or_get(GroupRequest { spec, fail_if_infeasible: false, ..Default::default() })?;
@@ -80,7 +81,7 @@ async fn the_calls_of_one_turn_do_not_carry_a_search_on() {
     server.stop().await;
 }
 
-/// On one thread, so that turns are a measure that does not depend on the machine's load.
+/// This runs on one thread, so that the number of turns does not depend on the machine's load.
 #[tokio::test]
 async fn a_call_gets_through_between_the_turns_of_a_long_search() {
     let server = Running::start().await;

@@ -39,9 +39,9 @@ pub async fn answer(shared: Arc<Shared>, request: Request<Body>) -> Response<Bod
     response.map(Body::new)
 }
 
-/// What the probe port serves.
+/// Returns the probe port's routes: health and `/metrics`.
 pub fn with_metrics(health: Routes, shared: Arc<Shared>) -> Routes {
     let router = health.into_axum_router().route("/metrics", get(async move || metrics::scrape(&shared).await));
-    // tonic would answer any other path with HTTP's 200, and gRPC's UNIMPLEMENTED.
+    // Other paths get 404. tonic would answer them with HTTP's 200 and gRPC's UNIMPLEMENTED.
     router.fallback(async || StatusCode::NOT_FOUND).into()
 }

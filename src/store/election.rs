@@ -44,8 +44,8 @@ const RECORDS: &str = "records";
 
 pub enum Campaign {
     Won(Leadership),
-    /// Another server leads, at this address. `revision` is etcd's for its leader key, and so changes with each
-    /// election.
+    /// Another server leads, at this address. `revision` is the etcd revision that created the leader key, so it
+    /// changes with each election.
     Led {
         address: String,
         revision: i64,

@@ -25,7 +25,8 @@ use crate::{
     },
 };
 
-/// Records range from bytes to a mebibyte, so the keys in a page follow from the size of the page before.
+/// The target size of a page. Records range from bytes to a mebibyte, so the number of keys to ask for is worked out
+/// from the size of the previous page.
 const PAGE_BYTES: usize = 16 << 20;
 const FIRST_PAGE_KEYS: usize = 64;
 /// Pages are large, because in etcd 3.4 each one costs as much as reading all keys after it.
@@ -63,7 +64,7 @@ impl Etcd {
         Ok(Self { members: members.collect::<Result<_>>()?, current: Arc::default(), prefix })
     }
 
-    /// The separator cannot be part of a prefix that is typed, so no cluster's keys lie within another's.
+    /// Puts a NUL after the prefix. No typed prefix contains one, so no cluster's keys lie within another's.
     pub(super) fn key(&self, name: &str) -> Vec<u8> {
         format!("{}/\0{name}", self.prefix).into_bytes()
     }

@@ -57,7 +57,7 @@ impl Store {
         if let Self::Etcd(leadership) = self { Some(leadership.lease_deadline()) } else { None }
     }
 
-    /// Lets the next server start at once.
+    /// Closes the file or gives up the etcd lease, so that the next server can start at once.
     pub async fn close(self) -> anyhow::Result<()> {
         match self {
             Self::Embedded(store) => store.close().await?,

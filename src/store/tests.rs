@@ -35,7 +35,7 @@ impl Place {
         self.open_until(prefix, CancellationToken::new()).await
     }
 
-    /// For a server whose loop gets stuck when the token is cancelled.
+    /// Opens the store as a server whose loop counts as stuck once `stuck` is cancelled.
     async fn open_until(&self, prefix: &str, stuck: CancellationToken) -> Store {
         let Some(etcd) = &self.etcd else {
             return Store::Embedded(Embedded::open(self.directory.path().join(prefix)).await.unwrap());

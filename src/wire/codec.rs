@@ -13,7 +13,7 @@ use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
 use crate::model::{Error, limits};
 
-/// The payloads of the largest `Submit`, and its other two fields.
+/// The most fields that a message may have: the payloads of the largest `Submit`, and its other two fields.
 const MOST_FIELDS: usize = limits::DETACHED_TASKS + 2;
 
 pub struct Codec<Sent, Received>(ProstCodec<Sent, Received>);
@@ -52,7 +52,7 @@ impl<Received: Message + Default> Decoder for Counting<Received> {
             let limit = limits::DETACHED_TASKS;
             return Err(Error::invalid(format!("too many tasks in a detached job: the limit is {limit}")).into());
         }
-        // tonic would answer with INTERNAL, which clients retry.
+        // A malformed message gets INVALID_ARGUMENT. tonic would answer with INTERNAL, which clients retry.
         self.0.decode(buffer).map_err(|status| Error::invalid(status.message()).into())
     }
 }

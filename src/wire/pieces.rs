@@ -43,7 +43,7 @@ impl Pieces {
     }
 }
 
-// SAFETY: all that the trait's contract is about is left to the vector.
+// SAFETY: `remaining_mut`, `advance_mut` and `chunk_mut` delegate to the vector, which keeps the trait's contract.
 #[expect(unsafe_code, reason = "prost writes only to a `BufMut`")]
 unsafe impl BufMut for Pieces {
     fn remaining_mut(&self) -> usize {

@@ -9,7 +9,8 @@ use tonic_types::{ErrorDetails, StatusExt};
 use crate::model::{Error, ErrorKind, PROTOCOL_REVISION, Result, VERSION, shorten};
 
 const DOMAIN: &str = "billet";
-/// The message travels percent-encoded and again in the details, and some clients refuse over 8 KiB of metadata.
+/// Messages are cut to this length. Each is sent percent-encoded and again in the details, and some clients refuse over
+/// 8 KiB of metadata.
 const MESSAGE_BYTES: usize = 1200;
 
 /// A status that has no reason becomes the first kind here with its code.
@@ -36,7 +37,7 @@ impl From<Error> for Status {
     }
 }
 
-/// tonic refuses a request of too many bytes before any service sees it, and gives no `ErrorInfo`.
+/// Adds an `ErrorInfo` to tonic's refusal of an oversized request, which tonic makes before any service sees it.
 pub fn explain_oversized(response: Response<Body>) -> Response<Body> {
     let Some(status) = Status::from_header_map(response.headers()).filter(|status| status.code() == Code::OutOfRange)
     else {

@@ -31,10 +31,10 @@ use crate::{
 /// How far the items are read ahead of the results.
 const UNFINISHED_ITEMS: usize = 50_000;
 const UNFINISHED_BYTES: usize = 32 << 20;
-/// With `--keep-order`, how far they may get ahead of the oldest unfinished one.
+/// With `--keep-order`, how far the items are read ahead of the oldest unfinished one.
 const REORDERED_ITEMS: u64 = 200_000;
 const LONG_RUN: Duration = Duration::from_secs(600);
-/// How long an interrupted run waits for its reader.
+/// How long an interrupted run waits for its remaining output to be read.
 const LAST_PRINTS: Duration = Duration::from_secs(1);
 
 struct Attached {
@@ -96,7 +96,7 @@ pub async fn run(
     let signal = outcome.as_ref().ok().copied().flatten();
     let longest_wait = if signal.is_some() { LAST_PRINTS } else { Duration::MAX };
     let ending = async {
-        // A printer that is stuck on its reader has the bar locked.
+        // The bar is cleared only after the printer ends, since a printer that is blocked on a write holds its lock.
         if let Ok(printed) = timeout(longest_wait, async { drawing.await.and(printing.await) }).await {
             tokio::task::spawn_blocking(move || bar.finish_and_clear()).await?;
             printed??;
@@ -194,7 +194,7 @@ impl Attached {
         Ok(Self { job, mode, max_failures, input: items.map(read_ahead), unfinished_bytes: 0, prints, progress, tally })
     }
 
-    /// Lets the printer finish.
+    /// Drops the print queue, which lets the printer finish, and returns the tally.
     fn stop(self) -> Tally {
         self.tally
     }
@@ -210,7 +210,7 @@ impl Attached {
                     None => std::future::pending().await,
                 }
             };
-            // The wait for room comes first, so that an interruption cannot come between taking a result and printing it.
+            // The wait for room comes first, so that no interruption comes between taking a result and printing it.
             let next = async {
                 self.prints.wait_for_room().await;
                 self.job.next().await
@@ -234,7 +234,7 @@ impl Attached {
             && (self.mode != Mode::Ordered || self.tally.submitted - oldest < REORDERED_ITEMS)
     }
 
-    /// A count of 0 is the end of the input. After an error in it, the items before still finish.
+    /// Submits the batch. A `count` of 0 means that the input has ended. After an input error, earlier items still run.
     fn submit(&mut self, count: usize, batch: &mut Vec<anyhow::Result<Bytes>>) -> anyhow::Result<()> {
         let items: Vec<_> =
             batch.drain(..).map_while(|item| item.map_err(|error| self.tally.input_error = Some(error)).ok()).collect();

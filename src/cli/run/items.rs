@@ -33,7 +33,7 @@ impl Items {
         if path.is_dir() && path != "-" {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        // The file is opened with the first item, since opening a pipe may block.
+        // The check for a byte order mark waits until the first item is wanted, since reading a pipe may block.
         let reader =
             std::iter::once_with(
                 move || if null { Ok(Box::new(BufReader::new(source)) as _) } else { without_mark(source) },

@@ -18,7 +18,7 @@ impl Print {
         }
     }
 
-    /// The ends of a finished task's output.
+    /// The last parts of stdout and stderr, which come with a finished task's result.
     fn ends(&self) -> impl Iterator<Item = &Bytes> {
         let detail = if let Self::Finished(result, _) = self { result.detail.as_deref() } else { None };
         detail.into_iter().flat_map(|detail| [&detail.stdout, &detail.stderr]).filter(|end| !end.is_empty())

@@ -29,7 +29,7 @@ pub enum Mode {
     Lines,
     /// Each task's output is printed when the task has finished.
     Whole,
-    /// The same, but in the order of the items.
+    /// Each task's output is printed when the task has finished, in the order of the items.
     Ordered,
 }
 
@@ -66,7 +66,7 @@ impl Printer {
     pub fn run(mut self, mut prints: QueuedPrints, bar: &ProgressBar) -> io::Result<()> {
         let mut batch = Vec::new();
         while prints.next_batch(&mut batch) {
-            // The bar would be drawn into an unfinished line.
+            // The bar is hidden once output leaves a line unfinished, since it would be drawn into that line.
             if io::stdout().is_terminal() && batch.iter().any(Print::leaves_line_open) {
                 bar.finish_and_clear();
                 bar.set_draw_target(ProgressDrawTarget::hidden());
@@ -154,7 +154,7 @@ impl Printer {
         Ok(())
     }
 
-    /// What to print for a finished task: the output of the run that counts, and then its value. Or else a line of JSON.
+    /// Returns what to print for a finished task: its final run's output and then its value, or a line of JSON.
     fn text_of(&mut self, result: TaskResult, item: Bytes) -> io::Result<(Vec<(Channel, Piece)>, Bytes)> {
         let output = self.held.finish(&result);
         for (_, piece) in output.discarded {
@@ -181,7 +181,7 @@ impl Printer {
     }
 }
 
-/// Keeps the two channels in order where they end up in one place.
+/// Flushes stdout before writing to stderr, so that the two stay in order when they go to the same place.
 fn write_to(
     stdout: &mut BufWriter<Stdout>,
     channel: Channel,

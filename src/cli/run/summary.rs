@@ -27,7 +27,7 @@ pub fn describe_failure(task: &str, node_name: &str, why: &str) -> String {
     format!("{task}: {why}{place}")
 }
 
-/// Items, in bounded memory.
+/// A list of items that keeps the first `NAMED` in memory, and writes all of them to a file if there are more.
 #[derive(Default)]
 struct List {
     count: u64,

@@ -23,7 +23,7 @@ pub struct Pools {
     groups: FxHashMap<GroupId, Box<Pool>>,
     /// The pools that have changed since they were last served.
     due: BTreeSet<PoolId>,
-    /// When each pool next has something to do by itself, sorted both ways.
+    /// When each pool next needs serving if nothing changes. `alarms` is sorted by time, and `alarm_of` finds a pool's.
     alarms: BTreeSet<(Time, PoolId)>,
     alarm_of: FxHashMap<PoolId, Time>,
     warm_gpus: WarmGpus,
@@ -93,7 +93,7 @@ impl Pools {
             let is_fraction = place.1.resources.get(&Resource::Gpu) < Amount::ONE;
             pool.prefer_devices(place, demand, |node, device| {
                 let cost = warm_gpus.cost(node, device, kind, &is_alive);
-                // A fraction can run beside another's worker.
+                // A task that takes a fraction of a GPU can run beside another worker, so it evicts none.
                 if is_fraction { cost.min(Cost::Start) } else { cost }
             });
         }

@@ -22,9 +22,9 @@ const JOB_BYTES: usize = 1024;
 
 pub struct StoredJob {
     pub record: JobRecord,
-    /// Each chunk is under the index of its first task.
+    /// Each chunk is keyed by the index of its first task.
     payloads: BTreeMap<u64, Arc<Vec<Bytes>>>,
-    /// Each chunk is under the number of results before it.
+    /// Each chunk is keyed by the number of results before it.
     results: BTreeMap<u64, Arc<Vec<TaskResult>>>,
     pub ended: OutcomeCounts,
     has_ended: FixedBitSet,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Scheduler {
-    /// Takes how tasks ended on a node, with `None` for a success.
+    /// Records the outcomes of tasks on a node, and updates which nodes the job avoids. `None` is a success.
     pub(super) fn record_outcomes(
         &mut self,
         id: JobId,
@@ -60,7 +60,7 @@ impl Scheduler {
         }
     }
 
-    /// The gang must have no leases.
+    /// Applies the gang's avoided nodes to its key and to the group that was made for it. The gang must have no leases.
     pub(super) fn move_gang_to_usable_nodes(&mut self, id: JobId) {
         let avoided = self.jobs[id].node_failures.avoided();
         // The other nodes may have been lost since the verdict.

@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Scheduler {
-    /// Ends all of the job's unfinished tasks, and any that come later. `cause` is the commit that led to this.
+    /// Ends all of the job's unfinished tasks, and any that come later. `cause` is the commit that stores the reason.
     pub(super) fn stop_job(&mut self, id: JobId, failure: Failure, cause: Commit) {
         let Some(job) = self.jobs.get(id).filter(|job| job.stop().is_none()) else { return };
         let stored_by_commit = match job.recipient {

@@ -52,7 +52,8 @@ impl Scheduler {
             }
             Receipt::Pending => {}
             Receipt::Acknowledged => self.acknowledge(NO_WRITE, recipient, [acknowledgement]),
-            // This waits until the owner's removal is durable. After an earlier crash, it would be back and need the report.
+            // The acknowledgement waits until the owner's removal is durable. A crash before then would restore the
+            // owner, which would need the report.
             Receipt::OwnerGone => self.acknowledge(self.effects.latest_commit(), recipient, [acknowledgement]),
         }
     }
@@ -116,7 +117,8 @@ impl Scheduler {
         }
     }
 
-    /// A node may keep output that no stored result names, from a run that did not count. It is deleted with the job.
+    /// Records that the node keeps output of the job, or has it deleted if the job is gone. The output may be from a
+    /// run that no stored result names.
     pub(super) fn note_kept_output(&mut self, id: JobId, node: NodeId) {
         if !self.detached.add_output_directory(id, self.nodes[node].spec.directory) {
             self.effects.send(node, ToNode::DeleteOutput(id));
@@ -139,7 +141,7 @@ impl Scheduler {
         self.acknowledge(NO_WRITE, Recipient::Owner(id), acknowledgements);
     }
 
-    /// Lets other nodes send their large values, since this one cannot finish its own.
+    /// Lets other nodes send their large values, since this node cannot finish sending its values.
     pub(super) fn end_transfers_from(&mut self, node: NodeId) {
         for owner in self.owners.served_by(node) {
             let next_turns = self.owners.end_transfer(owner, node);

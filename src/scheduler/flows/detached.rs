@@ -18,7 +18,7 @@ impl Scheduler {
             return self.job(first);
         }
         let mut id = JobId(self.ids.next());
-        // Owners choose the ids of their jobs, and one may have chosen this.
+        // Owners choose the ids of their jobs, so this id may be in use already.
         while self.jobs.get(id).is_some() {
             id = JobId(self.ids.next());
         }
@@ -55,7 +55,7 @@ impl Scheduler {
     pub(super) fn resume_detached_jobs(&mut self) {
         let unfinished = self.detached.starting_at(JobId(0)).filter(|job| job.record.finished.is_none());
         for id in unfinished.map(|job| job.record.id).collect_vec() {
-            // A crash may have come between its last result and the note that it has finished.
+            // A crash may have come after the job's last result was stored and before the job was marked as finished.
             let is_finished = self.detached.add_results(id, &[], self.now, &mut self.effects);
             if !is_finished {
                 self.start_detached(id, NO_WRITE, true);
@@ -93,7 +93,7 @@ impl Scheduler {
         view
     }
 
-    /// A node that keeps some of the job's output and is away is told when it is back.
+    /// Deletes the job, and tells nodes to delete its output. A node that is away is told when it reconnects.
     fn remove_stored_job(&mut self, id: JobId) {
         let directories =
             self.detached.remove(id, &mut self.effects).into_iter().flat_map(|job| job.output_directories);

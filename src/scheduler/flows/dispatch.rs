@@ -70,7 +70,8 @@ impl Scheduler {
                     pool.has_rival(Waiter::Key(key), precedence, place.slot, &place.share.resources, self.now)
                 })
             });
-            // A lease that has been returned may have satisfied the rival, so that the others can stay.
+            // A returned lease is freed before the next review. It may satisfy the request that waits, and then the key
+            // can keep its other leases.
             self.apply_lease_actions();
         }
         self.leases.dispatch(key, self.now);
@@ -130,7 +131,8 @@ impl Scheduler {
             match action {
                 Action::Grant { node, pool, grant } => {
                     self.counters.counts.leases_granted += 1;
-                    // After a crash, the lease must not be found on capacity that the store gives to somebody else.
+                    // The grant waits until the latest changes to its group and to the node's bundles are durable.
+                    // Otherwise, after a crash, the lease could be on capacity that the store gives to another group.
                     let placed_by_commit = pool
                         .group()
                         .and_then(|id| self.groups.live(id))
@@ -146,7 +148,7 @@ impl Scheduler {
                     if let Some(pool) = self.pools.change(place.pool) {
                         pool.release(place.slot, &place.share, Use::Lease);
                     }
-                    // The agent has nothing to do about it, unless a worker process must let go of GPUs.
+                    // The message is urgent only if a worker process must release GPUs.
                     let urgency = if place.share.devices.is_empty() { Urgency::Later } else { Urgency::Now };
                     self.effects.send_with(urgency, place.node, ToNode::Return(lease));
                 }

@@ -55,7 +55,8 @@ impl Scheduler {
     }
 
     fn send_verdict(&mut self, key: KeyId, id: JobId, round: &Round) {
-        // If a node that is away were lost after the verdict, the other ranks' results would be final without its own.
+        // The verdict waits until every rank's node is reconciled. If a node that is away were lost after the verdict,
+        // the other ranks' results would be final while its rank had none.
         if round.nodes.iter().any(|node| !self.nodes[*node].is_reconciled) {
             return;
         }

@@ -22,7 +22,7 @@ use crate::{
 pub enum Departure {
     /// The agent said goodbye, so none of its tasks is to blame.
     Left,
-    /// One of its tasks may have caused this.
+    /// The node went away without a goodbye. One of its tasks may have caused the loss.
     Lost,
 }
 

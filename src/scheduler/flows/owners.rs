@@ -26,13 +26,13 @@ impl Scheduler {
             return Ok(());
         }
         if !self.owners.contains(id) {
-            // A task that calls another cluster is not a parent there.
+            // A parent task in another cluster is ignored.
             let parent = parent.filter(|parent| parent.cluster == self.epoch.cluster);
             self.effects.put(Record::Owner(id, parent));
             self.add_owner(id, parent, false);
             self.attach_to_parent(id);
         }
-        // The owner has ended already if its parent task had.
+        // `attach_to_parent` has ended the owner if its parent task is no longer running.
         if self.owners.contains(id) {
             self.owners.welcome(id, self.welcome(self.config.owner_timeout), &mut self.effects);
         }
@@ -96,7 +96,7 @@ impl Scheduler {
         self.clean_up();
     }
 
-    /// The owner has opened all of its jobs again, so it has closed any others.
+    /// Closes the jobs that the owner has not opened again on its new stream, and tries to finish recovering the rest.
     fn resume_owner(&mut self, id: OwnerId) {
         let Some(reopened) = self.owners.resume(id, &mut self.effects) else { return };
         for job in self.jobs.of_owner(id).ids.clone() {

@@ -117,7 +117,7 @@ impl Scheduler {
         let most = if key.reuse == Reuse::Shared { usize::MAX } else { 1 };
         let tasks = tasks.into_iter().unique_by(|(job, task)| (*job, task.index)).take(most).collect_vec();
         for (job, task) in &tasks {
-            // While a job recovers, credit is charged for the tasks that its owner sends again, and not for those in pipelines.
+            // While a job recovers, only the tasks that its owner sends again take credit, not those in pipelines.
             if !self.jobs[*job].is_recovering() {
                 self.jobs.charge_credit(*job, task.weight());
             }

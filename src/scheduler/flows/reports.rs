@@ -28,7 +28,7 @@ impl Scheduler {
         let succeeded = results.iter().filter(|result| result.failure().is_none()).count();
         self.leases.note_progress(node, lease, Progress { finished: finished.len(), succeeded, busy }, self.now);
         if !finished.is_empty() {
-            // While a job recovers, credit is charged for the tasks that its owner sends again, and not for those in pipelines.
+            // While a job recovers, only the tasks that its owner sends again take credit, not those in pipelines.
             if !self.jobs[job].is_recovering() {
                 self.jobs.release_credit(job, weight_of(&finished));
             }
@@ -75,8 +75,9 @@ impl Scheduler {
 
     /// Ends a lease whose node is gone, and queues its tasks again.
     ///
-    /// Any task of a pipeline may have been running, since an agent holds results back for a moment. So none of several
-    /// spends a retry yet, and each runs alone from now on. A task that then loses its node again spends two.
+    /// Any task of a pipeline may have been running, since an agent holds results back for a moment. So if the pipeline
+    /// had several tasks, none spends a retry yet, and each runs alone from now on. If such a task loses its node
+    /// again, it spends two retries.
     pub(super) fn lose_lease(&mut self, node: NodeId, id: LeaseId, failure: &Failure, departure: Departure) {
         let pipeline = &self.leases.lease(id).expect("a node's leases exist").pipeline;
         let held = pipeline.iter().map(|(job, task)| (*job, task.index)).collect_vec();

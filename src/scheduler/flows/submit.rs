@@ -168,7 +168,8 @@ impl Scheduler {
     }
 }
 
-/// A refused job may have run under an earlier server, and then its spec says what its leases hold.
+/// Keeps a refused job's spec without its context. The job may have leases from an earlier server, and the spec says
+/// what they hold.
 fn spec_of_refused(spec: Result<Arc<JobSpec>>) -> Arc<JobSpec> {
     Arc::new(
         spec.map_or_else(|_| JobSpec::handler(""), |spec| JobSpec { context: Bytes::new(), ..JobSpec::clone(&spec) }),

@@ -21,7 +21,7 @@ pub enum Cleanup {
 }
 
 impl Scheduler {
-    /// Every event ends with this, before its reply takes the latest commit.
+    /// Runs the queued cleanups. Every event ends with this, so that its reply also waits for their writes.
     pub(super) fn clean_up(&mut self) {
         while let Some(cleanup) = self.cleanups.pop_front() {
             match cleanup {
@@ -48,7 +48,8 @@ impl Scheduler {
         for job in self.jobs.of_owner(id).ids.clone() {
             self.close_job(job);
         }
-        // This waits until the owner's removal is durable. After an earlier crash, it would be back and need the reports.
+        // The acknowledgements wait until the owner's removal is durable. A crash before then would restore the owner,
+        // which would need the reports.
         self.acknowledge(commit, Recipient::Owner(id), acknowledgements);
         let is_connected = |node| self.nodes.get(node).is_some_and(|node| node.is_reconciled);
         self.programs.end(id, why, is_connected, &mut self.effects);
@@ -57,11 +58,11 @@ impl Scheduler {
     /// Stops a job whose results nobody wants any more.
     pub(super) fn close_job(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(id) else { return };
-        // Unless its owner has closed it, the cause is that owner's end, which must be durable first.
+        // If the job is closed because its owner has ended, the owner's removal must be durable before the tasks stop.
         let has_owner = job.owner().is_some_and(|owner| self.owners.contains(owner));
         let stored_by_commit = if has_owner { NO_WRITE } else { self.effects.latest_commit() };
         let was_open = self.jobs.close(id, Stop { failure: Failure::cancelled(), stored_by_commit });
-        // The ranks of a gang that was recovering have been waiting for their verdict.
+        // The job's leases are reviewed, since the ranks of a gang that was recovering still wait for their verdict.
         self.leases.review_holding(id);
         if was_open {
             self.end_tasks(id, Selection::All, Failure::cancelled());

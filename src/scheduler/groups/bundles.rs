@@ -101,7 +101,8 @@ impl GroupTable {
         wanted
     }
 
-    /// Returns each group with the bundles that it has lost. Nodes go together, so that a large group is stored once.
+    /// Unplaces the bundles on these nodes, and returns each group with the bundles that it has lost. It takes several
+    /// nodes at once, so that a large group is stored only once.
     pub fn lose_bundles_on(&mut self, nodes: &[NodeId], effects: &mut Effects) -> Vec<(GroupId, Vec<u32>)> {
         let bundles = nodes.iter().filter_map(|node| self.bundles_by_node.remove(node)).flatten();
         let lost = bundles.into_group_map().into_iter().sorted().collect_vec();
@@ -115,7 +116,7 @@ impl GroupTable {
         lost
     }
 
-    /// Returns whether they differ from the needs before.
+    /// Returns whether the group's needs have changed.
     pub fn set_node_needs(&mut self, id: GroupId, needs: NodeNeeds) -> bool {
         let group = self.group_mut(id);
         std::mem::replace(&mut group.node_needs, needs) != group.node_needs

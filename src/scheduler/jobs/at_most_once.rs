@@ -1,4 +1,4 @@
-//! Stores where each task that may run at most once was sent, until its result is safe.
+//! Stores the node that each at-most-once task was sent to, until its result is stored or acknowledged by its owner.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -20,7 +20,7 @@ pub struct Job {
     pub submitted: Time,
     /// No task of it starts before this commit is durable.
     pub stored_by_commit: Commit,
-    /// How many tasks it has had, and how those that have ended did.
+    /// `tasks` counts all of the job's tasks so far, and `ended` counts the finished ones by outcome.
     pub tasks: u64,
     pub ended: OutcomeCounts,
     /// What its unfinished tasks take of its owner's credit.
@@ -39,7 +39,7 @@ pub enum JobState {
     Open,
     /// Its unfinished tasks are being ended, and so are any that come later.
     Stopping(Stop),
-    /// The same, and nobody wants the results. The job is forgotten once no task of it is in flight.
+    /// The job is stopping, and nobody wants its results. It is forgotten once none of its tasks is in flight.
     Closed(Stop),
 }
 
@@ -47,7 +47,7 @@ pub enum JobState {
 pub struct Stop {
     /// Every task that has no final state gets this one.
     pub failure: Failure,
-    /// The commit with the cause, such as the removal of the job's group. Nobody is told before it is durable.
+    /// The commit that stores the cause, such as the group's removal. No peer hears of the stop before it is durable.
     pub stored_by_commit: Commit,
 }
 
@@ -58,7 +58,7 @@ pub struct NewJob {
     pub is_recovering: bool,
     pub submitted: Time,
     pub stored_by_commit: Commit,
-    /// How the tasks ended that did so under an earlier server.
+    /// The outcomes of the tasks that ended under an earlier server.
     pub ended: OutcomeCounts,
 }
 
@@ -137,7 +137,7 @@ impl Job {
         match (&mut self.recovery, self.recipient) {
             (Some(recovery), _) => recovery.note_results(results),
             (None, Recipient::Owner(_)) => self.ended.count(results.iter().map(TaskResult::failure_kind)),
-            // The table of detached jobs counts these.
+            // `DetachedJobs` counts the results of a detached job.
             (None, Recipient::Store) => {}
         }
     }

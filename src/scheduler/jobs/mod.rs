@@ -141,7 +141,7 @@ impl JobTable {
         was_open
     }
 
-    /// Frees its credit at once, as its owner does. Returns whether the job was open.
+    /// Closes the job and frees its credit at once, as the owner does on its side. Returns whether the job was open.
     pub fn close(&mut self, id: JobId, stop: Stop) -> bool {
         self.release_credit(id, self[id].task_bytes);
         self.recovering.remove(&id);
@@ -188,17 +188,17 @@ impl JobTable {
         self.job_mut(id).note_results(results);
     }
 
-    /// Takes a detached job's counts from the table of those jobs, which alone knows which results it has had before.
+    /// Sets a detached job's counts. They come from `DetachedJobs`, since only it can tell which results are repeats.
     pub fn set_ended(&mut self, id: JobId, ended: OutcomeCounts) {
         self.job_mut(id).ended = ended;
     }
 
-    /// Has these tasks end as cancelled, wherever they turn up.
+    /// Marks these tasks to be cancelled, whether they are later found on a node or given back.
     pub fn mark_cancelled(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
         self.job_mut(id).cancelled.extend(indexes);
     }
 
-    /// Lets these tasks finish where they are, and has them end as cancelled if they come back.
+    /// Marks these tasks to be cancelled if a node gives them back. They may still finish on the node that has them.
     pub fn mark_not_to_start(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
         self.job_mut(id).not_to_start.extend(indexes);
     }
@@ -245,7 +245,7 @@ impl JobTable {
         self.next_to_explain = id;
     }
 
-    /// Returns whether it differs from the reason that the job's owner was last told.
+    /// Records the job's waiting reason. Returns whether it differs from the one that the owner was last told.
     pub fn note_reason(&mut self, id: JobId, message: &str) -> bool {
         self.job_mut(id).last_reason.replace(message.into()).as_deref() != Some(message)
     }

@@ -1,7 +1,7 @@
 //! Finds the nodes that fail a job's tasks where other nodes do not.
 //!
-//! A broken node fails tasks faster than a sound one finishes them, so it is avoided from the first suspicion on. What
-//! the other nodes do next confirms the suspicion or clears it.
+//! A broken node fails tasks faster than a healthy one finishes them, so it is avoided as soon as it is suspected. The
+//! results from other nodes then confirm the suspicion or clear it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ const CONFIRMING_SUCCESSES: u32 = 6;
 #[derive(Default)]
 pub struct NodeFailures {
     records: BTreeMap<NodeId, Record>,
-    /// Each suspected node, with the successes on other nodes since it became so.
+    /// Each suspected node, with the number of successes on other nodes since it was suspected.
     suspected: BTreeMap<NodeId, u32>,
     confirmed: BTreeSet<NodeId>,
 }
@@ -38,7 +38,7 @@ impl NodeFailures {
         self.confirmed.iter().copied()
     }
 
-    /// Takes how tasks ended on the node, with `None` for a success.
+    /// Records the outcomes of tasks on the node. `None` is a success.
     pub fn record_outcomes(&mut self, node: NodeId, outcomes: impl Iterator<Item = Option<FailureKind>>) {
         let mut successes = 0;
         for outcome in outcomes {
@@ -68,7 +68,8 @@ impl NodeFailures {
     fn record_failure(&mut self, node: NodeId) {
         let record = self.records.entry(node).or_default();
         record.streak += 1;
-        // If a sound node fails too, the tasks are to blame. One that has only ever failed may be broken as well.
+        // If a healthy node fails too, the tasks are at fault, so all suspicions are cleared. A node that has never
+        // succeeded does not count as healthy.
         if record.has_succeeded && !self.suspected.contains_key(&node) && !self.confirmed.contains(&node) {
             self.clear_suspicions();
         }

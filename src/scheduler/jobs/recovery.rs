@@ -9,9 +9,9 @@ use crate::model::{FailureKind, JobId, OutcomeCounts, Recipient, Task, TaskResul
 pub struct Recovery {
     /// The unfinished tasks according to the owner or the store, in the order of their indexes.
     tasks: Vec<Task>,
-    /// The tasks that have got a final state since, and how each failed if it did.
+    /// The tasks that have finished during the recovery, each with its kind of failure, or `None` for a success.
     finished: FxHashMap<u64, Option<FailureKind>>,
-    /// The attempts of the tasks that nodes have given back since.
+    /// The attempt numbers of the tasks that nodes have given back during the recovery.
     attempts: FxHashMap<u64, u32>,
     /// Whether the owner has said how its other tasks ended.
     has_earlier_counts: bool,
@@ -24,12 +24,13 @@ impl Recovery {
         &self.tasks
     }
 
-    /// The owner may have had these from an earlier server, so they are not counted yet.
+    /// Records the results without counting them yet, since the owner may have had them from an earlier server.
     pub(super) fn note_results(&mut self, results: &[TaskResult]) {
         self.finished.extend(results.iter().map(|result| (result.index, result.failure_kind())));
     }
 
-    /// Gives a task that a node holds its payload back, in case it must run again. Returns false if nobody needs it.
+    /// Restores the payload of a task that a node holds, in case it must run again. Returns false if the task is
+    /// unknown, has finished or was already found in a pipeline.
     pub fn match_held(&mut self, task: &mut Task) -> bool {
         let Ok(position) = self.tasks.binary_search_by_key(&task.index, |task| task.index) else { return false };
         let is_needed = !self.finished.contains_key(&task.index) && self.held.insert(task.index);
@@ -55,7 +56,8 @@ impl JobTable {
         self.job_mut(id).recovery.as_mut().expect("the job is recovering")
     }
 
-    /// Takes the owner's first count of its ended tasks. Later ones include results that this server has seen too.
+    /// Records the owner's first count of its ended tasks. Later counts are ignored, since they include results that
+    /// this server has seen too.
     pub fn count_earlier(&mut self, id: JobId, ended: OutcomeCounts) {
         let job = self.job_mut(id);
         if let Some(recovery) = job.recovery.as_mut().filter(|recovery| !recovery.has_earlier_counts) {

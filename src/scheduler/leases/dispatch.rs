@@ -105,7 +105,7 @@ impl LeaseManager {
     /// How many more leases the key could use.
     pub fn leases_needed(&self, key: KeyId) -> usize {
         let entry = &self.entries[&key];
-        // No pool limits the leases of tasks that take no CPU.
+        // The leases of tasks that take no CPU are capped here, since a pool may not limit them.
         let is_at_limit = entry.key.cpu() == Amount::ZERO
             && entry.leases.len() >= limits::LEASES_WITHOUT_CPU_PER_NODE * self.nodes.len().max(1);
         match entry.key.reuse {

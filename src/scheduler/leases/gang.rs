@@ -1,7 +1,7 @@
 //! Gangs. All ranks start together, and their results are final or retried together.
 //!
-//! An ended rank's result stays with its agent until the verdict. The verdict follows only from what nodes hold and what
-//! is queued, so a server that takes over in the middle comes to the same one.
+//! An ended rank's result stays with its agent until the verdict. The verdict follows only from what nodes hold and
+//! what is queued, so a server that takes over in the middle comes to the same one.
 
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -34,7 +34,7 @@ impl Ranks {
         self.waiting_for_port.as_ref().is_some_and(|leases| leases.contains(&lease))
     }
 
-    /// The order to stop may have been lost with the node's stream.
+    /// Lets the rank be told to stop again, since the first message may have been lost with the node's stream.
     pub fn forget_stop(&mut self, lease: LeaseId) {
         self.told_to_stop.remove(&lease);
     }
@@ -48,7 +48,7 @@ impl Ranks {
 /// What the caller must do for a gang.
 pub enum GangStep {
     Wait,
-    /// It has no lease, so this is the time to change where it may run.
+    /// The gang has no leases, so the nodes that it may use can be changed now.
     Relocate,
     /// Fail these queued ranks. The gang cannot run again, since another rank's result is final.
     Abandon(Vec<Task>),
@@ -159,7 +159,7 @@ impl LeaseManager {
         }
     }
 
-    /// Returns the leases of a gang that waits for its port, if it has lost one of them or a rank meanwhile.
+    /// Ends the leases of a gang that waits for its port, if it has lost a lease or a rank meanwhile.
     pub fn return_unusable_gang(&mut self, key: KeyId) {
         let Some(leases) = self.entry_mut(key).ranks.waiting_for_port.take() else { return };
         if self.can_launch(key, &leases) {
@@ -170,7 +170,7 @@ impl LeaseManager {
         }
     }
 
-    /// `ended` counts the ranks whose results are final.
+    /// Decides the gang's next step. `ended` counts the ranks whose results are final.
     pub fn review_gang(&mut self, key: KeyId, job: JobId, ended: OutcomeCounts) -> GangStep {
         let entry = self.entry_mut(key);
         let in_flight = entry.leases.iter().filter(|(_, lease)| !lease.pipeline.is_empty());
@@ -209,7 +209,7 @@ impl LeaseManager {
         GangStep::Stop { nodes: nodes.into_iter().unique().collect(), failure: FailureKind::Cancelled.because(why) }
     }
 
-    /// Returns the ranks that have not been told the verdict, and takes them as told.
+    /// Returns the ranks that have not been told the verdict, and marks them as told.
     pub fn take_unjudged(&mut self, key: KeyId) -> Vec<(LeaseId, NodeId)> {
         let entry = self.entry_mut(key);
         let mut unjudged = Vec::new();

@@ -38,7 +38,7 @@ impl LeaseManager {
         now: Time,
     ) {
         let mut lease = Lease::new(place, loan, now);
-        // The keys of its jobs may have come to differ, so it only finishes what it has.
+        // The lease takes no more tasks, since its jobs may no longer share a key.
         lease.status = Status::Retiring;
         self.insert_lease(key, id, lease);
         for (job, task) in tasks {

@@ -28,7 +28,7 @@ pub struct Lease {
     pub(super) term_ends: Time,
     /// When tasks were sent to it while it had none. Their first report measures the round trip.
     pub(super) sent_when_idle: Option<Time>,
-    /// The length of the pipeline under which its entry lists it as having room.
+    /// The pipeline length that is its key in the entry's `with_room`, or `None` if it is not listed there.
     pub(super) listed_length: Option<usize>,
     granted: Time,
     pipeline_bytes: usize,
@@ -44,7 +44,8 @@ pub struct Place {
 }
 
 impl Place {
-    /// The host of this pool on which a borrower would run beside the lease. `node_slot` is its node's in the cluster.
+    /// Returns the host in `pool` on which a borrower would run beside the lease. `node_slot` is the slot of the
+    /// lease's node in the cluster's pool.
     pub fn slot_in(&self, pool: PoolId, node_slot: Slot) -> Option<Slot> {
         match pool {
             PoolId::Cluster => Some(node_slot),
@@ -139,7 +140,7 @@ impl Lease {
         }
     }
 
-    /// Finished tasks are at the front and recalled ones just behind it, so each search is short.
+    /// Takes these tasks out of the pipeline. Finished and recalled tasks are near the front, so searches are short.
     pub(super) fn take(&mut self, job: JobId, indexes: impl Iterator<Item = u64>) -> Vec<Task> {
         let mut tasks = Vec::with_capacity(indexes.size_hint().0);
         for index in indexes {

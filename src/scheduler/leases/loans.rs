@@ -1,7 +1,8 @@
 //! Loans of CPU to keys for which their pool has none.
 //!
 //! A task lends to its descendants, since it might otherwise wait for them for ever. It does so whether or not it is
-//! waiting, which the server cannot know. A *blocked* lease, whose task waits for its owner to read, lends to other owners' keys.
+//! waiting, which the server cannot know. A *blocked* lease, whose task waits for its owner to read, lends to other
+//! owners' keys.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -20,7 +21,7 @@ use crate::{
     },
 };
 
-/// One key looks at no more than this many blocked leases, and so does one tick.
+/// At most this many blocked leases are considered as lenders, for one key or in one tick.
 const BLOCKED_LENDERS: usize = 64;
 
 #[derive(Default)]
@@ -130,7 +131,7 @@ impl LeaseManager {
             return Vec::new();
         };
         let blocked = self.loans.blocked.iter().copied().filter(|lease| {
-            // More tasks of the same owner would only block too.
+            // A blocked lease does not lend to its own owner, whose other tasks would block too.
             self.entry_of(*lease).is_some_and(|lender| lender.key.owner != entry.key.owner)
                 && self.loans_in_a_row(*lease) < limits::LOANS_IN_A_ROW
         });
@@ -198,7 +199,7 @@ impl LeaseManager {
         self.mark_changed(lender);
     }
 
-    /// Forgets a lease that has ended as a lender, and repays what it had borrowed.
+    /// Removes an ended lease from the lenders, and repays the CPU that it had borrowed.
     pub(super) fn end_loans_of(&mut self, id: LeaseId, borrowed: Option<Loan>) {
         self.loans.unblock(id);
         for key in self.loans.waiting_borrowers.remove(&id).unwrap_or_default() {

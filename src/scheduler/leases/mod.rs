@@ -218,7 +218,7 @@ impl LeaseManager {
 
     /// The job must have no task in flight.
     pub fn forget_job(&mut self, job: JobId) {
-        // Some tasks are left if a node has reported results for tasks that it never had.
+        // Tasks can still be queued here if a node has reported results for tasks that it never had.
         self.take_queued(job, Selection::All);
         self.jobs.remove(&job);
     }

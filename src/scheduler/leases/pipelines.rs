@@ -39,7 +39,7 @@ impl LeaseManager {
         ids.map(|id| (*id, self.lease(*id).expect("a lease with tasks is live")))
     }
 
-    /// Has the next pass review those leases.
+    /// Has the next pass review the leases that hold any of the job's tasks.
     pub fn review_holding(&mut self, job: JobId) {
         for id in self.holding(job).map(|(id, _)| id).collect_vec() {
             self.mark_changed(id);
@@ -88,7 +88,7 @@ impl LeaseManager {
     pub fn note_progress(&mut self, node: NodeId, id: LeaseId, progress: Progress, now: Time) {
         let Progress { finished, succeeded, busy } = progress;
         let Some(entry) = self.entry_on(node, id) else { return };
-        // A failure says nothing of how long the work takes.
+        // A report with a failure is not measured, since a failed task does not show how long the work takes.
         if succeeded == finished {
             entry.estimate.measure(finished, busy);
         }
@@ -114,7 +114,7 @@ impl LeaseManager {
         }
     }
 
-    /// Compares a pipeline with what its node says it holds after a broken stream. Returns the tasks that it lacks.
+    /// Compares a pipeline with what its node reports after a broken stream. Returns the tasks that the node lacks.
     pub fn reconcile(&mut self, id: LeaseId, held: Option<&HeldPipeline>) -> BTreeMap<JobId, Vec<u64>> {
         let entry = self.entry_mut(self.key_of_lease[&id]);
         entry.ranks.forget_stop(id);

@@ -14,7 +14,7 @@ const LONG_TASK_COVERS: u32 = 4;
 const GROWTH_PER_TASK: usize = 4;
 
 const FIRST_ROUND_TRIP: Duration = Duration::from_micros(500);
-/// A longer sample says more about a slow start than about the network.
+/// Samples are capped at this, since a longer one is more likely due to a slow start than to the network.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(200);
 
 /// The estimate of how long a message takes to reach a node and be answered.

@@ -60,7 +60,7 @@ impl Node {
 
 #[derive(Default)]
 pub struct NodeTable {
-    /// Every result looks its node up. Among thousands, the cache misses of a tree would show in the cost of a task.
+    /// This is a hash map, since every result looks up its node and a tree of thousands would cause many cache misses.
     by_id: FxHashMap<NodeId, Node>,
     sorted_ids: BTreeSet<NodeId>,
     by_directory: BTreeMap<DirectoryId, NodeId>,

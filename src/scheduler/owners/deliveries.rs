@@ -91,7 +91,7 @@ impl Deliveries {
         next_turns
     }
 
-    /// Returns the acknowledgements that were kept from the nodes whose turn it now is.
+    /// Ends the node's transfer. Returns the acknowledgements that were withheld from the nodes that may now send.
     pub fn end_transfer(&mut self, node: NodeId) -> Vec<Acknowledgement> {
         let kept_back =
             |node| Acknowledgement { node, sequence: self.senders[&node].acknowledged, urgency: Urgency::Now };

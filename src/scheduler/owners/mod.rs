@@ -31,7 +31,7 @@ struct Owner {
 }
 
 enum Stream {
-    /// The owner is opening its jobs again, and has got as far as these. Reports wait meanwhile.
+    /// The owner is opening its jobs again, and has opened these so far. Reports wait meanwhile.
     Resuming(BTreeSet<JobId>),
     Open,
 }
@@ -136,7 +136,7 @@ impl OwnerTable {
         owner.deliveries.receive(node, sequence)
     }
 
-    /// Sends a report once the commit is durable. Returns acknowledgements for nodes whose turn it now is to send a value.
+    /// Sends a report once the commit is durable. Returns acknowledgements for the nodes that may now send a value.
     pub fn deliver(
         &mut self,
         id: OwnerId,
@@ -165,7 +165,7 @@ impl OwnerTable {
         self.owner_mut(id).deliveries.end_transfer(node)
     }
 
-    /// A node that is gone needs no share of any owner's credit.
+    /// Removes the node from each owner's senders, so that it no longer takes a share of the credit for reports.
     pub fn forget_node(&mut self, node: NodeId) {
         for id in self.served_by(node) {
             self.senders.remove(&(node, id));

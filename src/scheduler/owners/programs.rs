@@ -52,7 +52,7 @@ impl Programs {
         }
     }
 
-    /// No owner waits for a node that cannot answer.
+    /// Stops waiting for the node's workers to end, since the node cannot answer.
     pub fn node_disconnected(&mut self, node: NodeId, effects: &mut Effects) {
         for owner in self.ending.keys().copied().collect::<Vec<_>>() {
             self.workers_ended(owner, node, effects);

@@ -25,7 +25,7 @@ impl Transfers {
         self.0.iter().skip(self.count_with_turn()).any(|(sender, _)| *sender == node)
     }
 
-    /// Takes note of a piece of a value that has this many bytes to go.
+    /// Adds the node to the queue, unless it is there already. `bytes` is how much of its value is still to come.
     pub fn note(&mut self, node: NodeId, bytes: usize) {
         if self.0.iter().all(|(sender, _)| *sender != node) {
             self.0.push_back((node, bytes));

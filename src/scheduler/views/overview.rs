@@ -72,7 +72,7 @@ impl Scheduler {
             totals.queued_tasks += entry.queue.len();
             totals.tasks_in_flight += entry.tasks_in_flight;
             totals.windows += self.pipelines(entry).map(|(_, window)| window).sum::<usize>();
-            // More nodes would not help the tasks of a group.
+            // A group's tasks do not count as unmet demand, since more nodes would not help them.
             if entry.key.pool == PoolId::Cluster && entry.leases_wanted > 0 {
                 unmet.add_all(&entry.key.need.resources, entry.leases_wanted);
             }

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// A reason searches this many hosts for those who hold what is short, and names this many of them.
+/// A waiting reason searches this many hosts for holders of the missing resource, and names this many holders.
 const HOSTS_SEARCHED: usize = 32;
 const HOLDERS_NAMED: usize = 3;
 

@@ -26,7 +26,7 @@ static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
     include_str!("page.html").replace("{style}", include_str!("page.css")).replace("{script}", include_str!("page.js"))
 });
 
-/// Has no data in it. Without the token it comes as a refusal, and asks for one.
+/// Returns the page, which contains no cluster data. Without a valid key it is sent with status 401, and asks for one.
 pub fn document(status: StatusCode) -> Response {
     let nonce = format!("{:016x}", random_id());
     let policy = format!(
@@ -46,7 +46,7 @@ pub async fn data(shared: &Shared, uri: &Uri) -> Response {
         Err(error) => return (StatusCode::SERVICE_UNAVAILABLE, error.message).into_response(),
     };
     let identity = json!({"id": cluster.to_string(), "version": VERSION, "leader": shared.advertise.to_string()});
-    // With thousands of nodes this takes long enough to delay a probe.
+    // The JSON is built on another thread, since with thousands of nodes it takes long enough to delay a probe.
     match tokio::task::spawn_blocking(move || describe(identity, overview).to_string()).await {
         Ok(text) => ([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], text).into_response(),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
@@ -91,7 +91,8 @@ fn describe_totals(totals: &Totals) -> Value {
     })
 }
 
-/// An array, since there can be ten thousand: the name, the state, the leases, and what is used of each resource.
+/// Returns the node's name, state, number of leases and use of each resource. It is an array to keep the JSON small,
+/// since there can be ten thousand nodes.
 fn describe_node(NodeView { spec, free, connected, draining, leases, .. }: &NodeView) -> Value {
     let usage = spec.resources.iter().take(4).map(|(resource, total): (&Resource, _)| {
         json!([resource.to_string(), total.to_f64() - free.get(resource).to_f64(), total.to_f64()])

@@ -168,7 +168,7 @@ function drawMap(nodes) {
 function drawNodes({ nodes, losses }) {
   const matching = nodes.filter(([name]) => name.includes($("filter").value)).sort(([a], [b]) => byName(a, b));
   drawMap(matching);
-  // The cards are for the nodes that need a look, and then for the fullest.
+  // Nodes that are away or draining get a card first, and then the fullest ones.
   const urgency = (node) => 2 * (node[1] !== "alive") + fullness(node);
   const shown = matching.length > NODES_SHOWN ? [...matching].sort((a, b) => urgency(b) - urgency(a)) : matching;
   const card = ([name, state, leases, usage]) => {

@@ -47,7 +47,7 @@ impl Problem {
         assignment.map_or(Fit::Unknown, |assignment| Fit::Found(self.placement(assignment)))
     }
 
-    /// Does the same, and then searches for a few milliseconds at most.
+    /// Tries `solve_quickly`, and then searches for a few milliseconds at most.
     pub fn solve(&self, steps: &mut u64) -> Fit {
         match self.solve_quickly(steps) {
             Fit::Unknown if self.some_kind_lacks_room(steps) => Fit::Impossible,

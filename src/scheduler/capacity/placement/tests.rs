@@ -1,4 +1,4 @@
-//! Placement through a whole pool, against a plain exhaustive search and against planted solutions.
+//! Tests a pool's placement against a plain exhaustive search, and on cases that are built to have a solution.
 
 use std::{cmp::Reverse, collections::HashSet, sync::Arc, time::Duration};
 
@@ -190,7 +190,7 @@ fn a_tight_group_is_placed_exactly_when_exhaustive_search_finds_a_fit() {
     assert!((1200..2800).contains(&feasible), "{feasible} of the cases are feasible, so they are not tight");
 }
 
-/// 64 nodes, with this part of each amount cut at random points into 4 bundles.
+/// Makes 64 nodes, and cuts the fraction `part` of each node's resources at random points into 4 bundles.
 fn planted_case(random: &mut Rng, part: f64) -> Case {
     let (mut nodes, mut bundles) = (Vec::new(), Vec::new());
     let resources =
@@ -237,7 +237,7 @@ fn the_recorded_cases_are_placed_exactly_when_feasible() {
     assert!(!cases.is_empty());
     for case in cases {
         let list = |field: &str| case[field].as_array().unwrap().iter().map(|amounts| amounts.as_object().unwrap());
-        // The oracle knows its resources by name.
+        // The recorded cases have their own names for resources, which are mapped to the three that `Left` tracks.
         let names = list("nodes")
             .chain(list("bundles"))
             .flat_map(|amounts| amounts.keys())

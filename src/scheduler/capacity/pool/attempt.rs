@@ -10,7 +10,8 @@ use crate::{
 const ATTEMPT_STEPS: u64 = 40;
 /// A failed try that cost less than this may be repeated without a delay.
 const CHEAP_STEPS: u64 = 4_000;
-/// This is about a millisecond. A call takes several turns of the server's loop, and waits for one slice in each.
+/// A slice of the long search takes about a millisecond. It is short because a call takes several turns of the server's
+/// loop, and waits for one slice in each.
 const SEARCH_SLICE_STEPS: u64 = 30_000;
 
 #[derive(Default)]
@@ -79,7 +80,7 @@ impl Pool {
         None
     }
 
-    /// Notes which resources the request waits for. If no host has any of one of them, only that one can help.
+    /// Notes which resources the request waits for. If one of them is free on no host, it waits for that one alone.
     fn await_resources(&mut self, waiter: Waiter) {
         let request = &self.requests[&waiter];
         let needed = request.demand.total.keys();

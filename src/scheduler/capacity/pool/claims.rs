@@ -35,7 +35,7 @@ pub(super) struct Claim {
     review_at: Time,
     /// How often the interval between its reviews has been doubled.
     doublings: u32,
-    /// How often it has looked for other hosts, and whether it is about to.
+    /// `moves` counts its searches for other hosts, and `wants_to_move` says that another search is due.
     moves: u32,
     wants_to_move: bool,
     exempt_up_to_arrival: u64,
@@ -219,8 +219,8 @@ impl Pool {
         let Some(host) = self.hosts.get(slot) else { return false };
         let competes = |rival: Waiter, need: &Resources| {
             let theirs = self.requests[&rival].position.precedence;
-            // The rival counts with the lease that it would gain. Otherwise a lease would go back and forth between a
-            // key with one and a key with two.
+            // The rival's count includes the lease that it would gain. Otherwise a lease would go back and forth
+            // between a key with one and a key with two.
             let after_swap = Precedence { leases: if theirs.leases == 0 { 0 } else { theirs.leases + 1 }, ..theirs };
             rival != holder && after_swap < precedence && need.iter().any(|(resource, _)| held.has(resource))
         };

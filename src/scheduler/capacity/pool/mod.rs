@@ -83,7 +83,7 @@ struct Request {
     demand: Arc<Demand>,
     class: QueueClass,
     tried_at: Version,
-    /// When it was last checked against idle hosts.
+    /// The version at which it was last checked for whether it would fit if the hosts were idle.
     classified_at: Version,
     rests_until: Time,
     claim: Claim,
