@@ -283,7 +283,10 @@ class Gang:
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
         """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
-        executor, context = self._executor, capture(partial(fn, *args, **kwargs), NO_KEYS)[0]
+        executor = self._executor
+        if executor._is_shut_down or executor._session.refusal:
+            raise executor._refusal()
+        context = capture(partial(fn, *args, **kwargs), NO_KEYS)[0]
         executor._session.wait_for_room(context.size())
         make = partial(GangJob, size=self._size)
         job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))

@@ -58,7 +58,9 @@ class Future(concurrent.futures.Future[T]):
     @property
     def waiting_reason(self) -> str | None:
         """Why none of its function's tasks can start, if the server has said so."""
-        return None if self.done() else self._job.waiting_reason
+        # A cancel on another thread may take the job away at any moment.
+        job: Job | None = vars(self).get("_job")
+        return job.waiting_reason if job and not self.done() else None
 
 
 def _settle(future: Future[Any], value: Ending) -> None:
@@ -111,13 +113,13 @@ class Job(ABC):
     def cancel(self, index: int) -> None:
         self.abort(None)
 
-    def cancel_unstarted(self, futures: list[int] | None) -> None:
-        """Cancels the unstarted tasks with these indexes, or all of them if `futures` is `None`."""
+    def cancel_unstarted(self, indexes: list[int] | None) -> None:
+        """Cancels the unstarted tasks with these indexes, or all of them if `indexes` is `None`."""
         self._expects_cancels = True
-        self.native.cancel_unstarted(self._tasks_of(futures))
+        self.native.cancel_unstarted(self._tasks_of(indexes))
 
     @abstractmethod
-    def _tasks_of(self, futures: list[int] | None) -> list[int]: ...
+    def _tasks_of(self, indexes: list[int] | None) -> list[int]: ...
 
     def _is_expected_cancel(self, value: Ending) -> bool:
         return self._expects_cancels and type(value) is _errors.TaskError and value.kind == "Cancelled"
@@ -169,9 +171,9 @@ class FutureJob(Job):
                 self._settling -= len(indexes)
         self._end_if_done()
 
-    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+    def _tasks_of(self, indexes: list[int] | None) -> list[int]:
         with self._lock:
-            return list(self._futures) if futures is None else futures
+            return list(self._futures) if indexes is None else indexes
 
     def spin_for_result(self, index: int) -> None:
         thread = threading.get_ident()
@@ -230,7 +232,7 @@ class MapJob(Job):
         self.submitted += len(payloads)
         self.native.submit_all(payloads)
 
-    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+    def _tasks_of(self, indexes: list[int] | None) -> list[int]:
         return list(range(self.submitted))
 
     def finish_submitting(self) -> None:
@@ -305,7 +307,7 @@ class GangJob(Job):
     def unfinished(self) -> int:
         return 0 if self.future.done() else self._size
 
-    def _tasks_of(self, futures: list[int] | None) -> list[int]:
+    def _tasks_of(self, indexes: list[int] | None) -> list[int]:
         return list(range(self._size))
 
     def take(self, indexes: list[int], values: Sequence[Ending]) -> None:

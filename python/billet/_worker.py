@@ -43,7 +43,7 @@ class _Runner:
         self._home = os.getcwd()
         self._directory = ""
         self._site_versions = _site_versions()
-        self._job: Context | None = None
+        self._context: Context | None = None
         self._function: Callable[..., object] | None = None
 
     def _see_new_packages(self) -> None:
@@ -54,7 +54,7 @@ class _Runner:
                 site.addsitedir(folder)
 
     def _enter(self, context: Context) -> None:
-        self._job = self._function = None
+        self._context = self._function = None
         if not importer.installed:
             self._see_new_packages()
         if context.directory != self._directory:
@@ -67,10 +67,10 @@ class _Runner:
         importer.install(context.code)
         namespace.use(context.globals)
         self._function = loads(context.function) if context.is_reusable else None
-        self._job = context
+        self._context = context
 
     def _load(self, context: Context, payload: _Pickle) -> _Call:
-        if context is not self._job:
+        if context is not self._context:
             self._enter(context)
         function = loads(context.function) if self._function is None else self._function
         # A gang's ranks have no payload.

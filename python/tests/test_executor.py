@@ -197,6 +197,13 @@ def test_an_option_of_the_wrong_type_is_named(executor):
         executor.options(bundle_index=-1)
 
 
+def test_a_gang_is_refused_after_shutdown(executor):
+    derived = executor.options(priority=1)
+    derived.shutdown()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        derived.gang(1).submit(int)
+
+
 def test_an_exception_that_is_too_large_to_send_says_so(executor):
     def fail():
         error = ValueError("small text")

@@ -13,7 +13,7 @@ use tonic::{Code, Response, Status};
 
 use super::{
     Etcd,
-    etcd::{QUICK, described},
+    etcd::{SHORT_TIMEOUT, described},
     format,
 };
 use crate::{
@@ -85,7 +85,7 @@ impl Etcd {
             return Ok(Campaign::Led { address: String::from_utf8(leader.value)?, revision: leader.create_revision });
         }
         let asked_at = Instant::now();
-        let grant = self.call(QUICK, async |channel| {
+        let grant = self.call(SHORT_TIMEOUT, async |channel| {
             LeaseClient::new(channel).lease_grant(LeaseGrantRequest { ttl: LEASE_SECONDS }).await
         });
         let lease = grant.await.map_err(described)?.id;
@@ -113,7 +113,7 @@ impl Etcd {
                 tokio::time::sleep(RENEWAL_INTERVAL).await;
             }
             let sent_at = Instant::now();
-            let renewal = self.call(QUICK, async |channel| {
+            let renewal = self.call(SHORT_TIMEOUT, async |channel| {
                 let request = futures_util::stream::iter([LeaseKeepAliveRequest { id: lease }]);
                 let answer = LeaseClient::new(channel).lease_keep_alive(request).await?.into_inner().message().await?;
                 answer.map(Response::new).ok_or_else(|| Status::unavailable("no answer"))
@@ -195,7 +195,7 @@ impl Leadership {
     }
 
     pub(super) async fn resign(self) {
-        let revocation = self.etcd.call(QUICK, async |channel| {
+        let revocation = self.etcd.call(SHORT_TIMEOUT, async |channel| {
             LeaseClient::new(channel).lease_revoke(LeaseRevokeRequest { id: self.lease }).await
         });
         if let Err(status) = revocation.await {

@@ -36,7 +36,7 @@ const LARGEST_PAGE_BYTES: usize = 8 * PAGE_BYTES;
 /// etcd answers with this while it is behind with applying writes. The text is compared, since a full disk has the same
 /// code.
 const BUSY: &str = "etcdserver: too many requests";
-pub(super) const QUICK: Duration = Duration::from_millis(700);
+pub(super) const SHORT_TIMEOUT: Duration = Duration::from_millis(700);
 
 #[derive(Clone, Debug)]
 pub struct EtcdOptions {
@@ -96,7 +96,7 @@ impl Etcd {
     }
 
     pub(super) async fn get(&self, name: &str) -> Result<Option<KeyValue>, Status> {
-        Ok(self.range(RangeRequest { key: self.key(name), ..Default::default() }, QUICK).await?.kvs.pop())
+        Ok(self.range(RangeRequest { key: self.key(name), ..Default::default() }, SHORT_TIMEOUT).await?.kvs.pop())
     }
 
     pub(super) async fn transact(&self, request: TxnRequest, timeout: Duration) -> Result<TxnResponse, Status> {
@@ -150,7 +150,7 @@ fn channel(address: &Address, options: &EtcdOptions) -> Result<Channel> {
     }
     // etcd ends connections that ping more often than every 5 s.
     Ok(dial::endpoint(address, tls)?
-        .connect_timeout(QUICK)
+        .connect_timeout(SHORT_TIMEOUT)
         .http2_keep_alive_interval(Duration::from_secs(10))
         .connect_lazy())
 }

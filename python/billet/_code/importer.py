@@ -126,8 +126,8 @@ def _lacks(package: str, files: Mapping[str, bytes], archive: Archive) -> bool:
     """Whether this node lacks the package. Another machine may have a different checkout, so its files are compared."""
     if archive.host != os.uname().nodename:
         return not all(_has_file(path, data) for path, data in files.items())
-    opening = archive.sources[package]
-    return not os.path.exists(opening.path if opening.has_file else os.path.dirname(opening.path))
+    init_file = archive.sources[package]
+    return not os.path.exists(init_file.path if init_file.has_file else os.path.dirname(init_file.path))
 
 
 def install(code: Code) -> None:

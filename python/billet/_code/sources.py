@@ -162,9 +162,9 @@ class _Collection:
             self._add_source(name, Source(path, False, _text(path)))
 
     def _add_package(self, name: str, directory: str) -> None:
-        opening = os.path.join(directory, "__init__.py")
-        is_regular = os.path.isfile(opening)
-        self._add_source(name, Source(opening, True, _text(opening) if is_regular else b"", is_regular))
+        init_file = os.path.join(directory, "__init__.py")
+        is_regular = os.path.isfile(init_file)
+        self._add_source(name, Source(init_file, True, _text(init_file) if is_regular else b"", is_regular))
         for child, path in _entries(directory):
             # Any directory can be a namespace package, so only what is named is taken from one.
             if is_regular and child != "__init__" and (os.path.isfile(path) or Path(path, "__init__.py").is_file()):
@@ -215,4 +215,4 @@ def code_for(pickles: list[bytes]) -> Code:
 
 def version() -> object:
     """Returns a value that stays equal while `code_for` would give the same result for the same pickles."""
-    return imports.finder.count, len(sys.modules), len(sys.path), current_directory()
+    return imports.finder.count, len(sys.modules), tuple(sys.path), current_directory()

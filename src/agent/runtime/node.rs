@@ -169,10 +169,10 @@ impl Node {
                 node.update(|state| state.send(FromNode::Data { read, data }));
             }),
             Action::DeleteOutput(job) => {
-                self.spawn_blocking(move |node| warn_if_kept(job, node.setup.kept_output.delete_job(job)))
+                self.spawn_blocking(move |node| warn_if_not_deleted(job, node.setup.kept_output.delete_job(job)))
             }
             Action::DeleteRun(job, run) => {
-                self.spawn_blocking(move |node| warn_if_kept(job, node.setup.kept_output.delete_run(job, run)))
+                self.spawn_blocking(move |node| warn_if_not_deleted(job, node.setup.kept_output.delete_run(job, run)))
             }
             Action::EndWorkers(program) => {
                 locked.processes.retire_unwanted(&locked.state, self.now());
@@ -216,7 +216,7 @@ impl Node {
     }
 }
 
-fn warn_if_kept(job: JobId, deletion: std::io::Result<()>) {
+fn warn_if_not_deleted(job: JobId, deletion: std::io::Result<()>) {
     if let Err(error) = deletion {
         tracing::warn!(%job, %error, "cannot delete output");
     }

@@ -41,7 +41,7 @@ impl NodeState {
         }
     }
 
-    pub(super) fn is_drained(&self) -> bool {
+    pub(super) fn should_say_goodbye(&self) -> bool {
         !self.has_said_goodbye && self.may_leave()
     }
 

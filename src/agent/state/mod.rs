@@ -219,7 +219,8 @@ impl NodeState {
     /// Whether `take_outgoing` has something that should not wait for the next heartbeat.
     pub fn has_urgent(&self) -> bool {
         !self.outgoing.is_empty()
-            || (self.heartbeat.is_some() && (self.has_due_results || self.reports.can_send() || self.is_drained()))
+            || (self.heartbeat.is_some()
+                && (self.has_due_results || self.reports.can_send() || self.should_say_goodbye()))
     }
 
     pub fn take_outgoing(&mut self) -> Vec<FromNode> {
@@ -228,7 +229,7 @@ impl NodeState {
             self.move_all_results_to_reports();
             let unblocked = self.reports.send(self.node, &mut self.outgoing);
             self.runnable.extend(unblocked);
-            if self.is_drained() {
+            if self.should_say_goodbye() {
                 self.has_said_goodbye = true;
                 self.outgoing.push(FromNode::Goodbye);
             }

@@ -31,7 +31,7 @@ impl Scheduler {
     }
 
     pub(super) fn review_gang(&mut self, key: KeyId, id: JobId) {
-        self.leases.return_unusable_gang(key);
+        self.leases.end_leases_of_unusable_gang(key);
         self.apply_lease_actions();
         let Some(job) = self.jobs.get(id).filter(|job| !job.is_recovering()) else { return };
         match self.leases.review_gang(key, id, job.ended) {

@@ -106,7 +106,6 @@ impl Scheduler {
     }
 
     pub(super) fn lose_silent_owners(&mut self) {
-        self.owners.update_credit(&mut self.effects);
         for id in self.owners.count_silence(self.config.tick(), self.config.owner_timeout) {
             self.end_owner(id, &silent_for(self.config.owner_timeout));
         }

@@ -44,6 +44,7 @@ impl Scheduler {
 
     fn tick(&mut self) {
         self.lose_silent_nodes();
+        self.owners.update_credit(&mut self.effects);
         self.lose_silent_owners();
         self.remove_idle_groups();
         self.expire_jobs();

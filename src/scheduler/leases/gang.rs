@@ -160,7 +160,7 @@ impl LeaseManager {
     }
 
     /// Ends the leases of a gang that waits for its port, if it has lost a lease or a rank meanwhile.
-    pub fn return_unusable_gang(&mut self, key: KeyId) {
+    pub fn end_leases_of_unusable_gang(&mut self, key: KeyId) {
         let Some(leases) = self.entry_mut(key).ranks.waiting_for_port.take() else { return };
         if self.can_launch(key, &leases) {
             return self.wait_for_port(key, leases);

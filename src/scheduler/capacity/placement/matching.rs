@@ -15,7 +15,7 @@ pub fn solve(problem: &Problem, steps: &mut u64) -> Fit {
         problem,
         kind_on: vec![None; problem.slots.len()],
         vacant: problem.hosts().collect(),
-        refused: vec![0; problem.kinds.len()],
+        first_to_try: vec![0; problem.kinds.len()],
     };
     let limit = *steps + MOST_STEPS;
     for (kind, bundles) in problem.kinds.iter().enumerate() {
@@ -40,7 +40,7 @@ struct Matching<'a> {
     vacant: std::collections::BTreeSet<usize>,
     /// For each kind, the first host that may be vacant and fit it. It only moves forward, since no host becomes vacant
     /// again.
-    refused: Vec<usize>,
+    first_to_try: Vec<usize>,
 }
 
 impl Matching<'_> {
@@ -55,8 +55,9 @@ impl Matching<'_> {
         let mut displaced_by = rustc_hash::FxHashMap::default();
         let mut queue = VecDeque::from([root]);
         while let Some(kind) = queue.pop_front().filter(|_| *steps < limit) {
-            let vacancy = self.vacant.range(self.refused[kind]..).copied().find(|host| self.fits(kind, *host, steps));
-            self.refused[kind] = vacancy.unwrap_or(self.kind_on.len());
+            let vacancy =
+                self.vacant.range(self.first_to_try[kind]..).copied().find(|host| self.fits(kind, *host, steps));
+            self.first_to_try[kind] = vacancy.unwrap_or(self.kind_on.len());
             if let Some(host) = vacancy {
                 self.vacant.remove(&host);
                 for (kind, host) in
