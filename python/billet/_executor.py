@@ -189,7 +189,7 @@ class Executor(concurrent.futures.Executor):
         return PlacementGroup(self._session.client.group(name_or_id, namespace, 0)["id"], self._session.client)
 
     def resources(self) -> dict[str, float]:
-        """All that the cluster's nodes offer."""
+        """The total of each resource on the cluster's nodes, whether it is in use or not."""
         return self._session.client.total_resources()
 
     @property

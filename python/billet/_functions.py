@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from . import _native
 from ._code import context, sources
@@ -29,7 +31,7 @@ class Functions:
         # The open jobs are keyed by their options and context. The oldest comes first.
         self._jobs: dict[object, _Kept] = {}
         self._bytes = self._function_bytes = 0
-        self._recent: dict[int, object] = {}
+        self._submitted: WeakValueDictionary[int, object] = WeakValueDictionary()
         # Saves pickling a function that has not changed. The watch holds the function, so its id is not used again.
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
@@ -48,7 +50,7 @@ class Functions:
         self, options: tuple[str, _native.Options], function: Callable[..., Any], keys: frozenset[Key]
     ) -> FutureJob:
         # A watch pays off only for a function that is submitted again.
-        is_repeated = self._recent.get(id(function)) is function
+        is_repeated = self._submitted.get(id(function)) is function
         captured, watch = (context.capture_watched if is_repeated else context.capture)(function, keys)
         identity = (options[0], captured.identity())
         # This happens outside the lock, which a future's callback may need.
@@ -62,10 +64,12 @@ class Functions:
             self._jobs[identity] = kept
             self._bytes += kept.bytes
             self._function_bytes += kept.function_bytes
-            if len(self._recent) + len(self._unchanged) >= 4 * _KEPT_JOBS:
-                self._forget_functions()
-            self._recent[id(function)] = function
+            # A few callables allow no weak reference, and are pickled for each task.
+            with suppress(TypeError):
+                self._submitted[id(function)] = function
             if is_repeated and watch.is_complete:
+                if len(self._unchanged) >= 2 * _KEPT_JOBS:
+                    self._unchanged.clear()
                 self._unchanged[options[0], id(function), keys] = (kept.job, watch, sources.version())
         return kept.job
 
@@ -81,8 +85,4 @@ class Functions:
             oldest.job.retire()
             if oldest.function_bytes * _KEPT_JOBS > _KEPT_FUNCTION_BYTES:
                 # The caches are cleared, since they would keep this large function in memory.
-                self._forget_functions()
-
-    def _forget_functions(self) -> None:
-        self._recent.clear()
-        self._unchanged.clear()
+                self._unchanged.clear()

@@ -95,7 +95,7 @@ impl Client {
         Ok(Self(billet::Client::new(settings.map_err(exception)?)))
     }
 
-    /// The server's version.
+    /// Checks that the server answers and is compatible, and returns its version.
     fn check_alive(&self, py: Python, timeout: f64) -> PyResult<String> {
         let reply = call(py, billet::client::check_alive(self.0.settings(), seconds(timeout)?))?;
         reply.check_compatible().map_err(exception)?;

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from concurrent import futures
 from urllib.error import HTTPError
 
@@ -195,6 +196,18 @@ def test_an_option_of_the_wrong_type_is_named(executor):
         executor.options(timeout="5s")
     with pytest.raises(TypeError, match="the option bundle_index cannot be -1"):
         executor.options(bundle_index=-1)
+
+
+def test_the_object_of_a_submitted_method_is_not_kept_alive(executor):
+    class Model:
+        def predict(self):
+            return 1
+
+    model = Model()
+    reference = weakref.ref(model)
+    assert executor.submit(model.predict).result() == 1
+    del model
+    assert reference() is None
 
 
 def test_a_gang_is_refused_after_shutdown(executor):

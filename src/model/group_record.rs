@@ -11,7 +11,8 @@ pub struct GroupRecord {
     pub spec: GroupSpec,
     /// How many bundles it was created with.
     pub original_bundles: usize,
-    /// Where each bundle is, for those that have been placed before. An entry is `None` if the bundle's node was lost.
+    /// Where each bundle is, for those that have been placed before. An entry is `None` while its bundle waits to be
+    /// placed again, because its node was lost or its gang is being moved.
     pub reservations: Vec<Option<Reservation>>,
     pub owner: Option<OwnerId>,
     /// The gang that it was made for, and ends with.

@@ -89,7 +89,8 @@ impl FailureKind {
         Failure { kind: self, message: message.into(), exit_code: None }
     }
 
-    /// Whether the task was stopped from outside, and so did not fail by itself.
+    /// Whether the task was cancelled, its group was removed or its job was refused. A time-out or a lost node does not
+    /// count.
     pub fn is_interruption(self) -> bool {
         matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused)
     }

@@ -1,4 +1,5 @@
-//! The threads that accept connections and answer health checks, apart from those that do the cluster's work.
+//! The threads that accept connections and answer health checks. They are separate from those that do the cluster's
+//! work.
 
 use std::{io, thread::available_parallelism};
 

@@ -89,7 +89,7 @@ class Snapshot:
         self._submodules: set[str] = set()
         self._due: list[Key] = list(keys)
         self._needed: set[Key] = set()
-        # The globals that are included only because the task's code looks globals up by computed names.
+        # The script's globals that a look-up by a computed name might reach. No warning is given if one cannot be sent.
         self._guessed: set[Key] = set()
         self._open: set[Key] = set()
         self._done: set[Key] = set()

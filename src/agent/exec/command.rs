@@ -1,4 +1,5 @@
-//! Running a command as a task. Its result is reported only after all of its processes are gone.
+//! Runs a command as a task. Its result is reported only after its processes are gone, except for a daemon that has
+//! left both its process group and its output.
 
 use std::{
     ffi::{OsStr, OsString},

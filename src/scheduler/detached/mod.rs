@@ -74,7 +74,8 @@ impl DetachedJobs {
         }
     }
 
-    /// The finished jobs that must go for a submission to fit, oldest first. Only those that were read may go.
+    /// Lists the finished jobs that must go for a submission to fit. Only jobs that were read may go, the earliest read
+    /// first.
     pub fn room_for(&self, record: &JobRecord, payloads: &[Bytes]) -> Result<Vec<JobId>> {
         let needed = record.bytes() + payloads.iter().map(Bytes::len).sum::<usize>();
         let mut read = self.expiries.iter().map(|(_, id)| &self.jobs[id]).filter(|job| job.record.read.is_some());

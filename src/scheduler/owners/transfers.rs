@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::model::{NodeId, limits};
 
-/// Each sending node with the size of its value, in the order in which they began.
+/// Each sending node, in the order in which they began, with the bytes that were still to come then.
 #[derive(Default)]
 pub struct Transfers(VecDeque<(NodeId, usize)>);
 

@@ -26,8 +26,8 @@ impl Pool {
         let each = share.resources.share_of_each_gpu().0 as i32;
 
         self.hosts.adjust(*slot, share, Use::Lease, 1);
-        // The booking stays on its host if a hint chose that. It also stays while others wait, since they may have
-        // claimed the other hosts.
+        // The booking stays on its host if a hint chose that host. It never moves to a host that a waiting request has
+        // claimed.
         let may_move = !demand.takes_turns && demand.first_choice.is_none();
         let candidates = self.hosts.with_free_gpus().take(HOSTS_COMPARED).filter(|(other, host)| {
             (may_move || other == slot)

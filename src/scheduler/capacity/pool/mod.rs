@@ -29,7 +29,7 @@ use super::placement::{Demand, Share, Slot};
 use crate::model::{GroupId, Resource, Resources, Time};
 use crate::scheduler::ids::KeyId;
 
-/// The front of a queue is this many requests of each class.
+/// After a change, this many requests of each `QueueClass` are tried at once. The others wait for the sweep.
 const FRONT_LENGTH: usize = 8;
 const SWEEP_SLICE: usize = 256;
 const LEAST_SWEEP_REST: Duration = Duration::from_millis(2);
