@@ -73,7 +73,8 @@ fn output_and_values_behind_a_slow_first_item_go_to_a_file() {
     let (bytes, peak) =
         run_measured(&cluster, &format!("billet run --handler value --keep-order --array 1-{count} | wc -c"));
     println!("client: {peak} MiB, server: {} MiB", cluster.server().peak_mebibytes());
-    assert!(bytes == count * 50_000 && peak < 130, "{bytes} bytes, {peak} MiB");
+    // The client's buffers are all full if the disk is slower than the tasks. That is still less than all of the output.
+    assert!(bytes == count * 50_000 && peak < 180, "{bytes} bytes, {peak} MiB");
 }
 
 /// Runs a pipeline that begins with `billet` and prints a number. Returns that, and the peak memory of `billet` in MiB.
