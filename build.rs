@@ -5,7 +5,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use tonic_prost_build::Config;
 
-const API: [&str; 5] = [
+const API: [&str; 6] = [
+    "billet/v1/actor_service.proto",
     "billet/v1/agent_service.proto",
     "billet/v1/cluster_service.proto",
     "billet/v1/job_service.proto",
@@ -30,6 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .codec_path("crate::wire::codec::Codec")
         .bytes(".billet")
         .btree_map(".")
+        .boxed(".billet.v1.ToActor.message.start")
         .compile_fds_with_config(all, config)?;
     tonic_prost_build::configure()
         .extern_path(".grpc.health.v1.HealthCheckRequest", "::tonic_health::pb::HealthCheckRequest")

@@ -8,16 +8,18 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import redirect_stderr
 from functools import cache
 from io import StringIO
 from typing import Any
 
+import peer_actors
 import psutil
+from measuring import CPUS, check, timed
+from peer_actors import BilletActors, RayActors
 
-CPUS = 2
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
 
 
@@ -73,6 +75,9 @@ class System:
     def resident_bytes(self) -> int:
         raise NotImplementedError
 
+    def actors(self) -> BilletActors:
+        return BilletActors(self.executor)
+
     def stop(self) -> None:
         self.executor.shutdown()
 
@@ -98,6 +103,8 @@ class Ray(System):
         import ray
 
         self.ray = ray
+        # Ray's workers could not import the actors' module.
+        ray.cloudpickle.register_pickle_by_value(peer_actors)
         context = ray.init(num_cpus=CPUS, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
         self.address = context.address_info["gcs_address"]
         self.remote: dict[object, Any] = {function: ray.remote(function) for function in (echo, sleep, run_true)}
@@ -120,6 +127,9 @@ class Ray(System):
     def resident_bytes(self) -> int:
         children = psutil.Process().children(recursive=True)
         return sum(child.memory_info().rss for child in children if not " ".join(child.cmdline()).startswith("ray::"))
+
+    def actors(self) -> BilletActors:
+        return RayActors(self.ray)
 
     def stop(self) -> None:
         self.ray.shutdown()
@@ -165,17 +175,6 @@ def start(name: str) -> System:
     return systems[name]()
 
 
-def check(results: Sequence[object], expected: Sequence[object]) -> None:
-    if results != expected:
-        raise RuntimeError("a task gave the wrong result")
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def model_calls(resource: str, count: int) -> float:
     """A new program calls a model, one task at a time."""
     import billet
@@ -198,6 +197,8 @@ def shared_gpus(count: int) -> float:
 
 def measure(system: System, name: str, count: int) -> float:
     payloads = [index.to_bytes(32, "little") for index in range(count if name != "large" else 0)]
+    if name.startswith("actor-"):
+        return peer_actors.measure(system.actors(), name.removeprefix("actor-"), payloads)
     match name:
         case "submit":
             return count / timed(lambda: check(system.submit_each(echo, payloads), payloads))

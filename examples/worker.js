@@ -1,7 +1,9 @@
-// A worker process in JavaScript, which counts the words of each payload. It needs Node.js 26 and `npm install`.
+// A worker process in JavaScript, which counts the words of each payload. As an actor, it keeps a total of them. It
+// needs Node.js 26 and `npm install`.
 //
 //   billet agent --worker 'words=node examples/worker.js'
 //   billet run --handler words --each-line README.md
+//   billet actor create-or-get total --handler words
 const fs = require("node:fs");
 const protocol = require("protobufjs").loadSync(`${__dirname}/../proto/billet/v1/worker.proto`);
 const [ToWorker, FromWorker] = ["ToWorker", "FromWorker"].map((name) => protocol.lookupType(name));
@@ -27,13 +29,20 @@ function countWords(text) {
   return text.split(/\s+/).filter(Boolean).length;
 }
 
-send({ hello: {} });
-for (;;) {
-  for (const task of ToWorker.decode(read(read(4).readUInt32BE())).run?.tasks ?? []) {
-    try {
-      send({ result: { value: Buffer.from(`${countWords(task.payload.toString())}\n`) } });
-    } catch (error) {
-      send({ result: { error: error.message } });
-    }
+function answer(id, work) {
+  try {
+    send({ result: { id, value: Buffer.from(`${work()}\n`) } });
+  } catch (error) {
+    send({ result: { id, error: error.message } });
   }
+}
+
+let total = 0;
+send({ hello: { hostsActors: true } });
+for (;;) {
+  const { run, construct, calls, close } = ToWorker.decode(read(read(4).readUInt32BE()));
+  for (const { payload } of run?.tasks ?? []) answer(0, () => countWords(payload.toString()));
+  if (construct) send({ constructed: {} });
+  for (const { id, payload } of calls?.calls ?? []) answer(id, () => (total += countWords(payload.toString())));
+  if (close) send({ result: {} });
 }

@@ -36,9 +36,10 @@ mod wire;
 pub mod worker;
 
 pub use agent::{Agent, Call};
-pub use client::{Client, Event, Job, Owner, Settings};
+pub use client::{ActorHandle, CallEvent, Client, Event, Job, Owner, Settings};
 pub use model::{
-    Bundle, Error, ErrorKind, GroupRef, GroupRequest, GroupSpec, JobSpec, Resources, Strategy, TaskResult,
+    ActorRef, ActorSpec, Bundle, Error, ErrorKind, GroupRef, GroupRequest, GroupSpec, JobSpec, MethodCall, Resources,
+    Strategy, TaskResult,
 };
 pub use transport::{Token, dial::Security};
 pub use wire::api;

@@ -14,7 +14,9 @@ use anyhow::{Result, ensure};
 use billet::{
     Agent, Client, Settings,
     client::{Overrides, TokenSource},
+    worker::{Actor, Request},
 };
+use bytes::Bytes;
 use tempfile::TempDir;
 
 pub const TOKEN: &str = "benchmark-token";
@@ -172,11 +174,20 @@ impl Cluster {
     }
 }
 
-/// Offers `echo`, and `sleep`, whose payload is a number of microseconds.
+struct Echo;
+
+impl Actor for Echo {
+    fn call(&mut self, request: &Request) -> Result<Bytes> {
+        Ok(request.payload().clone())
+    }
+}
+
+/// Offers `echo`, `echo-actor`, and `sleep`, whose payload is a number of microseconds.
 pub async fn run_agent(cpus: &str, directory: &str) -> Result<()> {
     let mut agent = Agent::new(Settings::from_env()?);
     (agent.resources, agent.data_dir) = (format!("CPU={cpus}").parse()?, Some(directory.into()));
     agent.handle("echo", |call| anyhow::Ok(call.payload().clone()));
+    agent.actor("echo-actor", |_| anyhow::Ok(Echo));
     agent.handle("sleep", |call| {
         let micros = u64::from_le_bytes(call.payload()[..].try_into()?);
         thread::sleep(Duration::from_micros(micros));

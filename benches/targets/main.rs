@@ -2,6 +2,7 @@
 //!
 //! The helper processes are this same program, started with `--role`.
 
+mod actors;
 mod cluster;
 mod curve;
 mod failover;
@@ -24,7 +25,7 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 20] = [
+const PARTS: [&str; 23] = [
     "tasks",
     "delay",
     "python",
@@ -44,6 +45,9 @@ const PARTS: [&str; 20] = [
     "deployments",
     "functions",
     "models",
+    "actors",
+    "rust-actors",
+    "many-actors",
     "curve",
 ];
 
@@ -85,6 +89,9 @@ async fn run(parts: &[&str]) -> Result<()> {
             "python" => python::functions().await?,
             "functions" => python::unusual_functions().await?,
             "models" => python::models().await?,
+            "actors" => actors::python().await?,
+            "rust-actors" => actors::rust().await?,
+            "many-actors" => actors::scale().await?,
             "start" => footprint::start().await?,
             "scale" => scale::nodes().await?,
             "payloads" => wide::payload_sizes().await?,

@@ -1,15 +1,15 @@
-//! Simulated agents, each on a gRPC connection of its own. They answer every task at once with its payload.
+//! Simulated agents, each on a gRPC connection of its own. They answer every task and call at once with its payload.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use billet::{
     Resources, Token,
-    api::{self, agent_service_client::AgentServiceClient, from_node, to_node},
+    api::{self, agent_service_client::AgentServiceClient, from_node, to_actor, to_node},
 };
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::{mpsc, watch};
-use tonic::transport::Channel;
+use tonic::{Streaming, transport::Channel};
 
 use crate::cluster::TOKEN;
 
@@ -18,9 +18,9 @@ pub const SHORT: &str = "short";
 /// Its tasks are reported as having taken a second, and so are not.
 pub const LONG: &str = "long";
 
-/// Answers only while `is_working` is true, and holds its tasks otherwise.
+/// Answers only while `is_working` is true, and holds its tasks otherwise. One with actors reconnects if it must.
 pub async fn join(address: &str, resources: &Resources, mut is_working: watch::Receiver<bool>) -> Result<()> {
-    let (node, (outbox, mut outgoing)) = (fastrand::u64(1..), mpsc::unbounded_channel::<Vec<from_node::Message>>());
+    let node = fastrand::u64(1..);
     let spec = api::NodeSpec {
         name: format!("node-{:05}", node % 100_000),
         resources: resources.named().map(|(name, amount)| (name.to_string(), amount.to_f64())).collect(),
@@ -28,29 +28,25 @@ pub async fn join(address: &str, resources: &Resources, mut is_working: watch::R
         directory: node,
         ..Default::default()
     };
-    let protocol_revision = billet::model::PROTOCOL_REVISION;
-    let hello = from_node::Hello { node, protocol_revision, membership: None, spec: Some(spec) };
-    outbox.send(vec![from_node::Message::Hello(hello), from_node::Message::Holdings(Default::default())])?;
-    let frames = async_stream::stream! {
-        // A heartbeat, as often as an agent sends one.
-        while let Some(messages) = tokio::time::timeout(Duration::from_millis(2500), outgoing.recv()).await.unwrap_or(Some(Vec::new())) {
-            let messages = messages.into_iter().map(|message| api::FromNode { message: Some(message) }).collect();
-            yield api::JoinRequest { messages, fragment: None };
-        }
-    };
-    let channel = Channel::from_shared(format!("http://{address}"))?.connect().await?;
-    let mut stub = AgentServiceClient::with_interceptor(channel, TOKEN.parse::<Token>()?);
-    let mut incoming = stub.join(frames).await?.into_inner();
+    let mut agent = Agent { address: format!("http://{address}"), spec, ..Agent::default() };
+    let mut stream = Ok(agent.connect().await?);
     tokio::spawn(async move {
-        let mut agent = Agent::default();
-        while let Ok(Some(frame)) = incoming.message().await {
-            let reports: Vec<_> =
-                frame.messages.into_iter().filter_map(|message| agent.hear(message.message?)).collect();
-            if !reports.is_empty()
-                && (is_working.wait_for(|is_on| *is_on).await.is_err() || outbox.send(reports).is_err())
-            {
+        loop {
+            if let Ok((outbox, incoming)) = &mut stream {
+                while let Ok(Some(frame)) = incoming.message().await {
+                    let replies: Vec<_> = frame.messages.into_iter().filter_map(|it| agent.hear(it.message?)).collect();
+                    if !replies.is_empty()
+                        && (is_working.wait_for(|is_on| *is_on).await.is_err() || outbox.send(replies).is_err())
+                    {
+                        break;
+                    }
+                }
+            }
+            if agent.members.is_empty() {
                 return;
             }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
+            stream = agent.connect().await;
         }
     });
     Ok(())
@@ -58,22 +54,74 @@ pub async fn join(address: &str, resources: &Resources, mut is_working: watch::R
 
 #[derive(Default)]
 struct Agent {
+    address: String,
+    /// Its directory's id is the node's too.
+    spec: api::NodeSpec,
+    membership: Option<api::Membership>,
     /// Each job with its owner, and whether its tasks are long.
     jobs: Vec<(u64, u64, bool)>,
+    members: Vec<api::MemberReport>,
     sequence: u64,
 }
 
 impl Agent {
+    async fn connect(&self) -> Result<(mpsc::UnboundedSender<Vec<from_node::Message>>, Streaming<api::JoinResponse>)> {
+        let (outbox, mut outgoing) = mpsc::unbounded_channel::<Vec<from_node::Message>>();
+        let hello = from_node::Hello {
+            node: self.spec.directory,
+            protocol_revision: billet::model::PROTOCOL_REVISION,
+            membership: self.membership,
+            spec: Some(self.spec.clone()),
+        };
+        let holdings = from_node::Holdings { members: self.members.clone(), ..Default::default() };
+        outbox.send(vec![from_node::Message::Hello(hello), from_node::Message::Holdings(holdings)])?;
+        let frames = async_stream::stream! {
+            // A heartbeat, as often as an agent sends one.
+            while let Some(messages) = tokio::time::timeout(Duration::from_millis(2500), outgoing.recv()).await.unwrap_or(Some(Vec::new())) {
+                let messages = messages.into_iter().map(|message| api::FromNode { message: Some(message) }).collect();
+                yield api::JoinRequest { messages, fragment: None };
+            }
+        };
+        let channel = Channel::from_shared(self.address.clone())?.connect().await?;
+        let mut stub = AgentServiceClient::with_interceptor(channel, TOKEN.parse::<Token>()?);
+        Ok((outbox, stub.join(frames).await?.into_inner()))
+    }
+
     fn hear(&mut self, message: to_node::Message) -> Option<from_node::Message> {
         match message {
+            to_node::Message::Welcome(api::Welcome { cluster, epoch, .. }) => {
+                self.membership = Some(api::Membership { cluster, epoch });
+            }
             to_node::Message::Define(api::JobDefinition { job, owner, spec, .. }) => {
                 self.jobs.push((job, owner, spec?.program == Some(api::job_spec::Program::Handler(LONG.into()))));
             }
             to_node::Message::ForgetJob(job) => self.jobs.retain(|(known, ..)| *known != job),
             to_node::Message::Run(to_node::Run { lease, tasks, .. }) => return self.finish(lease, tasks?),
+            to_node::Message::Actor(api::ToActor { actor, message }) => return self.hear_for_actor(actor, message?),
             _ => {}
         }
         None
+    }
+
+    /// Each actor is one object, which echoes.
+    fn hear_for_actor(&mut self, actor: u64, message: to_actor::Message) -> Option<from_node::Message> {
+        match message {
+            to_actor::Message::Start(start) => {
+                let (lease, state) =
+                    (start.members.first()?.lease.as_ref()?.id, api::member_report::State::Ready.into());
+                self.members.push(api::MemberReport { actor, lease, state, ..Default::default() });
+                self.members.last().cloned().map(from_node::Message::Member)
+            }
+            to_actor::Message::Requests(to_actor::Requests { handle, owner, requests }) => {
+                let calls = requests.into_iter().filter_map(|request| match request.request? {
+                    api::actor_request::Request::Call(mut call) => Some((request.number << 20, call.payloads.pop()?)),
+                    _ => None,
+                });
+                let (indexes, values) = calls.unzip();
+                Some(self.report(owner, 0, handle, api::ResultBatch { indexes, values, details: Vec::new() }, 0))
+            }
+            _ => None,
+        }
     }
 
     fn finish(
@@ -83,11 +131,27 @@ impl Agent {
     ) -> Option<from_node::Message> {
         let &(_, owner, is_long) = self.jobs.iter().find(|(known, ..)| *known == job)?;
         let busy_nanos = indexes.len() as u64 * if is_long { 1_000_000_000 } else { 200 };
+        Some(self.report(
+            owner,
+            lease,
+            job,
+            api::ResultBatch { indexes, values: payloads, details: Vec::new() },
+            busy_nanos,
+        ))
+    }
+
+    fn report(
+        &mut self,
+        owner: u64,
+        lease: u64,
+        job: u64,
+        results: api::ResultBatch,
+        busy_nanos: u64,
+    ) -> from_node::Message {
         self.sequence += 1;
-        let body =
-            Some(api::report::Body::Results(api::ResultBatch { indexes, values: payloads, details: Vec::new() }));
+        let body = Some(api::report::Body::Results(results));
         let report = Some(api::Report { job, node: 0, sequence: self.sequence, acknowledge_now: false, body });
-        Some(from_node::Message::Reported(from_node::Reported { owner, lease, report, busy_nanos }))
+        from_node::Message::Reported(from_node::Reported { owner, lease, report, busy_nanos })
     }
 }
 

@@ -12,9 +12,10 @@ _settings.start()
 # The command and the workers import this package too, and start several times faster without the client.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._actors import Actor, ActorInfo, apply, close, ended, info, kill
     from ._connect import check_alive, connect, current_placement_group, local
     from ._errors import Error, RemoteTraceback, TaskError
-    from ._executor import Executor, Gang
+    from ._executor import Executor, Gang, Pool
     from ._groups import Bundle, PlacementGroup
     from ._jobs import Future
 
@@ -34,25 +35,34 @@ else:
 
 
 _HOMES = {
+    **dict.fromkeys(["Actor", "ActorInfo", "apply", "close", "ended", "info", "kill"], "._actors"),
     **dict.fromkeys(["check_alive", "connect", "current_placement_group", "local"], "._connect"),
     **dict.fromkeys(["Error", "RemoteTraceback", "TaskError"], "._errors"),
-    **dict.fromkeys(["Executor", "Gang"], "._executor"),
+    **dict.fromkeys(["Executor", "Gang", "Pool"], "._executor"),
     **dict.fromkeys(["Bundle", "PlacementGroup"], "._groups"),
     "Future": "._jobs",
     "__version__": "._runtime",
 }
 
 __all__ = [
+    "Actor",
+    "ActorInfo",
     "Bundle",
     "Error",
     "Executor",
     "Future",
     "Gang",
     "PlacementGroup",
+    "Pool",
     "RemoteTraceback",
     "TaskError",
+    "apply",
     "check_alive",
+    "close",
     "connect",
     "current_placement_group",
+    "ended",
+    "info",
+    "kill",
     "local",
 ]

@@ -20,10 +20,11 @@ class Error(Exception):
 
 
 class TaskError(Error):
-    """A task ended with neither a result nor an exception that could come back.
+    """A task or a call ended with neither a result nor an exception that could come back.
 
-    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart" or "Refused". It is "Failed"
-    if the result or the exception could not be pickled or unpickled, and the message then has the traceback.
+    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused" or "ActorEnded".
+    It is "Failed" if the result or the exception could not be pickled or unpickled, and the message then has the
+    traceback.
     """
 
 
@@ -31,15 +32,24 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a task raised. Its text is the traceback on the worker."""
 
 
-def from_failure(kind: str, message: str, value: bytes | LargePickle) -> BaseException:
+def timed_out(seconds: float | None, waiting_reason: str | None) -> TaskError:
+    why = f"; {waiting_reason}" if waiting_reason else ""
+    return TaskError(f"the call timed out after {seconds:g} s, and goes on if it has started{why}", "TimedOut")
+
+
+def from_failure(kind: str, message: str, value: bytes | LargePickle, rank: int | None = None) -> BaseException:
     """The task's own exception if it can be had, and otherwise a `TaskError`."""
     if kind != "Failed" or not value:
         return TaskError(message, kind)
     text, pickled = loads(value)
+    if rank is not None:
+        text = f"rank {rank}: {text}"
     try:
         error: BaseException = loads(pickled)
         # A frozen dataclass refuses a plain assignment.
         BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{text}"))
+        if rank is not None:
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"raised by rank {rank}"]
     except Exception as problem:
         return TaskError(f"the task's exception cannot be unpickled here ({problem!r}). It was:\n{text}", kind)
     return error

@@ -3,14 +3,13 @@
 import concurrent.futures
 import math
 import threading
-import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from . import _native
+from . import _actors, _map, _native
+from ._actors import Actor
 from ._code.context import ItemPickler, capture
 from ._code.pickling import NO_KEYS, dumps
 from ._functions import Functions
@@ -23,8 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
-# Arguments are sent on once there are this many bytes of them.
-_BATCH_BYTES = 32 << 10
+_ACTOR_OPTIONS = ("name", "namespace", "detached", "idle_timeout", "restarts", "concurrency")
 
 
 class Executor(concurrent.futures.Executor):
@@ -33,6 +31,8 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, session: Session, base: "Executor | None" = None, **options: object) -> None:
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
+        for_actors = {name: options.pop(name) for name in _ACTOR_OPTIONS if name in options}
+        self._actor_options: dict[str, object] = {**(base._actor_options if base else {}), **for_actors}
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
         self._options = (repr(sorted(self._given.items())), _native.Options(HANDLER, self._given))
         # This is `None` for the connection's first executor, which waits for and cancels all of the connection's work.
@@ -54,8 +54,14 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         env: Mapping[str, str] | None = None,
         fail_if_infeasible: bool | None = None,
+        name: str | None = None,
+        namespace: str | None = None,
+        detached: bool | None = None,
+        idle_timeout: float | None = None,
+        restarts: int | None = None,
+        concurrency: int | None = None,
     ) -> "Executor":
-        """An executor on the same connection, whose tasks have these options on top of this one's.
+        """An executor on the same connection, whose tasks and actors have these options on top of this one's.
 
         Args:
             resources: What each task takes, such as `{"CPU": 2, "GPU": 0.5}`. By default one CPU.
@@ -67,16 +73,26 @@ class Executor(concurrent.futures.Executor):
             priority: Higher goes first.
             retries: How often a task runs again after a crash or a lost node. By default 3, and 0 means at most once.
             retry_failed: Whether an exception or a time-out is retried too.
-            timeout: The seconds that each attempt may run.
+            timeout: The seconds that each attempt may run, or that a call to an actor may take in all.
             env: Variables to add to the agent's environment.
             fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
+            name: Makes `actor` find the actor of this name if there is one.
+            namespace: The namespace of that name, and of a group's.
+            detached: Whether an actor outlives this connection.
+            idle_timeout: Closes an actor once it has had no calls for this many seconds.
+            restarts: How often an actor starts again after a crash or a lost node. By default never.
+            concurrency: How many calls an actor runs at once. By default 1, or 1,000 if it has `async def` methods.
         """
         arguments = dict(locals())
         del arguments["self"]
         if timeout == 0:
             raise ValueError("a timeout of 0 would end every task at once")
-        if group is not None:
-            arguments["group"] = (self.get_placement_group(group) if isinstance(group, str) else group).id
+        for option, least in (("restarts", 0), ("concurrency", 1)):
+            if arguments[option] is not None:
+                _check_count(option, arguments[option], least)
+        if isinstance(group, str):
+            group = self.get_placement_group(group, namespace=self._namespace() if namespace is None else namespace)
+        arguments["group"] = group.id if group else None
         arguments = {name: value for name, value in arguments.items() if value is not None}
         # Mappings are copied, so that the caller's later changes do not reach executors made from this one.
         given = {name: dict(value) if isinstance(value, Mapping) else value for name, value in arguments.items()}
@@ -106,50 +122,51 @@ class Executor(concurrent.futures.Executor):
             raise self._refusal()
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        if buffersize is not None and buffersize < 1:
-            raise ValueError("buffersize must be None or > 0")
-        deadline = None if timeout is None else time.monotonic() + timeout
-        calls = zip(*iterables, strict=False)
+        return _map.run(self._session, partial(self._start_map, fn), iterables, timeout, buffersize)
+
+    def _start_map(
+        self, fn: Callable[..., Any], calls: Iterator[tuple[Any, ...]]
+    ) -> tuple[MapJob, list[bytes], Iterator[bytes]]:
         # The first item may be what imports a module that the tasks need.
         first = [dumps((args, None)) for args in islice(calls, 1)]
         keys = first[0][1] if first else NO_KEYS
         context = capture(fn, keys)[0]
-        payloads = map(ItemPickler(context, keys).dumps, calls)
         self._session.wait_for_room(context.size())
         job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
-        # An iterator may block for any length of time, so its items are sent one by one and not in batches.
-        batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
-        try:
-            job.submit([payload for payload, _ in first])
-            self._feed(job, payloads, buffersize and buffersize - 1, batch_bytes)
-        except BaseException:
-            job.abort(None)
-            raise
-        if not buffersize:
-            return job.results(deadline, None)
-        results = job.results(deadline, partial(self._feed, job, payloads, 1, 0))
-        # A generator that is never started does not run its `finally`, so a finalizer ends the submitting.
-        weakref.finalize(results, job.finish_submitting)
-        return results
+        return job, [payload for payload, _ in first], map(ItemPickler(context, keys).dumps, calls)
 
-    def _feed(self, job: MapJob, payloads: Iterator[bytes], count: int | None, batch_bytes: int) -> None:
-        before, batch, size = job.submitted, [], 0
-        for payload in islice(payloads, count):
-            batch.append(payload)
-            size += len(payload)
-            if size > batch_bytes:
-                self._session.wait_for_room(size)
-                job.submit(batch)
-                batch, size = [], 0
-        job.submit(batch)
-        if job.submitted - before != count:
-            job.finish_submitting()
+    def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
+        """Makes `cls(*args, **kwargs)` in a process of its own, or finds the actor of this executor's `name`.
+
+        It does not wait. The actor books nothing unless the executor has `resources`.
+        """
+        return self._create_actor(cls, args, kwargs, {"books_nothing": "resources" not in self._given})
+
+    def _create_actor(
+        self, cls: type, args: tuple[object, ...], kwargs: dict[str, object], form: dict[str, object]
+    ) -> Actor:
+        if self._is_shut_down or self._session.refusal:
+            raise self._refusal()
+        return _actors.create(self._session, cls, args, kwargs, self._options[1], self._actor_options | form)
+
+    def get_actor(self, name_or_id: str, *, namespace: str | None = None) -> Actor:
+        """An actor that exists already. The namespace is by default this executor's."""
+        namespace = self._namespace() if namespace is None else namespace
+        return _actors.find(self._session, name_or_id, namespace)
+
+    def _namespace(self) -> str:
+        return str(self._actor_options.get("namespace", ""))
+
+    def pool(self, size: int) -> "Pool":
+        """`size` interchangeable members of an actor, each with this executor's options."""
+        return Pool(self, size)
 
     def gang(self, size: int, *, strategy: Strategy = "PACK") -> "Gang":
-        """`size` tasks that start together, each with this executor's options and the variables that torchrun sets.
+        """`size` tasks or members of an actor that start together, each with this executor's options.
 
-        They run in this executor's group, or else in an inherited one, or else in one made for them with `strategy`.
+        They get the variables that torchrun sets.
+        They run in this executor's group, or else in an inherited one, or else on nodes chosen with `strategy`.
         """
         return Gang(self, size, strategy)
 
@@ -275,6 +292,25 @@ class Executor(concurrent.futures.Executor):
         return refusal.with_traceback(None)
 
 
+def _check_count(what: str, count: object, least: int) -> None:
+    if not isinstance(count, int):
+        raise TypeError(f"{what} must be a whole number, and not {count!r}")
+    if not least <= count < 1 << 32:
+        raise ValueError(f"{what} must be from {least} to {(1 << 32) - 1}, and not {count}")
+
+
+class Pool:
+    """Members that take a call whenever they are free. One that dies is replaced, and its call is retried."""
+
+    def __init__(self, executor: Executor, size: int) -> None:
+        _check_count("a pool's size", size, 1)
+        self._executor, self._size = executor, size
+
+    def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
+        """Makes `cls(*args, **kwargs)` once for each member. Each books what a task would."""
+        return self._executor._create_actor(cls, args, kwargs, {"pool_size": self._size})
+
+
 class Gang:
     """Ranks that get all their resources at once, and stop and are retried together."""
 
@@ -291,3 +327,8 @@ class Gang:
         make = partial(GangJob, size=self._size)
         job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))
         return executor._track(job.future)
+
+    def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
+        """Makes `cls(*args, **kwargs)` once for each rank. A call goes to all of them, or with `[rank]` to one."""
+        _check_count("a gang's size", self._size, 1)
+        return self._executor._create_actor(cls, args, kwargs, {"gang": (self._size, self._strategy)})

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from . import _environment, _native
+from . import _native
 from ._errors import Error, logger
+from ._session import session_for
 
 Outcome = Literal["CREATED", "EXISTING", "INHERITED"]
 
@@ -23,6 +24,10 @@ class Bundle:
     selector: str = ""
     node: str | None = None
     """In a group's `bundles`, the name of the node that it is on."""
+    address: str | None = None
+    """The host at which other nodes reach that node."""
+    gpus: Sequence[str] = ()
+    """Its GPUs there, as in `CUDA_VISIBLE_DEVICES`."""
 
 
 Bundles = Sequence[Mapping[str, float] | Bundle]
@@ -44,9 +49,13 @@ class PlacementGroup:
         self.id = id
         self.outcome = outcome
         """What `Executor.placement_group` did, or `None` if this object did not come from that call."""
-        if not client:
-            _environment.export()
-        self._client = client or _native.Client({"address": None})
+        self._given_client = client
+
+    @property
+    def _client(self) -> _native.Client:
+        if not self._given_client:
+            self._given_client = session_for(lambda session: session.client.group(self.id, "", 0)).client
+        return self._given_client
 
     def __repr__(self) -> str:
         return f"PlacementGroup({self.id!r})"
@@ -86,7 +95,8 @@ class PlacementGroup:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [Bundle(amounts, node=node or None) for amounts, node in self._client.group(self.id, "", 0)["bundles"]]
+        placed = self._client.group(self.id, "", 0)["bundles"]
+        return [Bundle(amounts, "", node or None, host or None, tuple(gpus)) for amounts, node, host, gpus in placed]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it became ready in time, and logs why it waits. Raises if it is removed."""

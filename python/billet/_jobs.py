@@ -13,8 +13,9 @@ from . import _errors, _native
 from ._errors import logger
 
 T = TypeVar("T")
-# A task's pickled result, or what to raise.
-Ending = bytes | _native.LargePickle | BaseException
+Pickle = bytes | _native.LargePickle
+# A task's pickled result, or those of a gang's ranks, or what to raise.
+Ending = Pickle | list[Pickle] | BaseException
 
 # The threads that are running futures' callbacks, and so must not wait for futures.
 callback_threads: set[int] = set()
@@ -63,10 +64,10 @@ class Future(concurrent.futures.Future[T]):
         return job.waiting_reason if job and not self.done() else None
 
 
-def _settle(future: Future[Any], value: Ending) -> None:
+def settle_future(future: Future[Any], value: Ending) -> None:
     settle: Callable[[Any], None]
     try:
-        outcome, settle = _load(value), future.set_result
+        outcome, settle = load_ending(value), future.set_result
     except BaseException as error:
         # The frames of this thread are left out, since they say nothing about the task.
         outcome, settle = error.with_traceback(None), future.set_exception
@@ -79,11 +80,11 @@ def _settle(future: Future[Any], value: Ending) -> None:
         logger.exception("billet: a future's callback cannot exit the program")
 
 
-def _load(value: Ending) -> Any:
+def load_ending(value: Ending) -> Any:
     if isinstance(value, BaseException):
         raise value
     try:
-        return _native.loads(value)
+        return list(map(_native.loads, value)) if type(value) is list else _native.loads(value)  # type: ignore[arg-type]
     except Exception:
         raise _errors.from_unreadable_result() from None
 
@@ -91,8 +92,10 @@ def _load(value: Ending) -> Any:
 class Job(ABC):
     """The session's thread calls `take` and `abort`. `on_end` is called once the job can have no more tasks."""
 
-    def __init__(self, native: _native.Job, on_end: Callable[["Job"], None]) -> None:
+    def __init__(self, native: Any, on_end: Callable[["Job"], None]) -> None:
         self.native = native
+        # The id of the actor that its tasks are calls to, if they are.
+        self.actor: str | None = None
         self.waiting_reason: str | None = None
         self._on_end = on_end
         # Whether a task that ends as cancelled does so because `cancel_unstarted` was called.
@@ -123,6 +126,9 @@ class Job(ABC):
 
     def _is_expected_cancel(self, value: Ending) -> bool:
         return self._expects_cancels and type(value) is _errors.TaskError and value.kind == "Cancelled"
+
+    def take_news(self, items: list[tuple[int, list[Pickle]]], not_cancelled: list[int]) -> None:  # noqa: B027
+        """Takes the events that only calls to one object or a gang have."""
 
     def spin_for_result(self, index: int) -> None:  # noqa: B027
         """The calling thread is about to wait for this task."""
@@ -165,7 +171,7 @@ class FutureJob(Job):
                     # A job that was stopped or refused stays so, and later tasks need a new one.
                     if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                         self.is_open = False
-                    _settle(future, value)
+                    settle_future(future, value)
         finally:
             with self._lock:
                 self._settling -= len(indexes)
@@ -196,7 +202,7 @@ class FutureJob(Job):
             futures, self._futures, self.is_open = self._futures, {}, False
         self._on_end(self)
         for future in futures.values():
-            _settle(future, error) if error else future.cancel()
+            settle_future(future, error) if error else future.cancel()
 
     def retire(self) -> None:
         """Takes no more tasks."""
@@ -271,7 +277,7 @@ class MapJob(Job):
                     self._wait_for(index, deadline)
                 if submit_another and not self._has_all_tasks:
                     submit_another()
-                yield _load(values.pop(index))
+                yield load_ending(values.pop(index))
                 index += 1
         except KeyboardInterrupt:
             self.abort(None)
@@ -323,7 +329,7 @@ class GangJob(Job):
         errors.sort(key=lambda error: type(error) is _errors.TaskError and error.kind == "Cancelled")
         with suppress(InvalidStateError):
             try:
-                results = [_load(value) for value in errors or ranks]
+                results = [load_ending(value) for value in errors or ranks]
             except BaseException as error:
                 self.future.set_exception(error)
             else:
@@ -332,4 +338,4 @@ class GangJob(Job):
 
     def abort(self, error: BaseException | None) -> None:
         self._on_end(self)
-        _settle(self.future, error) if error else self.future.cancel()
+        settle_future(self.future, error) if error else self.future.cancel()

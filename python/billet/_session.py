@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from . import _errors, _native
-from ._code import snapshot
+from . import _environment, _errors, _native
+from ._code import importer, snapshot
 from ._code.context import Context
 from ._errors import logger
-from ._jobs import Job, callback_threads
+from ._jobs import Job, Pickle, callback_threads
 
 J = TypeVar("J", bound=Job)
 
@@ -32,6 +32,8 @@ class Session:
         self.owner = client.owner()
         self._local = local
         self._jobs: dict[int, Job] = {}
+        # Its links to actors, by their ids. The one that was looked up last comes last.
+        self.links: dict[str, Any] = {}
         self._changed = threading.Condition()
         # Why no more jobs can be opened, once that is so.
         self.refusal: BaseException | None = None
@@ -50,10 +52,13 @@ class Session:
         gang: tuple[int, str] | None = None,
     ) -> J:
         pickled = pickle.dumps(context, pickle.HIGHEST_PROTOCOL)
+        return self.add(make, lambda: self.owner.open(options, pickled, context.code.generation, gang))
+
+    def add(self, make: Callable[[Any, Callable[[Job], None]], J], open_native: Callable[[], object]) -> J:
         with self._changed:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
-            job = make(self.owner.open(options, pickled, context.code.generation, gang), self._forget)
+            job = make(open_native(), self._forget)
             self._jobs[job.native.id] = job
         return job
 
@@ -78,8 +83,8 @@ class Session:
                 raise self.refusal.with_traceback(None)
             time.sleep(0.002)
 
-    def wait_until_idle(self) -> None:
-        for job in self.jobs():
+    def wait_until_idle(self, jobs: list[Job] | None = None) -> None:
+        for job in self.jobs() if jobs is None else jobs:
             with self._changed:
                 # A cancel on another thread does not notify, which keeps cancelling cheap.
                 while job.unfinished and job.native.id in self._jobs:
@@ -124,9 +129,11 @@ class Session:
         id: int,
         prints: list[tuple[bool, str]],
         waiting: tuple[bool, str] | None,
-        failures: list[tuple[int, str, str, bytes | _native.LargePickle]],
+        failures: list[tuple[int, str, str, Pickle, int | None]],
         indexes: list[int],
-        values: list[bytes | _native.LargePickle],
+        values: list[Pickle | list[Pickle]],
+        items: list[tuple[int, list[Pickle]]],
+        not_cancelled: list[int],
     ) -> None:
         for is_stderr, text in prints:
             _print(is_stderr, text)
@@ -134,16 +141,33 @@ class Session:
             job = self._jobs.get(id)
         if not job:
             return
-        job.waiting_reason = waiting[1] if waiting else None
+        # A cancel or a refused one does not show that the wait is over.
+        if waiting or indexes or items or prints or any(kind != "Cancelled" for _, kind, *_ in failures):
+            job.waiting_reason = waiting[1] if waiting else None
         if waiting:
             logger.log(logging.WARNING if waiting[0] else logging.INFO, "billet: %s", waiting[1])
+        if items or not_cancelled:
+            job.take_news(items, not_cancelled)
         if failures:
-            job.take([index for index, *_ in failures], [_errors.from_failure(*failure[1:]) for failure in failures])
+            job.take([index for index, *_ in failures], self._errors_for(job, failures))
         if indexes:
             job.take(indexes, values)
         if not job.unfinished:
             with self._changed:
                 self._changed.notify_all()
+
+    def _errors_for(self, job: Job, failures: list[tuple[int, str, str, Pickle, int | None]]) -> list[BaseException]:
+        """The calls to an actor whose constructor raised get that exception."""
+        constructor: Pickle = b""
+        if job.actor and any(kind == "ActorEnded" for _, kind, *_ in failures):
+            with suppress(_errors.Error):
+                constructor = self.client.actor(job.actor, "", 0)["constructor_value"]
+        return [
+            _errors.from_failure("Failed", message, constructor)
+            if constructor and kind == "ActorEnded"
+            else _errors.from_failure(kind, message, value, rank)
+            for _, kind, message, value, rank in failures
+        ]
 
 
 def _print(is_stderr: bool, text: str) -> None:
@@ -158,6 +182,28 @@ def _print(is_stderr: bool, text: str) -> None:
 
 
 _open_sessions: set[Session] = set()
+_own_session: Session | None = None
+_own_session_lock = threading.Lock()
+
+
+def session_for(is_in: Callable[[Session], object]) -> Session:
+    """The connection for a handle or a group that came without one, as from a pickle.
+
+    It is an open one for which `is_in` raises no `Error`, or else one that the process keeps for this purpose. A worker
+    always uses the latter, since a task's own connections end with the task.
+    """
+    global _own_session
+    for session in [] if importer.installed else list(_open_sessions):
+        with suppress(_errors.Error):
+            if not session.refusal and is_in(session):
+                return session
+    with _own_session_lock:
+        if not _own_session or _own_session.refusal:
+            _environment.export()
+            # It ends with an actor that it is in, and outlives a task.
+            given = {"address": None, "is_independent": "BILLET_ACTOR" not in os.environ}
+            _own_session = Session(_native.Client(given))
+        return _own_session
 
 
 @atexit.register
@@ -170,6 +216,8 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
+    global _own_session_lock
+    _own_session_lock = threading.Lock()
     for session in _open_sessions:
         session.refusal = RuntimeError("this connection belongs to the parent process; call billet.connect() again")
         session.is_inherited = True

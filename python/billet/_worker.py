@@ -1,4 +1,4 @@
-"""A worker process: runs the functions that its agent hands it, one at a time."""
+"""A worker process: runs the functions that its agent hands it one at a time, or hosts an actor."""
 
 import atexit
 import builtins
@@ -6,25 +6,21 @@ import gc
 import importlib
 import io
 import os
-import pickle
 import site
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from . import _environment, _native
 from ._code import importer, imports, namespace
 from ._code.context import Context
 from ._code.names import SCRIPT, SCRIPT_NAMES
-from ._code.pickling import dumps, dumps_fully
-from ._errors import from_failure
-from ._native import PAYLOAD_BYTES, VERSION, LargePickle, loads
+from ._native import VERSION, LargePickle, loads
+from ._outcomes import Outcome, exit_forked_child, forks, raised, returned
 from ._streams import Streams
-
-# How much is kept of each end of a traceback. The text of an exception can have all of a large argument in it.
-_TRACEBACK_END = 100_000
 
 _Pickle = bytes | LargePickle
 _Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object] | None]
@@ -89,7 +85,7 @@ class _Runner:
         finally:
             self._worker.set_preparing(False)
 
-    def run(self, job: int, payload: _Pickle) -> tuple[bytes, str | None]:
+    def run(self, job: int, payload: _Pickle) -> Outcome:
         context = self.jobs[job]
         try:
             function, args, kwargs = (
@@ -97,49 +93,14 @@ class _Runner:
             )
             result = function(*args, **kwargs) if kwargs else function(*args)
         except BaseException as error:
-            return _raised(error)
-        try:
-            value = dumps(result, True)[0]
-            if len(value) > PAYLOAD_BYTES:
-                return b"", f"the task's result has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}"
-            return value, None
-        except Exception as error:
-            return b"", f"the task's result cannot be pickled:\n{_describe(error)}"
-        except BaseException as error:
-            return _raised(error)
+            return raised(error)
+        return returned(result)
 
-
-def _raised(error: BaseException) -> tuple[bytes, str]:
-    text = _describe(error)
-    try:
-        value = pickle.dumps((text, dumps_fully(error, is_result=True)[0]))
-    except Exception as problem:
-        return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
-    if len(value) > PAYLOAD_BYTES:
-        return b"", f"the task's exception has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}. It was:\n{text}"
-    return value, text
-
-
-def _describe(error: BaseException) -> str:
-    import traceback
-
-    below_worker = error.__traceback__ and error.__traceback__.tb_next
-    text = "".join(traceback.format_exception(type(error), error, below_worker))
-    if len(text) > 2 * _TRACEBACK_END:
-        text = (
-            f"{text[:_TRACEBACK_END]}\n[{len(text) - 2 * _TRACEBACK_END} characters left out]\n{text[-_TRACEBACK_END:]}"
-        )
-    # Lone surrogates, as from a file name that is not UTF-8, cannot be sent as they are.
-    return text.rstrip().encode(errors="backslashreplace").decode()
-
-
-def _exit_forked_child(value: bytes, error: str | None) -> NoReturn:
-    """Exits a forked child that has returned from the task, so that it does not report its parent's result."""
-    raised = from_failure("Failed", error, value) if error is not None else SystemExit(0)
-    if isinstance(raised, SystemExit) and isinstance(raised.code, int | None):
-        os._exit(raised.code or 0)
-    print(error, file=sys.stderr, flush=True)
-    os._exit(1)
+    def load_actor(self, context: _Pickle) -> "partial[Any]":
+        """Returns the actor's class, with its arguments."""
+        self._enter(entered := loads(context))
+        construct: partial[Any] = loads(entered.function)
+        return construct
 
 
 def _flush_files() -> None:
@@ -160,12 +121,16 @@ def main() -> None:
     sys.modules.update(dict.fromkeys(SCRIPT_NAMES, script))
     imports.observers.insert(0, namespace.observe_import)
     atexit.register(_flush_files)
-    forks: list[None] = []
     os.register_at_fork(after_in_child=lambda: forks.append(None))
     while task := worker.next(runner.jobs):
-        value, error = runner.run(*task)
+        work, payload = task
+        if not isinstance(work, int):
+            from ._hosting import host
+
+            return host(work, partial(runner.load_actor, payload))
+        value, error = runner.run(work, payload)
         streams.reset()
         if forks:
-            _exit_forked_child(value, error)
+            exit_forked_child(value, error)
         worker.finish(value, error)
-        del task, value
+        del task, payload, value

@@ -3,13 +3,15 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use billet::{
-    Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Security, Settings, api,
+    ActorRef, Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Security, Settings, api,
     client::{Overrides, TokenSource},
 };
 use pyo3::prelude::*;
 
 use crate::{
+    actors::{Actor, ActorArguments},
     conversions::{exception, parse, seconds},
+    options::Options,
     owner::Owner,
     waiting::call,
 };
@@ -33,6 +35,9 @@ pub struct Connection {
     tls_identity: Option<PathBuf>,
     #[pyo3(default)]
     allow_plaintext: bool,
+    /// Whether the client is not the child of the task that it runs in, and so outlives that.
+    #[pyo3(default)]
+    is_independent: bool,
 }
 
 #[derive(FromPyObject)]
@@ -55,9 +60,11 @@ pub struct Group {
     name: String,
     state: &'static str,
     waiting_reason: Option<String>,
-    /// Each bundle's resources, and the name of its node.
-    bundles: Vec<(BTreeMap<String, f64>, String)>,
+    bundles: Vec<PlacedBundle>,
 }
+
+/// The resources, the node, its address and the GPUs.
+type PlacedBundle = (BTreeMap<String, f64>, String, String, Vec<String>);
 
 impl From<api::PlacementGroup> for Group {
     fn from(group: api::PlacementGroup) -> Self {
@@ -66,7 +73,7 @@ impl From<api::PlacementGroup> for Group {
             id: group.id,
             name: group.name,
             waiting_reason: group.waiting_reason.map(|reason| reason.message),
-            bundles: group.bundles.into_iter().map(|bundle| (bundle.resources, bundle.node_name)).collect(),
+            bundles: group.bundles.into_iter().map(|it| (it.resources, it.node_name, it.address, it.gpus)).collect(),
         }
     }
 }
@@ -92,7 +99,9 @@ impl Client {
         let token = token.or(token_file.map(TokenSource::File));
         let security = Security { tls_ca, tls_identity, allow_plaintext };
         let settings = Settings::from_env_with(Overrides { addresses, credentials, token, security });
-        Ok(Self(billet::Client::new(settings.map_err(exception)?)))
+        let mut settings = settings.map_err(exception)?;
+        settings.caller.parent.take_if(|_| given.is_independent);
+        Ok(Self(billet::Client::new(settings)))
     }
 
     /// Checks that the server answers and is compatible, and returns its version.
@@ -130,6 +139,33 @@ impl Client {
 
     fn group(&self, py: Python, name_or_id: &str, namespace: &str, wait: f64) -> PyResult<Group> {
         call(py, self.0.group(&GroupRef::parse(name_or_id, namespace), seconds(wait)?)).map(Into::into)
+    }
+
+    /// The outcome and the actor.
+    fn create_or_get_actor(
+        &self,
+        py: Python,
+        options: &Options,
+        given: ActorArguments,
+    ) -> PyResult<(&'static str, Actor)> {
+        let reply = call(py, self.0.create_or_get_actor(given.into_request(&options.0)?, Default::default()))?;
+        let outcome = reply.outcome().as_str_name().trim_start_matches("OUTCOME_");
+        Ok((outcome, reply.actor.unwrap_or_default().try_into().map_err(exception)?))
+    }
+
+    /// The actor, after waiting up to `wait` for it to end.
+    fn actor(&self, py: Python, name_or_id: &str, namespace: &str, wait: f64) -> PyResult<Actor> {
+        let reference = ActorRef::parse(name_or_id, namespace);
+        call(py, self.0.actor_when_ended(&reference, seconds(wait)?))?.try_into().map_err(exception)
+    }
+
+    fn remove_actor(&self, py: Python, id: &str, kill: bool) -> PyResult<Actor> {
+        let id = &ActorRef::Id(parse(id)?);
+        let actor = match kill {
+            true => call(py, self.0.kill_actor(id, Default::default())),
+            false => call(py, self.0.close_actor(id, Default::default())),
+        };
+        actor?.try_into().map_err(exception)
     }
 
     fn add_bundles(&self, py: Python, id: &str, added: Vec<BundleArgument>) -> PyResult<()> {

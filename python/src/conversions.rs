@@ -46,6 +46,7 @@ pub fn failure_name(kind: FailureKind) -> &'static str {
         FailureKind::NodeLost => "NodeLost",
         FailureKind::CannotStart => "CannotStart",
         FailureKind::Refused => "Refused",
+        FailureKind::ActorEnded => "ActorEnded",
     }
 }
 

@@ -5,35 +5,50 @@ use std::sync::Arc;
 use billet::{
     Event, TaskResult,
     client::Lines,
-    model::{Channel, WaitingKind},
+    model::{Channel, WaitingKind, WaitingReason},
 };
+use bytes::Bytes;
 use futures_util::FutureExt;
 use pyo3::prelude::*;
 use tokio::sync::mpsc;
 
 use crate::{conversions::failure_name, handoff::ResultHandoff, pickles::Pickle};
 
-const BATCH_BYTES: usize = 1 << 20;
+pub const BATCH_BYTES: usize = 1 << 20;
 
 #[derive(Default, IntoPyObject)]
 pub struct Events {
-    id: u64,
-    prints: Vec<Print>,
-    waiting: Option<Reason>,
-    failures: Vec<Failure>,
+    pub id: u64,
+    pub prints: Vec<Print>,
+    pub waiting: Option<Reason>,
+    pub failures: Vec<Failure>,
     /// `indexes` and `values` are those of the tasks that succeeded.
-    indexes: Vec<u64>,
-    values: Vec<Pickle>,
+    pub indexes: Vec<u64>,
+    pub values: Vec<Value>,
+    /// The rest is for calls to an actor. Items come in runs, each of one call.
+    pub items: Vec<(u64, Vec<Pickle>)>,
+    pub not_cancelled: Vec<u64>,
+}
+
+#[derive(IntoPyObject)]
+pub enum Value {
+    One(Pickle),
+    Ranks(Vec<Pickle>),
 }
 
 /// Whether the text is for standard error, and the text, in whole lines.
 type Print = (bool, String);
 /// Whether the job would wait for ever, and the reason.
 type Reason = (bool, String);
-/// The index, the kind, the message and the value.
-type Failure = (u64, &'static str, String, Pickle);
+/// The index, the kind, the message, the value, and the rank of a gang that has failed.
+type Failure = (u64, &'static str, String, Pickle, Option<u32>);
 
-fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {
+pub fn reason(reason: WaitingReason) -> Reason {
+    let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
+    (reason.kind == WaitingKind::Infeasible || is_own_doing, reason.message)
+}
+
+pub fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {
     (!text.is_empty()).then(|| (channel == Channel::Stderr, String::from_utf8_lossy(&text).into_owned()))
 }
 
@@ -56,10 +71,12 @@ impl Events {
                     prints.extend(print(channel, lines.finish(index, 0, channel, &[])));
                 }
                 match failure {
-                    Some(failure) => failures.push((index, failure_name(failure.kind), failure.message, Pickle(value))),
+                    Some(failure) => {
+                        failures.push((index, failure_name(failure.kind), failure.message, Pickle(value), None))
+                    }
                     None => {
                         indexes.push(index);
-                        values.push(Pickle(value));
+                        values.push(Value::One(Pickle(value)));
                     }
                 }
                 return weight;
@@ -68,10 +85,7 @@ impl Events {
                 prints.extend(print(chunk.channel, lines.add(chunk.index, chunk.run, chunk.channel, &chunk.data)));
                 return chunk.data.len();
             }
-            Event::Waiting(reason) => {
-                let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
-                *waiting = Some((reason.kind == WaitingKind::Infeasible || is_own_doing, reason.message));
-            }
+            Event::Waiting(why) => *waiting = Some(reason(why)),
             Event::NodeAvoided(name) => {
                 let note =
                     format!("billet: node {name} gets no more of a function that fails there and not elsewhere\n");
@@ -85,7 +99,7 @@ impl Events {
 /// Sends the job's events to `sender` in batches until the owner ends. Dropping this future closes the job.
 pub async fn forward(
     mut job: billet::Job,
-    handoff: Arc<ResultHandoff>,
+    handoff: Arc<ResultHandoff<Bytes>>,
     sender: mpsc::Sender<Result<Events, billet::Error>>,
 ) {
     let mut lines = Lines::default();
@@ -94,7 +108,10 @@ pub async fn forward(
         let mut bytes = 0;
         let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
         let mut left = ready.filter_map(|event| match event {
-            Event::Finished(result) => handoff.offer(result).map(Event::Finished),
+            Event::Finished(mut result) => {
+                let is_taken = handoff.offer(result.index, result.detail.is_none().then_some(&mut result.value));
+                (!is_taken).then_some(Event::Finished(result))
+            }
             other => Some(other),
         });
         while bytes < BATCH_BYTES

@@ -5,42 +5,41 @@
 
 use std::time::Duration;
 
-use billet::{TaskResult, spin};
-use bytes::Bytes;
+use billet::spin;
 use parking_lot::{Mutex, MutexGuard};
 
 const SPIN_FOR_RESULT: Duration = Duration::from_millis(1);
 /// After a wait that got no result, this many waits are skipped, so that longer tasks cost the caller next to no CPU.
 const SKIPPED_WAITS: u32 = 16;
 
+/// `T` is a task's value, or the values of a call to an actor.
 #[derive(Default)]
-pub struct ResultHandoff(Mutex<State>);
+pub struct ResultHandoff<T>(Mutex<State<T>>);
 
 #[derive(Default)]
-struct State {
+struct State<T> {
     /// How many of the job's tasks have a result.
     finished: u64,
     is_waited_for: bool,
     /// The task that is waited for, until it has a result.
     wanted: Option<u64>,
-    value: Option<Bytes>,
+    value: Option<T>,
     skips_left: u32,
 }
 
-impl ResultHandoff {
-    /// Gives the result back, unless it is a plain success that somebody waits for here.
-    pub fn offer(&self, result: TaskResult) -> Option<TaskResult> {
+impl<T: Default> ResultHandoff<T> {
+    /// Counts a result. If somebody waits for it here, this takes `value` and returns true. `value` must be `None`
+    /// unless the result is a success with no output.
+    pub fn offer(&self, index: u64, value: Option<&mut T>) -> bool {
         let mut state = self.0.lock();
         state.finished += 1;
-        if state.wanted.take_if(|index| *index == result.index).is_none() || result.detail.is_some() {
-            return Some(result);
-        }
-        state.value = Some(result.value);
-        None
+        let Some((_, value)) = state.wanted.take_if(|wanted| *wanted == index).zip(value) else { return false };
+        state.value = Some(std::mem::take(value));
+        true
     }
 
     /// The task's value, if it is the job's only unfinished one and succeeds at once. Otherwise it comes as an event.
-    pub fn wait(&self, index: u64) -> Option<Bytes> {
+    pub fn wait(&self, index: u64) -> Option<T> {
         let mut state = self.0.lock();
         state.skips_left = state.skips_left.saturating_sub(1);
         if state.finished != index || state.is_waited_for || state.skips_left > 0 {

@@ -1,10 +1,13 @@
 //! `billet._native`: the Rust client, worker and command, for the Python package to build on.
 
+mod actors;
+mod calls;
 mod client;
 mod conversions;
 mod events;
 mod handoff;
 mod local;
+mod member;
 mod options;
 mod owner;
 mod pickles;
@@ -22,8 +25,10 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        calls::Calls,
         client::Client,
         local::Local,
+        member::Member,
         options::Options,
         owner::{Job, Owner},
         pickles::{LargePickle, loads, mentions_main},

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use billet::{JobSpec, client::Submitter, model::Gang};
+use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
+    calls::Calls,
     conversions::{exception, parse},
     events::{self, Events},
     handoff::ResultHandoff,
@@ -35,6 +37,16 @@ impl Owner {
         runtime()?.spawn(async move { _ = last.send(Err(watched.ended().await)).await });
         Ok(Self { owner, sender, receiver: Mutex::new(receiver) })
     }
+
+    fn open_job(&self, spec: JobSpec) -> PyResult<Job> {
+        let job = self.owner.open(spec).map_err(exception)?;
+        let id = job.id().0;
+        let submitter = job.submitter();
+        let handoff = Arc::<ResultHandoff<_>>::default();
+        let reader =
+            AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, handoff.clone(), self.sender.clone())));
+        Ok(Job { id, submitter, handoff, reader })
+    }
 }
 
 #[pymethods]
@@ -55,13 +67,16 @@ impl Owner {
         let gang = gang.map(|(size, strategy)| parse(&strategy).map(|strategy| Gang { size, strategy })).transpose()?;
         let mut spec = JobSpec { context: shared(context), gang, ..options.0.clone() };
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
-        let job = self.owner.open(spec).map_err(exception)?;
-        let id = job.id().0;
-        let submitter = job.submitter();
-        let handoff = Arc::<ResultHandoff>::default();
-        let reader =
-            AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, handoff.clone(), self.sender.clone())));
-        Ok(Job { id, submitter, handoff, reader })
+        self.open_job(spec)
+    }
+
+    /// Opens a job that calls a method of a pool.
+    fn open_method(&self, pool: &str, method: String, retries: u32, retry_failed: bool) -> PyResult<Job> {
+        self.open_job(JobSpec { retries, retry_failed, ..JobSpec::method(parse(pool)?, method) })
+    }
+
+    fn open_handle(&self, actor: &str) -> PyResult<Calls> {
+        Calls::new(self.owner.handle(parse(actor)?), self.sender.clone())
     }
 
     /// Waits for the next events of any job, and raises once the owner has ended. It does not look at signals.
@@ -83,7 +98,7 @@ pub struct Job {
     #[pyo3(get)]
     id: u64,
     submitter: Submitter,
-    handoff: Arc<ResultHandoff>,
+    handoff: Arc<ResultHandoff<Bytes>>,
     reader: AbortOnDropHandle<()>,
 }
 

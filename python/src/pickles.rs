@@ -15,9 +15,24 @@ pub fn shared(bytes: PyBackedBytes) -> Bytes {
 /// A pickle that reaches Python as `bytes` if it is small, and otherwise as a `LargePickle`, without a copy.
 pub struct Pickle(pub Bytes);
 
-/// A pickle that stays in Rust's memory. Only `loads` can read it.
+/// A pickle that stays in Rust's memory. `loads` reads it without a copy.
 #[pyclass(frozen, module = "billet._native")]
 pub struct LargePickle(Bytes);
+
+#[pymethods]
+impl LargePickle {
+    fn __len__(&self) -> usize {
+        self.0.len()
+    }
+
+    fn __bytes__(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn startswith(&self, prefix: &[u8]) -> bool {
+        self.0.starts_with(prefix)
+    }
+}
 
 impl<'py> IntoPyObject<'py> for Pickle {
     type Target = PyAny;

@@ -8,6 +8,7 @@ use std::{
         fd::{AsFd, FromRawFd, OwnedFd},
         unix::net::UnixStream,
     },
+    sync::Arc,
 };
 
 use billet::{
@@ -18,13 +19,14 @@ use billet::{
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
 
 use crate::{
+    member::Member,
     pickles::{Pickle, shared},
     variables::{PREFIX, Variables},
 };
 
 #[pyclass(module = "billet._native")]
 pub struct Worker {
-    worker: billet::worker::Worker,
+    worker: Arc<billet::worker::Worker>,
     variables: Variables,
     /// Copies of standard output and error as the agent gave them.
     outputs: [OwnedFd; 2],
@@ -34,6 +36,12 @@ pub struct Worker {
     /// `BILLET_PARENT` without the task's index.
     parent: String,
     attempt: u32,
+}
+
+#[derive(IntoPyObject)]
+enum Work {
+    Job(u64),
+    Actor(Member),
 }
 
 impl Worker {
@@ -49,6 +57,10 @@ impl Worker {
         self.job = job.0;
         self.parent = variables.remove(PARENT).unwrap_or_default();
         self.attempt = 0;
+        self.set_variables(py, variables)
+    }
+
+    fn set_variables(&mut self, py: Python, variables: BTreeMap<String, String>) -> PyResult<()> {
         for (name, value) in variables {
             if name.starts_with(PREFIX) {
                 self.variables.set(py, &name, &value);
@@ -66,7 +78,7 @@ impl Worker {
     #[new]
     fn new(py: Python) -> PyResult<Self> {
         // SAFETY: the agent passes the socket as descriptor 3, and nothing else in a worker process uses that.
-        let worker = billet::worker::Worker::start(unsafe { UnixStream::from_raw_fd(3) })?;
+        let worker = billet::worker::Worker::start_for_actors(unsafe { UnixStream::from_raw_fd(3) })?.into();
         let outputs = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
         Ok(Self {
             worker,
@@ -80,7 +92,8 @@ impl Worker {
     }
 
     /// Waits for a task, sets its variables, and returns its job and payload. Also adds and removes `jobs` entries.
-    fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(u64, Pickle)>> {
+    /// If the process is to host an actor, this returns its connection and its context instead.
+    fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(Work, Pickle)>> {
         let py = jobs.py();
         while let Some(step) = py.detach(|| self.worker.next())? {
             match step {
@@ -96,8 +109,15 @@ impl Worker {
                     }
                     self.variables.apply(py)?;
                     self.restore_directory();
-                    return Ok(Some((self.job, Pickle(task.payload))));
+                    return Ok(Some((Work::Job(self.job), Pickle(task.payload))));
                 }
+                Step::Construct(construct) => {
+                    self.set_variables(py, construct.env)?;
+                    self.variables.apply(py)?;
+                    let member = Member { worker: self.worker.clone(), concurrency: construct.concurrency };
+                    return Ok(Some((Work::Actor(member), Pickle(construct.arguments))));
+                }
+                Step::Call(_) | Step::Cancel(_) | Step::Resume(_) | Step::Close => {}
             }
         }
         Ok(None)

@@ -122,6 +122,8 @@ class Cluster:
     def until_idle(self):
         def is_idle():
             status = self.json("status")
-            return status["freeResources"] == status["totalResources"] and not {"jobs", "owners"} & status.keys()
+            return (
+                status["freeResources"] == status["totalResources"] and not {"jobs", "owners", "actors"} & status.keys()
+            )
 
         until(is_idle)

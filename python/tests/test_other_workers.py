@@ -15,6 +15,10 @@ def test_the_javascript_example(cluster):
     job = cluster.run(BILLET, "run", "--handler", "words", "--detach", "--array", "7").strip()
     assert cluster.run(BILLET, "job", "output", "--follow", job) == "1\n"
 
+    cluster.run(BILLET, "actor", "create-or-get", "total", "--handler", "words")
+    assert [cluster.run(BILLET, "actor", "call", "total", text) for text in ("one two", "three")] == ["2\n", "3\n"]
+    assert cluster.run(BILLET, "actor", "remove", "total").endswith("it was closed\n")
+
 
 HELLO = r"printf '\0\0\0\2\12\0' >&3"
 
@@ -34,4 +38,19 @@ def test_a_broken_worker_fails_its_task_with_the_cause(cluster, script, message)
     cluster.add_agent("a", "--worker", f"broken=sh {cluster.write('worker.sh', script)}")
     run = cluster.background(BILLET, "run", "--handler", "broken", "--retries", "1")
     assert message in run.communicate()[1] and run.returncode != 0
+    cluster.until_idle()
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo a library is missing >&2; exit 3", "exit status 3, after printing: a library is missing"),
+        (f"{HELLO}; sleep 600", "its worker runs tasks, and does not host actors"),
+        ("echo hello there >&3; sleep 600", "too many bytes in a message"),
+    ],
+)
+def test_a_broken_worker_ends_its_actor_with_the_cause(cluster, script, message):
+    cluster.add_agent("a", "--worker", f"broken=sh {cluster.write('worker.sh', script)}")
+    create = cluster.background(BILLET, "actor", "create-or-get", "x", "--handler=broken", "--pool=1", "--wait=1m")
+    assert message in create.communicate()[0] and create.returncode == 1
     cluster.until_idle()

@@ -1,9 +1,11 @@
 """Other people's libraries run unchanged on two agents, and give the answers that they give locally."""
 
 import os
+import sys
 
 import dask.array
 import numpy
+from harness import ROOT
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import KFold, cross_val_score
 
@@ -27,3 +29,10 @@ def test_a_cross_validation_over_arrays_of_50_mb(executor):
     scores, nodes = zip(*executor.map(score, [x] * 4, KFold(4).split(x)), strict=True)
     assert list(scores) == list(cross_val_score(RidgeClassifier(), x, y, cv=KFold(4)))
     assert set(nodes) == {"a", "b"}
+
+
+def test_the_reinforcement_learning_example_learns_on_two_agents(shared):
+    *_, last_step, rollouts, trainers = shared.run(sys.executable, ROOT / "examples/reinforcement.py").splitlines()
+    # Guessing earns 0.25.
+    assert float(last_step.removeprefix("step 60: reward ")) > 0.8
+    assert rollouts.split()[2:] == trainers.split()[2:] and set(rollouts.split()[2:]) == {"a", "b"}

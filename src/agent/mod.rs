@@ -34,6 +34,7 @@ use crate::{
     system,
     transport::{Settings, listener::Listener},
     wire::api,
+    worker::{self, Actor},
 };
 
 /// An agent that has not started. A program that embeds one can add handlers.
@@ -110,6 +111,19 @@ impl Agent {
     ) -> &mut Self {
         let function = move |call: &Call| function(call).map(Into::into).map_err(|error| format!("{error:#}"));
         self.handlers.insert(name.into(), Handler::Function(Box::new(function)));
+        self
+    }
+
+    /// Offers a kind of actor under a handler's name. `construct` makes each member from [`Call::context`], on the thread
+    /// that then runs its calls. An error ends the actor, and a panic is a crash.
+    pub fn actor<A: Actor, E: Display>(
+        &mut self,
+        name: &str,
+        construct: impl Fn(&Call) -> Result<A, E> + Send + Sync + 'static,
+    ) -> &mut Self {
+        // An error on the socket means that the agent has ended the member.
+        let serve = move |call: &Call, socket| _ = worker::host(socket, |_| construct(call));
+        self.handlers.insert(name.into(), Handler::Actor(Box::new(serve)));
         self
     }
 

@@ -9,16 +9,13 @@ use tokio::time::Instant;
 
 use super::{
     ExitCode, exit_with,
-    output::{Output, Reasons, cell, note, printable, resources, word},
+    output::{Output, REASON_INTERVAL, Reasons, cell, note, printable, resources, word},
 };
 use crate::{
     client::Client,
     model::{Bundle, Error, GroupRef, GroupRequest, GroupSpec, Result, Selector, Strategy, limits},
     wire::api,
 };
-
-/// A command that waits for a group asks this often why it is not ready.
-const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -1,5 +1,6 @@
 //! The `billet` command: arguments and output.
 
+mod actor;
 mod agent;
 mod cluster;
 mod credentials;
@@ -11,6 +12,7 @@ mod job;
 mod log_queue;
 mod logs;
 mod output;
+mod placement;
 mod run;
 mod serve;
 mod up;
@@ -106,6 +108,9 @@ enum Command {
     /// Follow, cancel and delete detached jobs
     #[command(subcommand, after_help = job::EXAMPLES)]
     Job(job::JobCommand),
+    /// Create, call and remove actors, which keep their state between calls
+    #[command(subcommand, after_help = actor::EXAMPLES)]
+    Actor(actor::ActorCommand),
     /// Make a token and certificates, for a cluster of several machines
     Credentials(credentials::Credentials),
     /// Print a script that completes these commands in a shell
@@ -187,6 +192,7 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
         Command::Node(node) => node.run(&Client::new(settings), output).await,
         Command::Group(group) => group.run(&Client::new(settings), output).await,
         Command::Run(run) => run.run(&Client::new(settings), output).await,
+        Command::Actor(actor) => actor.run(&Client::new(settings), output).await,
         Command::Job(job) => job.run(&Client::new(settings), output).await,
     }
 }

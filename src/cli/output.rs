@@ -5,6 +5,7 @@ use std::{
     fmt::Display,
     io::{self, Write},
     sync::LazyLock,
+    time::Duration,
 };
 
 use itertools::Itertools;
@@ -83,6 +84,9 @@ pub fn word(name: &'static str) -> &'static str {
 pub fn cell(text: &str) -> &str {
     if text.is_empty() { "-" } else { text }
 }
+
+/// A command that waits for a group or an actor asks this often why it is not ready.
+pub const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Says why something waits, unless that is what it said last.
 #[derive(Default)]

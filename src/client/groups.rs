@@ -2,26 +2,17 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use super::{Client, REPLY_BYTES, Service, new_request_id};
+use super::{Client, REPLY_BYTES, Service, countdown, new_request_id};
 use crate::{
-    model::{Bundle, ErrorKind, GroupId, GroupRef, GroupRequest, Result, limits},
+    model::{Bundle, ErrorKind, GroupId, GroupRef, GroupRequest, Result},
     wire::{
         api::{self, placement_group_service_client::PlacementGroupServiceClient},
         bundles_to, reference_to,
-        values::duration_to,
     },
 };
 
 fn stub(service: Service) -> PlacementGroupServiceClient<Service> {
     PlacementGroupServiceClient::new(service).max_decoding_message_size(REPLY_BYTES)
-}
-
-/// Returns a function that gives the time that is left, for each new try of a call.
-fn countdown(wait: Duration) -> impl Fn() -> Option<prost_types::Duration> {
-    let deadline = Instant::now() + wait.min(limits::LONGEST_DURATION);
-    move || duration_to(Some(deadline.saturating_duration_since(Instant::now())))
 }
 
 impl api::PlacementGroup {

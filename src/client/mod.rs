@@ -1,5 +1,6 @@
 //! The Rust client: unary calls that outlast a restart of the server, and owners.
 
+mod actors;
 mod assembler;
 mod detached;
 mod groups;
@@ -12,17 +13,17 @@ use std::{sync::Arc, time::Duration};
 pub(crate) use assembler::OutputAssembler;
 pub use health::check_alive;
 pub use lines::Lines;
-pub use owner::{Event, Job, Owner, Submitter};
+pub use owner::{ActorHandle, CallEvent, CallSubmitter, Event, Job, Owner, Reply, Submitter};
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
 pub use crate::transport::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use crate::{
-    model::{Error, ErrorKind, Result},
+    model::{Error, ErrorKind, Result, limits},
     transport::{Link, Token, session::Backoff},
     wire::{
         api::{self, cluster_service_client::ClusterServiceClient},
-        values::random,
+        values::{duration_to, random},
     },
 };
 
@@ -163,6 +164,12 @@ impl Client {
         })
         .await
     }
+}
+
+/// Returns a function that gives the time that is left, for each new try of a call.
+fn countdown(wait: Duration) -> impl Fn() -> Option<prost_types::Duration> {
+    let deadline = Instant::now() + wait.min(limits::LONGEST_DURATION);
+    move || duration_to(Some(deadline.saturating_duration_since(Instant::now())))
 }
 
 /// A request id makes a call safe to repeat.

@@ -101,7 +101,8 @@ fn a_damaged_store_is_refused_or_else_runs() {
 
 #[test]
 fn worker_frames_are_the_same_however_they_are_cut_and_damaged_ones_are_refused() {
-    let result = |size| from_worker::Result { value: vec![7; size].into(), error: Some("no".into()) };
+    let result =
+        |size| from_worker::Result { value: vec![7; size].into(), error: Some("no".into()), ..Default::default() };
     let messages =
         [0, 300, 5].map(|size| api::FromWorker { message: Some(from_worker::Message::Result(result(size))) });
     let mut pieces = Default::default();

@@ -143,7 +143,11 @@ impl Rogues {
                 tasks: indexes.into_iter().map(|index| (job, Task::new(index, Bytes::new()))).collect(),
             }
         });
-        FromNode::Holdings { pipelines: pipelines.collect(), kept_jobs: vec![JobId(self.small())] }
+        FromNode::Holdings {
+            actors: Default::default(),
+            pipelines: pipelines.collect(),
+            kept_jobs: vec![JobId(self.small())],
+        }
     }
 
     fn owner_message(&mut self) -> (OwnerId, FromOwner) {

@@ -6,7 +6,7 @@ pub enum ErrorKind {
     /// The request is malformed or past a limit.
     Invalid,
     NotFound,
-    /// The name belongs to a group of another shape.
+    /// The name belongs to a group or an actor of another shape.
     ShapeMismatch,
     GroupRemoved,
     /// The group or the job can never fit.
@@ -61,4 +61,10 @@ pub fn shorten(text: &str, bytes: usize) -> String {
         end if end == text.len() => text.to_owned(),
         end => format!("{}…", &text[..end]),
     }
+}
+
+/// The end of a process's standard error, to add to the message of a failure whose output nobody will see.
+pub(crate) fn after_printing(stderr: &[u8]) -> String {
+    let end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(500)..]);
+    if end.trim().is_empty() { String::new() } else { format!(", after printing: {}", end.trim()) }
 }

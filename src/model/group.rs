@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use itertools::Itertools;
 
-use super::{Devices, Error, GroupId, NodeId, OwnerId, Resources, Result, Selector, limits};
+use super::{Devices, Error, GroupId, NodeId, OwnerId, Reference, Resources, Result, Selector, limits};
 
 /// How bundles are laid out over nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -133,33 +133,4 @@ pub enum GroupState {
 }
 
 /// A group's id or name.
-#[derive(Clone, Debug, PartialEq)]
-pub enum GroupRef {
-    Id(GroupId),
-    Name { namespace: String, name: String },
-}
-
-impl GroupRef {
-    /// Reads an id, or else takes the text as a name. Names cannot have the form of an id.
-    pub fn parse(name_or_id: &str, namespace: &str) -> Self {
-        name_or_id
-            .parse()
-            .map_or_else(|_| Self::Name { namespace: namespace.into(), name: name_or_id.into() }, Self::Id)
-    }
-}
-
-impl From<GroupId> for GroupRef {
-    fn from(id: GroupId) -> Self {
-        Self::Id(id)
-    }
-}
-
-impl fmt::Display for GroupRef {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Id(id) => write!(f, "{id}"),
-            Self::Name { namespace, name } if namespace.is_empty() => write!(f, "group {name:?}"),
-            Self::Name { namespace, name } => write!(f, "group {name:?} in namespace {namespace:?}"),
-        }
-    }
-}
+pub type GroupRef = Reference<GroupId>;

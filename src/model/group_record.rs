@@ -42,10 +42,6 @@ impl GroupRecord {
         self.permanent_bundles() < self.spec.bundles.len()
     }
 
-    pub fn name(&self) -> Option<(String, String)> {
-        (!self.spec.name.is_empty()).then(|| (self.spec.namespace.clone(), self.spec.name.clone()))
-    }
-
     pub fn title(&self) -> String {
         if self.spec.name.is_empty() { self.id.to_string() } else { format!("group {:?}", self.spec.name) }
     }

@@ -1,8 +1,14 @@
 //! Ids: numbers inside, and `kind-hex` in text.
 
-use std::{fmt, num::NonZeroU64, str::FromStr};
+use std::{fmt, hash::Hash, num::NonZeroU64, str::FromStr};
 
 use super::Error;
+
+/// Any of the ids here.
+pub trait Id: Copy + Ord + Hash + fmt::Display + FromStr<Err = Error> {
+    /// The word that it starts with.
+    const KIND: &str;
+}
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident, $kind:literal) => {
@@ -15,6 +21,10 @@ macro_rules! id {
             pub fn new(number: u64) -> Option<Self> {
                 NonZeroU64::new(number).map(|number| Self(number.get()))
             }
+        }
+
+        impl Id for $name {
+            const KIND: &str = $kind;
         }
 
         impl fmt::Display for $name {
@@ -82,3 +92,11 @@ id!(
     LeaseId,
     "lease"
 );
+id!(
+    /// Each actor gets a higher one than the last, across restarts too.
+    ActorId,
+    "actor"
+);
+
+/// One owner's calls to one actor. The owner chooses the id, and reports have it in place of a job's.
+pub type HandleId = JobId;

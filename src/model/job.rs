@@ -6,8 +6,8 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use super::{
-    Amount, ClusterId, Error, FailureKind, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource, Resources, Result,
-    Selector, Strategy,
+    ActorId, Amount, ClusterId, Error, FailureKind, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource, Resources,
+    Result, Selector, Strategy,
 };
 
 /// What a job's tasks run.
@@ -21,6 +21,8 @@ pub enum Program {
     },
     /// A function that nodes advertise by this name.
     Handler(String),
+    /// A method of a pool of actors. Each task is a call, which goes to whichever member is free.
+    Method { pool: ActorId, name: String },
 }
 
 impl Program {
@@ -28,9 +30,13 @@ impl Program {
 
     pub fn handler(&self) -> Option<&str> {
         match self {
-            Self::Command { .. } => None,
+            Self::Command { .. } | Self::Method { .. } => None,
             Self::Handler(name) => Some(name),
         }
+    }
+
+    pub(crate) fn actor(&self) -> Option<ActorId> {
+        if let Self::Method { pool, .. } = self { Some(*pool) } else { None }
     }
 }
 
@@ -39,6 +45,7 @@ impl fmt::Display for Program {
         match self {
             Self::Command { args, .. } => write!(f, "{}", args.iter().format(" ")),
             Self::Handler(name) => write!(f, "handler {name}"),
+            Self::Method { pool, name } => write!(f, "method {name} of {pool}"),
         }
     }
 }
@@ -127,6 +134,11 @@ impl JobSpec {
         Self::new(Program::Handler(name.into()))
     }
 
+    /// A job that calls this method of a pool with each payload.
+    pub fn method(pool: ActorId, name: impl Into<String>) -> Self {
+        Self::new(Program::Method { pool, name: name.into() })
+    }
+
     /// A job that runs this command, with each payload in place of `{}`.
     pub fn command(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::new(Program::Command { args: args.into_iter().map_into().collect(), append_item: false })
@@ -141,9 +153,11 @@ impl JobSpec {
         let is_retried = match failure {
             FailureKind::Crashed | FailureKind::NodeLost => true,
             FailureKind::Failed | FailureKind::TimedOut => self.retry_failed,
-            FailureKind::Cancelled | FailureKind::GroupRemoved | FailureKind::CannotStart | FailureKind::Refused => {
-                false
-            }
+            FailureKind::Cancelled
+            | FailureKind::GroupRemoved
+            | FailureKind::CannotStart
+            | FailureKind::Refused
+            | FailureKind::ActorEnded => false,
         };
         is_retried && attempt <= self.retries
     }

@@ -23,8 +23,22 @@ pub const STORED_SPEC_BYTES: usize = MIB;
 pub const COMMAND_BYTES: usize = MIB;
 /// Live groups, all of which stay in memory.
 pub const GROUPS: usize = 1_000_000;
-/// Removed groups that can still be looked up, and replayed requests.
+/// Removed groups that can still be looked up, and replayed requests. The same limits apply separately to actors.
 pub const REMOVED_GROUPS: usize = 10_000;
+/// Live actors, all of which stay in memory.
+pub const ACTORS: usize = 1_000_000;
+/// An actor's members are in its one record.
+pub const MEMBERS_PER_ACTOR: usize = 10_000;
+/// An actor's spec without its context, and what a failed constructor gives. Both are in that record too.
+pub const ACTOR_FIELD_BYTES: usize = 256 * KIB;
+/// The context of one actor and of all of them. Contexts are stored, since a restart needs them.
+pub const ACTOR_CONTEXT_BYTES: usize = 64 * MIB;
+pub const ALL_ACTOR_CONTEXTS_BYTES: usize = 512 * MIB;
+/// The unfinished calls that one handle may have sent. Later ones wait in the client.
+pub const HANDLE_CREDIT_BYTES: usize = 256 * MIB;
+/// A stream stays this far ahead of its reader. With the overhead, that is at most 1,024 items.
+pub const STREAM_WINDOW_BYTES: u64 = MIB as u64;
+pub const ITEM_OVERHEAD_BYTES: u64 = KIB as u64;
 /// An owned task's payload or value, or an owned job's context.
 pub const PAYLOAD_BYTES: usize = 256 * MIB;
 /// A detached task's payload, which must fit one record.
@@ -80,6 +94,10 @@ pub const LEASES_WITHOUT_CPU_PER_NODE: usize = 256;
 pub const LOANS_IN_A_ROW: usize = 4;
 /// Both ends of a stream send a frame at least this often.
 pub const LONGEST_HEARTBEAT: Duration = Duration::from_secs(2);
+/// A worker process may take this long to start. Preparing for a job pauses a task's time-out for at most this long too.
+pub const LONGEST_SET_UP: Duration = Duration::from_secs(120);
+/// A handler's failure message is cut to this length, since it goes into every report and record of the task.
+pub const MESSAGE_BYTES: usize = 16 * KIB;
 /// The time between TERM and KILL.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 /// How long a Python worker gets to run `atexit` and flush its files, before TERM.
@@ -88,7 +106,7 @@ pub const EXIT_GRACE: Duration = Duration::from_secs(5);
 pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The limits that `GetClusterMetadata` reports.
-pub const PUBLISHED: [(&str, usize); 10] = [
+pub const PUBLISHED: [(&str, usize); 13] = [
     ("name_bytes", NAME_BYTES),
     ("bundles_per_group", BUNDLES_PER_GROUP),
     ("groups", GROUPS),
@@ -98,6 +116,9 @@ pub const PUBLISHED: [(&str, usize); 10] = [
     ("detached_payload_bytes", DETACHED_PAYLOAD_BYTES),
     ("submission_bytes", SUBMISSION_BYTES),
     ("stored_bytes", STORED_BYTES),
+    ("actors", ACTORS),
+    ("members_per_actor", MEMBERS_PER_ACTOR),
+    ("actor_context_bytes", ACTOR_CONTEXT_BYTES),
     ("frame_bytes", FRAME_BYTES),
 ];
 

@@ -3,10 +3,14 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::{
-    Channel, ClusterId, Devices, Error, Failure, JobId, JobSpec, LeaseId, NodeId, NodeSpec, OutcomeCounts, OutputChunk,
-    OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason, limits,
+    ActorId, Channel, ClusterId, Devices, Error, Failure, HandleId, JobId, JobSpec, LeaseId, NodeId, NodeSpec,
+    OutcomeCounts, OutputChunk, OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason,
+    actor_messages::{FromHandle, HeldActors, MemberReport, Route, ToActor},
+    limits,
 };
 
 /// Identifies one run of a leading server. A peer remembers the epoch of the last server that welcomed it.
@@ -45,7 +49,7 @@ pub struct JobDefinition {
     pub spec: Arc<JobSpec>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Grant {
     pub lease: LeaseId,
     pub bundle_index: Option<u32>,
@@ -61,6 +65,27 @@ pub struct Rank {
     pub master_address: String,
     pub master_port: u32,
     pub devices: Devices,
+}
+
+impl Rank {
+    /// Works out each rank's variables from the nodes and the GPUs of all ranks, in order.
+    pub fn of_gang(places: &[(NodeId, Devices)], master_address: &str, master_port: u32) -> Vec<Self> {
+        let nodes = || places.iter().map(|(node, _)| *node);
+        let ranks_by_node = nodes().zip(0..).into_group_map();
+        let group_ranks: FxHashMap<_, _> = nodes().unique().zip(0..).collect();
+        let rank_on = |(rank, node)| {
+            let local_ranks: &Vec<usize> = &ranks_by_node[&node];
+            Self {
+                local_rank: local_ranks.partition_point(|other| *other < rank) as u32,
+                local_world_size: local_ranks.len() as u32,
+                group_rank: group_ranks[&node],
+                master_address: master_address.into(),
+                master_port,
+                devices: local_ranks.iter().flat_map(|rank| places[*rank].1.clone()).unique().collect(),
+            }
+        };
+        nodes().enumerate().map(rank_on).collect()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +105,8 @@ pub enum ReportBody {
     Results(Arc<Vec<TaskResult>>),
     Output(OutputChunk),
     Value(ValuePiece),
+    Items(Arc<Vec<TaskResult>>),
+    NotCancelled(u64),
 }
 
 /// A piece of a large value. A node sends each owner one such value at a time, and then the task's result.
@@ -92,10 +119,20 @@ pub struct ValuePiece {
     pub remaining: usize,
 }
 
+impl ValuePiece {
+    pub fn split(index: u64, run: u64, mut value: Bytes) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let data = value.split_to(value.len().min(limits::BATCH_BYTES));
+            (!data.is_empty()).then(|| Self { index, run, data, remaining: value.len() })
+        })
+    }
+}
+
 impl ReportBody {
     pub fn weight(&self) -> usize {
         match self {
-            Self::Results(results) => results.iter().map(TaskResult::weight).sum(),
+            Self::Results(results) | Self::Items(results) => results.iter().map(TaskResult::weight).sum(),
+            Self::NotCancelled(_) => limits::TASK_OVERHEAD_BYTES,
             Self::Output(OutputChunk { data, .. }) | Self::Value(ValuePiece { data, .. }) => {
                 data.len() + limits::TASK_OVERHEAD_BYTES
             }
@@ -105,7 +142,7 @@ impl ReportBody {
     pub fn results(&self) -> &[TaskResult] {
         match self {
             Self::Results(results) => results,
-            Self::Output(_) | Self::Value(_) => &[],
+            Self::Output(_) | Self::Value(_) | Self::Items(_) | Self::NotCancelled(_) => &[],
         }
     }
 }
@@ -133,7 +170,7 @@ pub struct HeldPipeline {
 pub enum FromNode {
     Hello(NodeHello),
     Knows(JobDefinition),
-    Holdings { pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId> },
+    Holdings { pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId>, actors: HeldActors },
     Reported { recipient: Recipient, lease: LeaseId, report: Report, busy: Duration },
     GaveBack { lease: LeaseId, job: JobId, indexes: Vec<u64>, cause: Cause },
     Blocked(LeaseId),
@@ -143,6 +180,8 @@ pub enum FromNode {
     HasWorkers(OwnerId),
     WorkersEnded(OwnerId),
     StartUp { lease: LeaseId, cost: Duration },
+    Member(MemberReport),
+    Busy(HandleId, String),
     Draining,
     Goodbye,
 }
@@ -177,6 +216,7 @@ pub enum ToNode {
     DeleteOutput(JobId),
     EndWorkers(OwnerId),
     Recall(LeaseId),
+    Actor(ActorId, ToActor),
     Drain,
     Dismissed(String),
 }
@@ -203,6 +243,7 @@ pub enum FromOwner {
         indexes: Vec<u64>,
     },
     Close(JobId),
+    Handle(HandleId, FromHandle),
     Resumed,
     Acknowledge(u64),
     Goodbye,
@@ -215,6 +256,7 @@ pub enum ToOwner {
     Credit(usize),
     Waiting(JobId, WaitingReason),
     NodeAvoided(JobId, String),
+    Route(HandleId, Route),
     Dismissed(String),
 }
 

@@ -1,5 +1,8 @@
 //! The types that every other module uses: ids, amounts, specs, states, messages, limits and errors.
 
+mod actor;
+pub(crate) mod actor_messages;
+mod actor_record;
 mod address;
 mod error;
 mod group;
@@ -11,19 +14,23 @@ pub(crate) mod messages;
 mod node;
 mod reason;
 pub(crate) mod records;
+mod reference;
 mod resources;
 mod selector;
 mod task;
 pub(crate) mod views;
 
+pub use actor::{ActorRef, ActorRequest, ActorSpec, ActorState, Form, MethodCall, Payloads};
 pub use address::Address;
+pub(crate) use error::after_printing;
 pub use error::{Error, ErrorKind, Result, shorten};
 pub use group::{Bundle, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Reservation, Strategy};
-pub use ids::{ClusterId, DirectoryId, GroupId, JobId, LeaseId, NodeId, OwnerId};
+pub use ids::{ActorId, ClusterId, DirectoryId, GroupId, HandleId, Id, JobId, LeaseId, NodeId, OwnerId};
 pub(crate) use job::Recipient;
 pub use job::{Gang, Hint, JobSpec, Parent, Program};
 pub use node::NodeSpec;
 pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
+pub use reference::Reference;
 pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
 pub use task::{Blame, Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};

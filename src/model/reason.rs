@@ -1,4 +1,4 @@
-//! Why a group or a job has not got its resources.
+//! Why a group, a job or an actor waits.
 
 use std::fmt;
 
@@ -15,6 +15,12 @@ pub enum WaitingKind {
     GroupNotReady,
     /// Nodes have yet to report to a server that has just started.
     Recovering,
+    /// The actor is placed, and its process is starting.
+    Starting,
+    /// The actor's constructor is running.
+    Constructing,
+    /// The actor is busy with other calls.
+    Busy,
 }
 
 impl WaitingKind {
@@ -42,7 +48,7 @@ pub struct Shortage {
     pub available: f64,
 }
 
-/// A group or a job that holds what is short.
+/// A group, a job or an actor that holds what is short.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Holder {
     pub id: String,

@@ -4,9 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use super::group_record::GroupRecord;
 use super::{
-    ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Recipient, TaskResult, Time,
+    ActorId, ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Recipient, TaskResult,
+    Time,
+};
+pub use super::{
+    actor_record::{ActorPhase, ActorRecord, IncarnationEnd, MemberPlace, StopMode},
+    group_record::GroupRecord,
 };
 
 /// A detached job. Its payloads are stored first, and are valid only once this record is stored too.
@@ -52,6 +56,13 @@ pub enum Record {
         node: NodeId,
         recipient: Recipient,
     },
+    /// A piece of an actor's context. The pieces are stored before the actor's record, and deleted once it has ended.
+    ActorContext {
+        actor: ActorId,
+        offset: usize,
+        data: Bytes,
+    },
+    Actor(Arc<ActorRecord>),
 }
 
 /// Records are loaded in this order.
@@ -65,6 +76,8 @@ pub enum Key {
     Payloads(JobId, u64),
     Results(JobId, u64),
     Dispatch(JobId, u64),
+    ActorContext(ActorId, usize),
+    Actor(ActorId),
 }
 
 impl Record {
@@ -78,6 +91,8 @@ impl Record {
             Self::Payloads { job, first_index, .. } => Key::Payloads(*job, *first_index),
             Self::Results { job, cursor, .. } => Key::Results(*job, *cursor),
             Self::Dispatch { job, index, .. } => Key::Dispatch(*job, *index),
+            Self::ActorContext { actor, offset, .. } => Key::ActorContext(*actor, *offset),
+            Self::Actor(actor) => Key::Actor(actor.id),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Tasks, their output and their final states.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rustc_hash::FxHashSet;
@@ -81,6 +81,8 @@ pub enum FailureKind {
     CannotStart,
     /// The server refused the job.
     Refused,
+    /// The call never started, because its actor had ended.
+    ActorEnded,
 }
 
 impl FailureKind {
@@ -89,10 +91,10 @@ impl FailureKind {
         Failure { kind: self, message: message.into(), exit_code: None }
     }
 
-    /// Whether the task was cancelled, its group was removed or its job was refused. A time-out or a lost node does not
-    /// count.
+    /// Whether the task was cancelled, its group or actor is gone or its job was refused. A time-out or a lost node
+    /// does not count.
     pub fn is_interruption(self) -> bool {
-        matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused)
+        matches!(self, Self::Cancelled | Self::GroupRemoved | Self::Refused | Self::ActorEnded)
     }
 }
 
@@ -114,6 +116,10 @@ impl Failure {
     /// A command has exited with this status, which is not 0.
     pub fn exited(code: i32) -> Self {
         Self { kind: FailureKind::Failed, message: format!("exit status {code}"), exit_code: Some(code) }
+    }
+
+    pub fn timed_out(after: Duration) -> Self {
+        FailureKind::TimedOut.because(format!("timed out after {}", humantime::format_duration(after)))
     }
 
     pub fn group_removed() -> Self {

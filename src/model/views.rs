@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Resource, Resources, TaskResult,
-    Time, WaitingReason, records::GroupRecord,
+    ActorState, Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Resource, Resources,
+    TaskResult, Time, WaitingReason,
+    records::{ActorRecord, GroupRecord, MemberPlace},
 };
 
 #[derive(Clone, Debug)]
@@ -15,6 +16,15 @@ pub struct GroupView {
     pub state: GroupState,
     /// The node of each bundle, where it has one.
     pub nodes: Vec<Option<Arc<NodeSpec>>>,
+    pub waiting: Option<WaitingReason>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ActorView {
+    pub record: Arc<ActorRecord>,
+    pub state: ActorState,
+    /// Each member that is on a node, with that node and its process id.
+    pub members: Vec<(MemberPlace, Arc<NodeSpec>, u32)>,
     pub waiting: Option<WaitingReason>,
 }
 
@@ -88,6 +98,7 @@ pub struct Totals {
     pub ready_groups: usize,
     pub pending_groups: usize,
     pub repairing_groups: usize,
+    pub actors: usize,
     pub owners: usize,
     pub jobs: usize,
     pub scheduling_keys: usize,

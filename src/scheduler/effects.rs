@@ -2,7 +2,7 @@
 
 use super::outbox::{Commit, NO_WRITE, Outbox, Outgoing};
 use crate::model::{
-    GroupId, JobId, NodeId, OwnerId,
+    ActorId, GroupId, JobId, NodeId, OwnerId,
     messages::{ToNode, ToOwner, Urgency},
     records::{Key, Record, Write},
     views::Loss,
@@ -12,8 +12,9 @@ use crate::model::{
 pub struct Effects {
     pub nodes: Outbox<NodeId, ToNode>,
     pub owners: Outbox<OwnerId, ToOwner>,
-    /// A call may be waiting for a change to one of these groups or detached jobs.
+    /// A call may be waiting for a change to one of these groups, actors or detached jobs.
     pub changed_groups: Vec<GroupId>,
+    pub changed_actors: Vec<ActorId>,
     pub changed_jobs: Vec<JobId>,
     /// The nodes that have been lost, for the caller to log.
     pub losses: Vec<Loss>,

@@ -1,6 +1,6 @@
 //! The ids that only the scheduler knows, and the source of those that it gives out.
 
-use crate::model::GroupId;
+use crate::model::{ActorId, GroupId};
 
 /// Stands for a scheduling key for as long as that has an entry in the lease manager. No id is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,6 +12,8 @@ pub enum PoolId {
     Cluster,
     /// The pool whose hosts are this group's bundles.
     Group(GroupId),
+    /// The pool whose hosts are the ready members of this pool of actors.
+    Actor(ActorId),
 }
 
 impl PoolId {
@@ -22,13 +24,14 @@ impl PoolId {
 
     pub fn group(self) -> Option<GroupId> {
         match self {
-            Self::Cluster => None,
+            Self::Cluster | Self::Actor(_) => None,
             Self::Group(id) => Some(id),
         }
     }
 }
 
-/// Numbers groups, leases and detached jobs. The numbers rise across restarts too, since the epoch is their upper half.
+/// Numbers groups, actors, routes, leases and detached jobs. The numbers rise across restarts too, since the epoch is
+/// their upper half.
 pub struct Ids {
     last: u64,
 }

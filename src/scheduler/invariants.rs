@@ -18,6 +18,8 @@ impl Scheduler {
         self.nodes.check();
         self.owners.check(|node| self.nodes.contains(node));
         self.groups.check();
+        self.actors.check();
+        self.handles.check(|owner| self.owners.contains(owner));
         self.jobs.check();
         self.detached.check();
         self.pools.check();
@@ -47,7 +49,7 @@ impl Scheduler {
         }
     }
 
-    /// What is free on a host is what it has, less its bundles and its leases.
+    /// What is free on a host is what it has, less its bundles, its members and its leases.
     fn check_bookings(&self) {
         for (id, pool) in self.pools.iter() {
             for (slot, host) in pool.hosts().iter() {
@@ -57,6 +59,12 @@ impl Scheduler {
                 for (group, index) in self.groups.bundles_on(host.node).filter(|_| id == PoolId::Cluster) {
                     let (.., share) = self.groups[group].record.shares().find(|(at, ..)| *at == index).unwrap();
                     left.add(&share, -1);
+                }
+                for (actor, index) in self.actors.members_on(host.node) {
+                    let (actor, member) = (&self.actors[actor], &self.actors[actor].members[&index]);
+                    if member.booked_on == Some((id, slot)) {
+                        left.add(&actor.share_of(member), -1);
+                    }
                 }
                 assert_same(&host.unreserved, &left, "unreserved");
                 let places = self.leases.on_node(host.node).map(|lease| &self.leases.lease(lease).unwrap().place);

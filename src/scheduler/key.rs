@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ids::PoolId;
-use crate::model::{Amount, Bundle, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource};
+use crate::model::{Amount, Bundle, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource, Resources};
 
 /// All that must match for two tasks to share a lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,14 +38,23 @@ pub enum Reuse {
     Gang { job: JobId, size: usize },
 }
 
+/// What each member of a pool of actors offers, and what a lease for the pool's calls takes.
+pub fn one_member() -> Resources {
+    Resources::of(Resource::Custom("member".into()), Amount::ONE)
+}
+
 impl SchedulingKey {
     pub fn new(job: JobId, spec: &JobSpec, owner: Option<OwnerId>) -> Self {
+        let (pool, resources) = match spec.program.actor() {
+            Some(actor) => (PoolId::Actor(actor), one_member()),
+            None => (PoolId::of(spec.group), spec.resources.trimmed()),
+        };
         Self {
             program: spec.program.clone(),
             env: spec.env.clone(),
             workdir: spec.workdir.clone(),
-            need: Bundle { resources: spec.resources.trimmed(), selector: spec.selector.clone() },
-            pool: PoolId::of(spec.group),
+            need: Bundle { resources, selector: spec.selector.clone() },
+            pool,
             bundle_index: spec.bundle_index,
             hint: spec.hint,
             avoided: BTreeSet::new(),

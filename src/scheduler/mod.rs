@@ -6,9 +6,11 @@
 //! Each folder but two owns one table. A table keeps its fields private, hands out its records only to be read, and
 //! never calls another table. `flows` makes the changes that involve several tables, and `views` reads them.
 
+mod actors;
 mod capacity;
 mod config;
 mod detached;
+mod directory;
 mod effects;
 mod flows;
 mod groups;
@@ -29,6 +31,7 @@ pub use effects::Effects;
 pub use outbox::Commit;
 
 use self::{
+    actors::{ActorTable, HandleTable},
     capacity::Pools,
     detached::DetachedJobs,
     flows::Cleanup,
@@ -52,6 +55,8 @@ pub struct Scheduler {
     owners: OwnerTable,
     programs: Programs,
     groups: GroupTable,
+    actors: ActorTable,
+    handles: HandleTable,
     jobs: JobTable,
     at_most_once: AtMostOnceLog,
     detached: DetachedJobs,

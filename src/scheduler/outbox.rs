@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    JobId, LeaseId, Recipient,
+    ActorId, JobId, LeaseId, Recipient,
     messages::{ToNode, ToOwner, Urgency},
 };
 
@@ -23,6 +23,7 @@ pub enum Topic {
     Everything,
     Job(JobId),
     Lease(LeaseId),
+    Actor(ActorId),
     Recipient(Recipient),
 }
 
@@ -40,6 +41,7 @@ impl Outgoing for ToNode {
             Self::Welcome(_) | Self::Drain | Self::Dismissed(_) => Topic::Everything,
             Self::Define(definition) => Topic::Job(definition.job),
             Self::ForgetJob(job) | Self::Stop { job, .. } | Self::DeleteOutput(job) => Topic::Job(*job),
+            Self::Actor(actor, _) => Topic::Actor(*actor),
             Self::Read { range, .. } => Topic::Job(range.job),
             Self::Grant(grant) => Topic::Lease(grant.lease),
             Self::Return(lease) | Self::FindPort(lease) | Self::Verdict(lease, _) | Self::Recall(lease) => {

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     model::{
-        ClusterId, DirectoryId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
+        ActorId, ClusterId, DirectoryId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
         messages::{ClusterEpoch, OutputRange, ToNode, ToOwner},
         records::Record,
         views::Loss,
@@ -77,6 +77,7 @@ pub struct Driver {
     pub nodes: Peers<NodeId, ToNode>,
     pub owners: Peers<OwnerId, ToOwner>,
     pub group_watchers: Watchers<GroupId>,
+    pub actor_watchers: Watchers<ActorId>,
     pub job_watchers: Watchers<JobId>,
     /// The calls that wait for a node to send output, by the id of their request.
     reads: FxHashMap<u64, oneshot::Sender<Result<Bytes, String>>>,
@@ -135,6 +136,7 @@ impl Driver {
             nodes: Peers::default(),
             owners: Peers::default(),
             group_watchers: Watchers::default(),
+            actor_watchers: Watchers::default(),
             job_watchers: Watchers::default(),
             reads: FxHashMap::default(),
             replies: VecDeque::new(),
@@ -248,6 +250,7 @@ impl Driver {
             self.owners.send(owner, message, urgency, is_last);
         }
         effects.changed_groups.drain(..).for_each(|group| self.group_watchers.wake(group));
+        effects.changed_actors.drain(..).for_each(|actor| self.actor_watchers.wake(actor));
         effects.changed_jobs.drain(..).for_each(|job| self.job_watchers.wake(job));
         while let Some((_, reply)) = self.replies.pop_front_if(|(commit, _)| *commit <= effects.durable_commit()) {
             reply();

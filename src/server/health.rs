@@ -5,10 +5,14 @@ use std::{sync::Arc, time::Duration};
 use super::{context::Shared, role::Role};
 use crate::{
     transport::health::{Reporter, State},
-    wire::api::{agent_service_server, cluster_service_server, job_service_server, placement_group_service_server},
+    wire::api::{
+        actor_service_server, agent_service_server, cluster_service_server, job_service_server,
+        placement_group_service_server,
+    },
 };
 
-pub const SERVICES: [&str; 4] = [
+pub const SERVICES: [&str; 5] = [
+    actor_service_server::SERVICE_NAME,
     agent_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     job_service_server::SERVICE_NAME,

@@ -84,6 +84,7 @@ fn register_state(registry: &mut Registry, totals: &Totals) {
     registry.register("placement_groups", "Live placement groups", by_state(&groups));
     registry.register("tasks", "Unfinished tasks that the server holds", by_state(&tasks));
     for (name, help, value) in [
+        ("actors", "Actors that have not ended", totals.actors),
         ("owners", "Connected owners", totals.owners),
         ("jobs", "Jobs that are open or have unfinished tasks", totals.jobs),
         ("scheduling_keys", "Scheduling keys with a queue or a lease", totals.scheduling_keys),

@@ -1,6 +1,7 @@
 //! The server: tonic's services, and the loop that drives the scheduler.
 
 mod accept_runtime;
+mod actor_service;
 mod agent_service;
 mod cluster_service;
 mod committer;
@@ -11,6 +12,7 @@ mod group_service;
 mod health;
 mod job_service;
 mod leadership;
+mod local_owner;
 mod loop_monitor;
 mod metrics;
 mod page;
@@ -29,8 +31,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use self::{
-    accept_runtime::AcceptRuntime, agent_service::Agents, cluster_service::Cluster, context::Shared, gate::Gate,
-    group_service::Groups, job_service::Jobs, role::Role,
+    accept_runtime::AcceptRuntime, actor_service::Actors, agent_service::Agents, cluster_service::Cluster,
+    context::Shared, gate::Gate, group_service::Groups, job_service::Jobs, role::Role,
 };
 use crate::{
     model::{Address, VERSION, limits},
@@ -39,8 +41,9 @@ use crate::{
     wire::{
         self,
         api::{
-            agent_service_server::AgentServiceServer, cluster_service_server::ClusterServiceServer,
-            job_service_server::JobServiceServer, placement_group_service_server::PlacementGroupServiceServer,
+            actor_service_server::ActorServiceServer, agent_service_server::AgentServiceServer,
+            cluster_service_server::ClusterServiceServer, job_service_server::JobServiceServer,
+            placement_group_service_server::PlacementGroupServiceServer,
         },
     },
 };
@@ -186,6 +189,10 @@ fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
     Ok(Routes::new(ClusterServiceServer::new(Cluster(shared.clone())).max_decoding_message_size(open))
         .add_service(PlacementGroupServiceServer::new(Groups(shared.clone())))
         .add_service(JobServiceServer::new(Jobs(shared.clone())).max_decoding_message_size(limits::SUBMISSION_BYTES))
+        .add_service(
+            ActorServiceServer::new(Actors::new(shared.clone()))
+                .max_decoding_message_size(limits::PAYLOAD_BYTES + limits::FRAME_BYTES),
+        )
         .add_service(AgentServiceServer::new(Agents(shared.clone())))
         .add_service(reflection().build_v1()?.max_decoding_message_size(open))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(open)))

@@ -51,7 +51,10 @@ fn add_nodes(scheduler: &mut Scheduler, count: u64, offer: &str) -> Result<()> {
         let ((name, labels, gpus, handlers, advertise), directory) = (Default::default(), DirectoryId(id));
         let spec = Arc::new(NodeSpec { name, resources: offer.parse()?, labels, gpus, handlers, advertise, directory });
         scheduler.node_hello(NodeHello { node: NodeId(id), epoch: None, spec })?;
-        scheduler.node_message(NodeId(id), FromNode::Holdings { pipelines: Vec::new(), kept_jobs: Vec::new() });
+        scheduler.node_message(
+            NodeId(id),
+            FromNode::Holdings { actors: Default::default(), pipelines: Vec::new(), kept_jobs: Vec::new() },
+        );
     }
     Ok(())
 }

@@ -26,16 +26,16 @@ enum Promise {
     Job(JobId),
 }
 
-struct Trial {
-    world: World,
+pub struct Trial {
+    pub world: World,
     /// With the server and the commit.
     promised: Vec<(u64, Commit, Promise)>,
-    groups: Vec<GroupId>,
+    pub groups: Vec<GroupId>,
     /// Detached groups that were acknowledged, and that nobody has asked to remove.
     lasting_groups: Vec<GroupId>,
     detached_jobs: Vec<JobId>,
     /// Only streams and servers fail, and every task is sound. So every task must succeed.
-    is_gentle: bool,
+    pub is_gentle: bool,
 }
 
 /// Of the three kinds, one cannot start the handler "other", one can, and one does not offer it.
@@ -46,7 +46,7 @@ fn add_node(world: &mut World, kind: usize) {
 }
 
 impl Trial {
-    fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         let mut world = World::new(seed, Config { node_timeout: ms(600), owner_timeout: ms(900), ..Config::default() });
         world.delay = ms([0, 3, 20][seed as usize % 3]);
         world.hands_over = seed % 2 == 1;
@@ -59,11 +59,11 @@ impl Trial {
         Self { world, promised, groups, lasting_groups, detached_jobs, is_gentle: seed.is_multiple_of(4) }
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> Option<T> {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> Option<T> {
         self.world.random.choice(choices).copied()
     }
 
-    fn some_owner(&mut self) -> usize {
+    pub fn some_owner(&mut self) -> usize {
         let living = self.world.owners.iter().positions(|owner| !owner.has_ended() && !owner.is_child).collect_vec();
         self.pick(&living).filter(|_| living.len() >= 2).unwrap_or_else(|| self.world.add_owner(None))
     }
@@ -110,11 +110,8 @@ impl Trial {
     }
 
     fn keep_promises(&mut self) {
-        let servers = &self.world.servers;
-        let is_durable = |id, commit| {
-            servers.iter().any(|server| server.id == id && server.scheduler.effects.durable_commit() >= commit)
-        };
-        for (.., promise) in self.promised.extract_if(.., |(server, commit, _)| is_durable(*server, *commit)) {
+        for (.., promise) in self.promised.extract_if(.., |(server, commit, _)| self.world.is_durable(*server, *commit))
+        {
             match promise {
                 Promise::Group(id) => self.groups.push(id),
                 Promise::Job(id) => self.detached_jobs.push(id),
@@ -231,24 +228,22 @@ impl Trial {
         }
     }
 
-    fn storm(&mut self) {
-        for _ in 0..400 {
-            match self.world.random.u8(..100) {
-                0..4 => self.add_work(),
-                4..6 if !self.is_gentle => self.call_off(),
-                6..10 => self.inject_fault(),
-                10..25 if self.world.servers.is_empty() => self.world.start_server(),
-                // A deposed leader stops once it sees that its lease has run out.
-                25..30 if self.world.servers.len() > 1 => _ = self.world.servers.remove(0),
-                _ => {}
-            }
-            let elapsed = ms(self.world.random.u64(1..5));
-            self.world.step(elapsed);
-            self.keep_promises();
+    pub fn storm_step(&mut self) {
+        match self.world.random.u8(..100) {
+            0..4 => self.add_work(),
+            4..6 if !self.is_gentle => self.call_off(),
+            6..10 => self.inject_fault(),
+            10..25 if self.world.servers.is_empty() => self.world.start_server(),
+            // A deposed leader stops once it sees that its lease has run out.
+            25..30 if self.world.servers.len() > 1 => _ = self.world.servers.remove(0),
+            _ => {}
         }
+        let elapsed = ms(self.world.random.u64(1..5));
+        self.world.step(elapsed);
+        self.keep_promises();
     }
 
-    fn run_until(&mut self, what: &str, condition: impl Fn(&mut Self) -> bool) {
+    pub fn run_until(&mut self, what: &str, condition: impl Fn(&mut Self) -> bool) {
         let started = self.world.now;
         while !condition(self) {
             assert!(self.world.now - started < ms(120_000), "{what}: {:#?}", self.world.leader().totals());
@@ -257,7 +252,7 @@ impl Trial {
         }
     }
 
-    fn is_finished(&mut self) -> bool {
+    pub fn is_finished(&mut self) -> bool {
         let owners = self.world.owners.iter().filter(|owner| !owner.has_ended());
         owners.flat_map(|owner| owner.jobs.values()).all(|job| job.is_done())
             && self
@@ -266,7 +261,7 @@ impl Trial {
                 .all(|job| self.world.leader().job(*job).is_ok_and(|job| job.ended.total() == job.tasks))
     }
 
-    fn heal(&mut self) {
+    pub fn stop_faults(&mut self) {
         self.world.servers.retain(|server| !server.is_deposed);
         if self.world.servers.is_empty() {
             self.world.start_server();
@@ -278,6 +273,9 @@ impl Trial {
         let groups = self.world.scheduler().groups(None, 0, 0).items;
         groups.iter().filter(|group| group.record.gang.is_none()).for_each(|group| self.world.remove(group.record.id));
         self.world.heartbeats_carry_messages = false;
+    }
+
+    pub fn heal(&mut self) {
         self.run_until("work does not finish", Self::is_finished);
         self.world.heartbeats_carry_messages = true;
         self.check_results();
@@ -338,7 +336,8 @@ impl Trial {
 fn every_task_ends_once_whatever_fails() {
     for_each_seed(1200, |seed| {
         let mut trial = Trial::new(seed);
-        trial.storm();
+        (0..400).for_each(|_| trial.storm_step());
+        trial.stop_faults();
         trial.heal();
     });
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{
     FailureKind, GroupId, JobId, JobSpec, LeaseId, NodeId, OwnerId,
+    actor_messages::ToActor,
     messages::{ToNode, ToOwner},
     records::{Key, Record},
 };
@@ -15,6 +16,7 @@ type Store = BTreeMap<Key, Record>;
 pub struct History {
     keys: BTreeSet<Key>,
     bundles: BTreeSet<(GroupId, u32, NodeId)>,
+    members: BTreeSet<LeaseId>,
     jobs: BTreeMap<JobId, std::sync::Arc<JobSpec>>,
     bundle_of_lease: BTreeMap<LeaseId, u32>,
 }
@@ -22,6 +24,9 @@ pub struct History {
 impl History {
     pub fn note(&mut self, record: &Record) {
         self.keys.insert(record.key());
+        if let Record::Actor(actor) = record {
+            self.members.extend(actor.members.iter().map(|member| member.grant.lease));
+        }
         if let Record::Group(group) = record {
             let placed = (0..).zip(&group.reservations).filter_map(|(index, it)| Some((index, it.as_ref()?.node)));
             self.bundles.extend(placed.map(|(index, node)| (group.id, index, node)));
@@ -48,6 +53,12 @@ impl History {
             }
             ToNode::Stop { job, failure, .. } => {
                 failure.kind != FailureKind::GroupRemoved || self.has_lost_group(*job, store)
+            }
+            ToNode::Actor(_, ToActor::Start { members, .. }) => {
+                members.iter().all(|it| self.members.contains(&it.grant.lease))
+            }
+            ToNode::Actor(actor, ToActor::Forget(lease)) => {
+                !matches!(store.get(&Key::Actor(*actor)), Some(Record::Actor(it)) if it.members.iter().any(|member| member.grant.lease == *lease))
             }
             ToNode::DeleteOutput(job) => !store.contains_key(&Key::Job(*job)),
             ToNode::EndWorkers(owner) => !store.contains_key(&Key::Owner(*owner)),

@@ -1,10 +1,12 @@
 //! A whole cluster in one thread and in simulated time: the real scheduler, the real bookkeeping of agents and owners,
 //! and models of the network, the store and the tasks. The whole state is checked after every step.
 
+mod actors;
 mod faults;
 mod groups;
 mod history;
 mod leases;
+mod members;
 mod nodes;
 mod owners;
 mod servers;
@@ -68,6 +70,8 @@ struct World {
     owners: Vec<Owner>,
     /// Each time that a task was started.
     starts: BTreeMap<(JobId, u64), Vec<Start>>,
+    /// The ranks on which each call of each handle was started.
+    call_starts: BTreeMap<(JobId, u64), BTreeSet<u32>>,
     /// The nodes that any server has given up for lost, even if a crash then undid that.
     lost: BTreeSet<NodeId>,
     /// The nodes that have left at the end of a drain that had time enough. Nothing of theirs may run again.
@@ -97,6 +101,7 @@ impl World {
             owners,
             starts,
             lost,
+            call_starts: BTreeMap::new(),
             left: BTreeSet::new(),
             store_stalled_until: Time::ZERO,
             history: History::default(),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{World, ms, resources, streams::Stream, tasks::Running};
+use super::{World, members::Process, ms, resources, streams::Stream, tasks::Running};
 use crate::{
     agent::state::{Action, NodeState},
     model::{
@@ -17,6 +17,7 @@ pub struct Node {
     pub spec: Arc<NodeSpec>,
     pub stream: Option<Stream<FromNode, ToNode>>,
     pub running: Vec<Running>,
+    pub members: Vec<Process>,
     /// The runs whose output is in its data directory.
     pub kept: BTreeSet<(JobId, u64)>,
     pub is_dead: bool,
@@ -54,6 +55,7 @@ impl World {
             spec,
             stream: None,
             running: Vec::new(),
+            members: Vec::new(),
             kept: BTreeSet::new(),
             is_dead: false,
             cut_off_until: Time::ZERO,
@@ -70,6 +72,7 @@ impl World {
     pub(super) fn kill_node(&mut self, at: usize) {
         self.cut_node(at);
         self.nodes[at].is_dead = true;
+        self.nodes[at].members.clear();
         for running in std::mem::take(&mut self.nodes[at].running) {
             if let Some((owner, _)) = running.child {
                 self.kill_owner(owner);
@@ -136,6 +139,7 @@ impl World {
         }
         self.obey_orders(at);
         self.work(at);
+        self.step_members(at);
         self.obey_orders(at);
         self.send_from_node(at);
 
@@ -174,7 +178,10 @@ impl World {
     fn reconnect_node(&mut self, at: usize) {
         let (server, state) = (self.some_server(), &self.nodes[at].state);
         let has_exited = state.may_leave() || state.is_overdue(self.now);
-        if (has_exited || state.dismissal().is_some()) && self.nodes[at].running.is_empty() {
+        if (has_exited || state.dismissal().is_some())
+            && self.nodes[at].running.is_empty()
+            && self.nodes[at].members.is_empty()
+        {
             if has_exited {
                 self.note_leaving(at);
             }
@@ -208,6 +215,10 @@ impl World {
                 Action::EndWorkers(program) => node.state.send(FromNode::WorkersEnded(program)),
                 Action::DeleteOutput(job) => node.kept.retain(|(kept, _)| *kept != job),
                 Action::DeleteRun(job, run) => assert!(node.kept.remove(&(job, run))),
+                Action::StartMember(member) => node.members.push(Process::start(&member, &mut node.state, self.now)),
+                Action::WakeMember(lease) => {
+                    node.members.iter_mut().filter(|it| it.lease == lease).for_each(|it| it.is_woken = true)
+                }
                 Action::WakeWriters | Action::Read { .. } => {}
             }
         }

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{World, job, streams::Stream, tasks::piece};
+use super::{World, actors::Caller, job, streams::Stream, tasks::piece};
 use crate::{
     client::{Event, owner::state::OwnerState},
     model::{
@@ -130,6 +130,7 @@ pub struct Owner {
     pub state: OwnerState,
     pub stream: Option<Stream<FromOwner, ToOwner>>,
     pub jobs: BTreeMap<JobId, Job>,
+    pub callers: BTreeMap<JobId, Caller>,
     pub is_dead: bool,
     pub is_child: bool,
     pub cut_off_until: Time,
@@ -152,6 +153,7 @@ impl World {
             state,
             stream: None,
             jobs: BTreeMap::new(),
+            callers: BTreeMap::new(),
             is_dead: false,
             is_child,
             cut_off_until: Time::ZERO,
@@ -218,11 +220,18 @@ impl World {
         if owner.has_ended() || now < owner.frozen_until {
             return;
         }
-        let Owner { state, stream, jobs, is_reading, .. } = owner;
+        let Owner { state, stream, jobs, callers, is_reading, .. } = owner;
         for message in stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
             state.receive(message);
         }
         for id in if *is_reading { state.take_jobs_with_events().collect() } else { Vec::new() } {
+            state.handles.change(id, |handle| {
+                let mut events = VecDeque::new();
+                handle.take_events(&mut events);
+                for (call, bytes) in events.into_iter().filter_map(|event| callers.get_mut(&id).unwrap().take(event)) {
+                    handle.consume(call, bytes);
+                }
+            });
             let mut events = VecDeque::new();
             state.take_events(id, &mut events);
             for event in events {

@@ -74,6 +74,10 @@ impl World {
         self.servers.iter().any(|server| server.id == id)
     }
 
+    pub(super) fn is_durable(&self, id: u64, commit: Commit) -> bool {
+        self.servers.iter().any(|server| server.id == id && server.scheduler.effects.durable_commit() >= commit)
+    }
+
     /// For an event.
     pub(super) fn server(&mut self, id: u64) -> Option<&mut Scheduler> {
         let server = self.servers.iter_mut().find(|server| server.id == id)?;
@@ -120,7 +124,7 @@ impl World {
             *commit = scheduler.effects.take_writes().map(|(commit, writes)| (arrival, commit, writes));
         }
         let effects = &mut scheduler.effects;
-        (effects.changed_groups, effects.changed_jobs) = Default::default();
+        (effects.changed_groups, effects.changed_actors, effects.changed_jobs) = Default::default();
         self.lost.extend(effects.losses.drain(..).map(|loss| loss.node).filter(|node| !self.left.contains(node)));
         self.send_to_nodes(at);
         self.send_to_owners(at);

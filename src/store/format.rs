@@ -7,10 +7,12 @@ use bytes::Bytes;
 use itertools::Itertools;
 use prost::Message;
 
+use super::actor_format::{actor_from, actor_to};
 use crate::{
     model::{
-        Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation, Resources, Result,
-        records::{GroupRecord, JobRecord, Key, Record, Write},
+        ActorId, Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation, Resources,
+        Result,
+        records::{ActorPhase, GroupRecord, JobRecord, Key, MemberPlace, Record, Write},
     },
     wire::{
         results_from, results_to,
@@ -19,7 +21,8 @@ use crate::{
     },
 };
 
-pub const FORMAT: u32 = 1;
+/// Format 2 added actors. Other records are still written as format 1, so a store of format 1 needs no migration.
+pub const FORMAT: u32 = 2;
 
 /// A key, and its new value or `None` to delete it.
 pub type Change = (String, Option<Vec<u8>>);
@@ -34,9 +37,12 @@ pub fn encode(write: Write) -> Change {
         Key::Payloads(job, first) => format!("p{:016x}{first:016x}", job.0),
         Key::Results(job, cursor) => format!("r{:016x}{cursor:016x}", job.0),
         Key::Dispatch(job, index) => format!("d{:016x}{index:016x}", job.0),
+        Key::ActorContext(actor, offset) => format!("x{:016x}{offset:016x}", actor.0),
+        Key::Actor(id) => format!("a{:016x}", id.0),
     };
     let Write::Put(record) = write else { return (key, None) };
-    (key, Some(stored::Record { format: FORMAT, kind: Some(record_to(record)) }.encode_to_vec()))
+    let format = if matches!(record, Record::Actor(_) | Record::ActorContext { .. }) { FORMAT } else { 1 };
+    (key, Some(stored::Record { format, kind: Some(record_to(record)) }.encode_to_vec()))
 }
 
 /// The last write to each key, for writes that are committed as one.
@@ -68,6 +74,7 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
     let mut gpus = BTreeMap::new();
     let mut missing_payloads = BTreeMap::new();
     let mut results = BTreeMap::new();
+    let mut context_bytes = BTreeMap::new();
     for record in records {
         match record {
             Record::Node(id, spec) => _ = gpus.insert(*id, spec.gpus.len()),
@@ -99,6 +106,16 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
                 ensure!(cursor == count && batch.iter().all(|result| result.index < *tasks), "{job} lacks results");
                 *count += batch.len() as u64;
             }
+            Record::ActorContext { actor, data, .. } => *context_bytes.entry(*actor).or_insert(0) += data.len(),
+            Record::Actor(actor) if actor.phase != ActorPhase::Ended => {
+                let has_devices = |member: &MemberPlace| {
+                    let highest = member.grant.devices.iter().max().map(|device| usize::from(*device));
+                    highest.zip(gpus.get(&member.node)).is_none_or(|(highest, gpus)| highest < *gpus)
+                };
+                ensure!(actor.members.iter().all(has_devices), "{} has a GPU that its node lacks", actor.id);
+                let stored = context_bytes.get(&actor.id).copied().unwrap_or(0);
+                ensure!(stored == actor.context_bytes, "{} lacks some of its context", actor.id);
+            }
             _ => {}
         }
     }
@@ -114,6 +131,10 @@ fn record_to(record: Record) -> Kind {
         Record::Node(id, spec) => Kind::Node(stored::Node { id: id.0, spec: Some(spec.as_ref().into()) }),
         Record::Owner(id, parent) => Kind::Owner(stored::Owner { id: id.0, parent: parent.map(Into::into) }),
         Record::Group(group) => Kind::Group(group_to(&group)),
+        Record::Actor(actor) => Kind::Actor(actor_to(&actor)),
+        Record::ActorContext { actor, offset, data } => {
+            Kind::ActorContext(stored::ActorContext { actor: actor.0, offset: offset as u64, data })
+        }
         Record::Job(job) => Kind::Job(stored::Job {
             id: job.id.0,
             spec: Some(job.spec.as_ref().into()),
@@ -144,6 +165,10 @@ fn record_from(kind: Kind) -> Result<Record> {
         }
         Kind::Owner(stored::Owner { id, parent }) => Record::Owner(OwnerId(id), parent.map(Into::into)),
         Kind::Group(group) => Record::Group(Arc::new(group_from(group)?)),
+        Kind::Actor(actor) => Record::Actor(Arc::new(actor_from(actor)?)),
+        Kind::ActorContext(stored::ActorContext { actor, offset, data }) => {
+            Record::ActorContext { actor: ActorId(actor), offset: offset as usize, data }
+        }
         Kind::Job(job) => Record::Job(JobRecord {
             id: JobId(job.id),
             spec: Arc::new(required(job.spec, "a job's spec")?.try_into()?),

@@ -1,5 +1,6 @@
 //! Loads and commits records, in an embedded file or in etcd.
 
+mod actor_format;
 mod election;
 mod embedded;
 mod etcd;

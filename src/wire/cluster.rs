@@ -98,6 +98,7 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
             unmet_resources: named(status.unmet),
             ready_groups: status.ready_groups as u64,
             waiting_groups: (status.pending_groups + status.repairing_groups) as u64,
+            actors: status.actors as u64,
             owners: status.owners as u64,
             jobs: status.jobs as u64,
             scheduling_keys: status.scheduling_keys as u64,
@@ -109,7 +110,7 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
     }
 }
 
-const KINDS: [(WaitingKind, api::waiting_reason::Kind); 6] = {
+const KINDS: [(WaitingKind, api::waiting_reason::Kind); 9] = {
     use api::waiting_reason::Kind;
     [
         (WaitingKind::Infeasible, Kind::Infeasible),
@@ -118,6 +119,9 @@ const KINDS: [(WaitingKind, api::waiting_reason::Kind); 6] = {
         (WaitingKind::SearchGaveUp, Kind::SearchGaveUp),
         (WaitingKind::GroupNotReady, Kind::GroupNotReady),
         (WaitingKind::Recovering, Kind::Recovering),
+        (WaitingKind::Starting, Kind::Starting),
+        (WaitingKind::Constructing, Kind::Constructing),
+        (WaitingKind::Busy, Kind::Busy),
     ]
 };
 

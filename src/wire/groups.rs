@@ -2,8 +2,8 @@
 
 use super::{api, values::*};
 use crate::model::{
-    Bundle, Error, GroupId, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Resources, Result, check_label,
-    limits, views::GroupView,
+    Bundle, Error, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Resources, Result, check_label, limits,
+    views::GroupView,
 };
 
 pub fn bundles_from(bundles: Vec<api::Bundle>) -> Result<Vec<Bundle>> {
@@ -34,34 +34,11 @@ pub fn bundles_to(bundles: &[Bundle]) -> Vec<api::Bundle> {
     bundles.iter().map(to).collect()
 }
 
-pub fn reference_from(id: &str, name: String, namespace: String) -> Result<GroupRef> {
-    match (optional_id(id)?, name.is_empty()) {
-        (Some(id), true) => Ok(GroupRef::Id(id)),
-        (None, false) => Ok(GroupRef::Name { namespace, name }),
-        _ => Err(Error::invalid("give either a group's id or its name")),
-    }
-}
-
-/// The id, the name and the namespace.
-pub fn reference_to(reference: &GroupRef) -> (String, String, String) {
-    match reference {
-        GroupRef::Id(id) => (id.to_string(), String::new(), String::new()),
-        GroupRef::Name { namespace, name } => (String::new(), name.clone(), namespace.clone()),
-    }
-}
-
 impl TryFrom<api::CreateOrGetRequest> for GroupRequest {
     type Error = Error;
 
     fn try_from(request: api::CreateOrGetRequest) -> Result<Self> {
-        limits::check_name("name", &request.name)?;
-        limits::check_name("namespace", &request.namespace)?;
-        if request.name.parse::<GroupId>().is_ok() {
-            return Err(Error::invalid(format!(
-                "the name {:?} has the form of a group's id; choose another",
-                request.name
-            )));
-        }
+        GroupRef::check_name(&request.name, &request.namespace)?;
         let same_label = non_empty(request.same_label);
         same_label.iter().try_for_each(|key| check_label(key, "").map_err(|error| error.within("same_label")))?;
         let current = optional_id(&request.current_placement_group_id)?;
@@ -120,6 +97,7 @@ impl From<GroupView> for api::PlacementGroup {
             if let (Some(reservation), Some(node)) = (reservation, node) {
                 bundle.node_id = reservation.node.to_string();
                 bundle.node_name = node.name.clone();
+                bundle.address = node.advertise.clone();
                 bundle.gpus = node.gpu_names(&reservation.devices);
             }
         }

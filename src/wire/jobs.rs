@@ -10,7 +10,7 @@ use super::{
     values::*,
 };
 use crate::model::{
-    Error, Gang, Hint, JobSpec, Program, Resources, Result, TaskResult, limits,
+    Amount, Error, Gang, Hint, JobSpec, Program, Resource, Resources, Result, TaskResult, limits,
     views::{JobState, JobView},
 };
 
@@ -52,7 +52,13 @@ impl TryFrom<api::JobSpec> for JobSpec {
             ..job
         };
         check_job(&job)?;
-        Ok(job)
+        if job.program.actor().is_none() {
+            return Ok(job);
+        }
+        // A pool's calls run in its members, so the options that place or start work do not apply.
+        let Self { program, priority, retries, retry_failed, max_failures, .. } = job;
+        let resources = Resources::of(Resource::Cpu, Amount::ZERO);
+        Ok(Self { resources, priority, retries, retry_failed, max_failures, ..Self::new(program) })
     }
 }
 
@@ -61,6 +67,10 @@ fn program_from(program: job_spec::Program) -> Result<Program> {
         job_spec::Program::Handler(name) if name.is_empty() => Err(Error::invalid("the handler has no name")),
         job_spec::Program::Handler(name) => {
             limits::check_name("handler's name", &name).map(|()| Program::Handler(name))
+        }
+        job_spec::Program::Method(job_spec::Method { actor_id, name }) => {
+            limits::check_name("method's name", &name)?;
+            Ok(Program::Method { pool: actor_id.parse()?, name })
         }
         job_spec::Program::Command(job_spec::Command { args, append_item }) => match args.first() {
             Some(program) if !program.is_empty() => Ok(Program::Command { args, append_item }),
@@ -102,6 +112,9 @@ impl From<&JobSpec> for api::JobSpec {
                 job_spec::Program::Command(job_spec::Command { args, append_item })
             }
             Program::Handler(name) => job_spec::Program::Handler(name),
+            Program::Method { pool, name } => {
+                job_spec::Program::Method(job_spec::Method { actor_id: pool.to_string(), name })
+            }
         };
         let hint = match spec.hint {
             None => job_spec::Hint::Unspecified,
@@ -138,6 +151,9 @@ pub fn submission_from(request: api::SubmitRequest) -> Result<(Arc<JobSpec>, Vec
     limits::check("bytes in a detached job's spec", spec.encoded_len(), limits::STORED_SPEC_BYTES)?;
     limits::check("tasks in a detached job", payloads.len(), limits::DETACHED_TASKS)?;
     let spec = JobSpec::try_from(spec)?;
+    if spec.program.actor().is_some() {
+        return Err(Error::invalid("a detached job cannot call a pool; use ActorService.Call, or an owned job"));
+    }
     let largest = payloads.iter().map(Bytes::len).max().unwrap_or(0);
     limits::check("bytes in a detached task's payload", largest, limits::DETACHED_PAYLOAD_BYTES)?;
     let ranks = spec.gang.map(|gang| gang.size as usize);

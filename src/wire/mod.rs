@@ -1,5 +1,7 @@
 //! The generated protobuf, and its validation into the model's types.
 
+mod actor_messages;
+mod actors;
 mod cluster;
 pub mod codec;
 mod groups;
@@ -12,10 +14,13 @@ mod tasks;
 pub mod values;
 pub mod worker_frames;
 
-pub use groups::{bundles_from, bundles_to, reference_from, reference_to};
+pub use actor_messages::{by_handle_from, by_handle_to};
+pub use actors::spec_without_context;
+pub use groups::{bundles_from, bundles_to};
 pub use jobs::{stored_result, submission_from};
 pub use status::{check_revision, is_transient, root_cause};
 pub use tasks::{results_from, results_to};
+pub use values::{reference_from, reference_to};
 
 /// Validates a stream's message into the model's. A kind that this release does not know gives `None`.
 pub trait Decode<M> {

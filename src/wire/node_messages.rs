@@ -6,13 +6,16 @@ use itertools::Itertools;
 
 use super::{
     Decode,
+    actor_messages::to_actor,
     api::{self, from_node as from, from_node::gave_back, to_node as to},
     check_revision,
     tasks::{tasks_from, tasks_to},
     values::*,
 };
 use crate::model::{
-    Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result, limits,
+    ActorId, Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result,
+    actor_messages::HeldActors,
+    limits,
     messages::{Cause, FromNode, Grant, HeldPipeline, JobDefinition, NodeHello, OutputRange, Rank, ToNode, Verdict},
     shorten,
 };
@@ -27,10 +30,18 @@ impl From<FromNode> for api::FromNode {
                 spec: Some(spec.as_ref().into()),
             }),
             FromNode::Knows(definition) => from::Message::Knows(definition.into()),
-            FromNode::Holdings { pipelines, kept_jobs } => from::Message::Holdings(from::Holdings {
+            FromNode::Holdings { pipelines, kept_jobs, actors } => from::Message::Holdings(from::Holdings {
                 pipelines: pipelines.into_iter().map_into().collect(),
                 kept_jobs: kept_jobs.into_iter().map(|job| job.0).collect(),
+                members: actors.members.into_iter().map_into().collect(),
+                handles: actors
+                    .handles
+                    .into_iter()
+                    .map(|(id, actor, owner)| api::ActorHandle { id: id.0, actor: actor.0, owner: owner.0 })
+                    .collect(),
             }),
+            FromNode::Member(report) => from::Message::Member(report.into()),
+            FromNode::Busy(handle, reason) => from::Message::Busy(from::Busy { handle: handle.0, reason }),
             FromNode::Reported { recipient, lease, report, busy } => from::Message::Reported(from::Reported {
                 owner: recipient.number(),
                 lease: lease.0,
@@ -81,10 +92,16 @@ impl Decode<FromNode> for api::FromNode {
                 FromNode::Hello(NodeHello { node, epoch: epoch_from(membership), spec: Arc::new(spec.try_into()?) })
             }
             from::Message::Knows(definition) => FromNode::Knows(definition.try_into()?),
-            from::Message::Holdings(from::Holdings { pipelines, kept_jobs }) => FromNode::Holdings {
+            from::Message::Holdings(from::Holdings { pipelines, kept_jobs, members, handles }) => FromNode::Holdings {
                 pipelines: pipelines.into_iter().map(TryInto::try_into).try_collect()?,
                 kept_jobs: kept_jobs.into_iter().map(JobId).collect(),
+                actors: HeldActors {
+                    members: members.into_iter().map_into().collect(),
+                    handles: handles.iter().map(|it| (JobId(it.id), ActorId(it.actor), OwnerId(it.owner))).collect(),
+                },
             },
+            from::Message::Member(report) => FromNode::Member(report.into()),
+            from::Message::Busy(from::Busy { handle, reason }) => FromNode::Busy(JobId(handle), reason),
             from::Message::Reported(from::Reported { owner, lease, report, busy_nanos }) => FromNode::Reported {
                 recipient: Recipient::from_number(owner),
                 lease: LeaseId(lease),
@@ -159,6 +176,7 @@ impl From<ToNode> for api::ToNode {
             ToNode::DeleteOutput(job) => to::Message::DeleteOutput(job.0),
             ToNode::EndWorkers(owner) => to::Message::EndWorkers(owner.0),
             ToNode::Recall(lease) => to::Message::Recall(lease.0),
+            ToNode::Actor(actor, message) => to::Message::Actor(to_actor(actor, message)),
             ToNode::Drain => to::Message::Drain(to::Drain {}),
             ToNode::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
         };
@@ -216,6 +234,10 @@ impl Decode<ToNode> for api::ToNode {
             to::Message::DeleteOutput(job) => ToNode::DeleteOutput(JobId(job)),
             to::Message::EndWorkers(owner) => ToNode::EndWorkers(OwnerId(owner)),
             to::Message::Recall(lease) => ToNode::Recall(LeaseId(lease)),
+            to::Message::Actor(message) => {
+                let actor = ActorId(message.actor);
+                return Ok(message.decode()?.map(|message| ToNode::Actor(actor, message)));
+            }
             to::Message::Drain(_) => ToNode::Drain,
             to::Message::Dismissed(dismissed) => ToNode::Dismissed(dismissed.reason),
         }))

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use super::{
     Decode,
+    actor_messages::{requests_from, requests_to, route_to},
     api::{self, from_owner as from, to_owner as to},
     check_revision,
     tasks::{tasks_from, tasks_to},
     values::*,
 };
 use crate::model::{
-    JobId, JobSpec, OutcomeCounts, OwnerId, PROTOCOL_REVISION, Result,
+    ActorId, JobId, JobSpec, OutcomeCounts, OwnerId, PROTOCOL_REVISION, Result,
+    actor_messages::FromHandle,
     messages::{FromOwner, OwnerHello, ToOwner},
 };
 
@@ -38,6 +40,17 @@ impl From<FromOwner> for api::FromOwner {
                 from::Message::CancelUnstarted(from::CancelUnstarted { job: job.0, indexes })
             }
             FromOwner::Close(job) => from::Message::Close(job.0),
+            FromOwner::Handle(JobId(handle), message) => match message {
+                FromHandle::Open { actor, sent_to } => from::Message::OpenHandle(from::OpenHandle {
+                    handle,
+                    actor: actor.0,
+                    sent_to: sent_to.unwrap_or(0),
+                }),
+                FromHandle::Requests { route, requests } => {
+                    from::Message::Requests(from::Requests { handle, route, requests: requests_to(requests) })
+                }
+                FromHandle::Close => from::Message::CloseHandle(handle),
+            },
             FromOwner::Resumed => from::Message::Resumed(from::Resumed {}),
             FromOwner::Acknowledge(count) => from::Message::Acknowledge(count),
             FromOwner::Goodbye => from::Message::Goodbye(from::Goodbye {}),
@@ -71,6 +84,14 @@ impl Decode<FromOwner> for api::FromOwner {
                 FromOwner::CancelUnstarted { job: JobId(job), indexes }
             }
             from::Message::Close(job) => FromOwner::Close(JobId(job)),
+            from::Message::OpenHandle(from::OpenHandle { handle, actor, sent_to }) => {
+                let sent_to = Some(sent_to).filter(|incarnation| *incarnation > 0);
+                FromOwner::Handle(JobId(handle), FromHandle::Open { actor: ActorId(actor), sent_to })
+            }
+            from::Message::Requests(from::Requests { handle, route, requests }) => {
+                FromOwner::Handle(JobId(handle), FromHandle::Requests { route, requests: requests_from(requests)? })
+            }
+            from::Message::CloseHandle(handle) => FromOwner::Handle(JobId(handle), FromHandle::Close),
             from::Message::Resumed(_) => FromOwner::Resumed,
             from::Message::Acknowledge(count) => FromOwner::Acknowledge(count),
             from::Message::Goodbye(_) => FromOwner::Goodbye,
@@ -88,6 +109,7 @@ impl From<ToOwner> for api::ToOwner {
                 to::Message::Waiting(to::Waiting { job: job.0, reason: Some(reason.into()) })
             }
             ToOwner::NodeAvoided(job, node_name) => to::Message::NodeAvoided(to::NodeAvoided { job: job.0, node_name }),
+            ToOwner::Route(handle, route) => to::Message::Route(route_to(handle, route)),
             ToOwner::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
         };
         Self { message: Some(message) }
@@ -105,6 +127,7 @@ impl Decode<ToOwner> for api::ToOwner {
                 ToOwner::Waiting(JobId(job), required(reason, "the reason")?.into())
             }
             to::Message::NodeAvoided(to::NodeAvoided { job, node_name }) => ToOwner::NodeAvoided(JobId(job), node_name),
+            to::Message::Route(route) => ToOwner::Route(JobId(route.handle), route.into()),
             to::Message::Dismissed(dismissed) => ToOwner::Dismissed(dismissed.reason),
         }))
     }

@@ -76,6 +76,8 @@ impl From<Report> for api::Report {
     fn from(Report { job, node, sequence, acknowledge_now, body }: Report) -> Self {
         let body = match body {
             ReportBody::Results(results) => api::report::Body::Results(results_to(&results)),
+            ReportBody::Items(items) => api::report::Body::Items(results_to(&items)),
+            ReportBody::NotCancelled(index) => api::report::Body::NotCancelled(index),
             ReportBody::Output(OutputChunk { index, run, channel, data }) => {
                 api::report::Body::Output(api::OutputChunk {
                     index,
@@ -101,6 +103,8 @@ impl TryFrom<api::Report> for Report {
     fn try_from(api::Report { job, node, sequence, acknowledge_now, body }: api::Report) -> Result<Self> {
         let body = match required(body, "a report's body")? {
             api::report::Body::Results(results) => ReportBody::Results(Arc::new(results_from(results)?)),
+            api::report::Body::Items(items) => ReportBody::Items(Arc::new(results_from(items)?)),
+            api::report::Body::NotCancelled(index) => ReportBody::NotCancelled(index),
             api::report::Body::Output(chunk) => {
                 let channel = channel_from(chunk.channel());
                 let api::OutputChunk { index, run, data, remaining, .. } = chunk;

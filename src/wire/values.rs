@@ -8,8 +8,8 @@ use std::{
 
 use super::api;
 use crate::model::{
-    Channel, ClusterId, Devices, Error, Failure, FailureKind, JobId, LeaseId, NodeId, Parent, Resources, Result,
-    Selection, Strategy, Time, limits,
+    Channel, ClusterId, Devices, Error, Failure, FailureKind, Id, JobId, LeaseId, NodeId, Parent, Reference, Resources,
+    Result, Selection, Strategy, Time, limits,
     messages::{ClusterEpoch, Welcome},
 };
 
@@ -39,6 +39,22 @@ pub fn optional_id<T: FromStr<Err = Error>>(text: &str) -> Result<Option<T>> {
 
 pub fn id_text(id: Option<impl ToString>) -> String {
     id.map_or(String::new(), |id| id.to_string())
+}
+
+pub fn reference_from<I: Id>(id: &str, name: String, namespace: String) -> Result<Reference<I>> {
+    match (optional_id(id)?, name.is_empty()) {
+        (Some(id), true) => Ok(Reference::Id(id)),
+        (None, false) => Ok(Reference::Name { namespace, name }),
+        _ => Err(Error::invalid(format!("give either the {}'s id or its name", I::KIND))),
+    }
+}
+
+/// The id, the name and the namespace.
+pub fn reference_to(reference: &Reference<impl Id>) -> (String, String, String) {
+    match reference {
+        Reference::Id(id) => (id.to_string(), String::new(), String::new()),
+        Reference::Name { namespace, name } => (String::new(), name.clone(), namespace.clone()),
+    }
 }
 
 pub fn request_id(text: String) -> Result<Option<String>> {
@@ -129,6 +145,7 @@ impl From<api::Failure> for Failure {
             Kind::NodeLost => FailureKind::NodeLost,
             Kind::CannotStart => FailureKind::CannotStart,
             Kind::Refused => FailureKind::Refused,
+            Kind::ActorEnded => FailureKind::ActorEnded,
         };
         Self { kind, message: failure.message, exit_code: Some(failure.exit_code).filter(|code| *code != 0) }
     }
@@ -146,6 +163,7 @@ impl From<Failure> for api::Failure {
             FailureKind::NodeLost => Kind::NodeLost,
             FailureKind::CannotStart => Kind::CannotStart,
             FailureKind::Refused => Kind::Refused,
+            FailureKind::ActorEnded => Kind::ActorEnded,
         };
         Self { kind: kind.into(), message: failure.message, exit_code: failure.exit_code.unwrap_or(0) }
     }

@@ -13,7 +13,8 @@ use super::pieces::Pieces;
 use crate::model::limits;
 
 const LENGTH_BYTES: usize = 4;
-const READ_BYTES: usize = 256 << 10;
+/// A read that gives less than this has emptied the socket.
+pub const READ_BYTES: usize = 256 << 10;
 /// Leaves room beside the largest payload for an error's text.
 const LARGEST_MESSAGE_BYTES: usize = limits::PAYLOAD_BYTES + limits::FRAME_BYTES;
 

@@ -57,7 +57,7 @@ impl Replicas {
         leader.unwrap()
     }
 
-    fn restart(&mut self, at: usize, signal: Signal) {
+    pub fn restart(&mut self, at: usize, signal: Signal) {
         let (address, server) = &mut self.servers[at];
         server.signal(signal);
         server.exit_code();

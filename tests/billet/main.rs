@@ -1,5 +1,6 @@
 //! Billet through real processes and sockets.
 
+mod actors;
 mod api;
 mod cluster;
 mod detached;

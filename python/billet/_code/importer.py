@@ -49,6 +49,8 @@ class Code(NamedTuple):
 
 
 installed: Code | None = None
+# The latest revision that has come of each generation.
+_revisions: dict[str, int] = {}
 
 
 def _copy_of(path: str) -> str:
@@ -130,9 +132,15 @@ def _lacks(package: str, files: Mapping[str, bytes], archive: Archive) -> bool:
     return not os.path.exists(init_file.path if init_file.has_file else os.path.dirname(init_file.path))
 
 
+def served_modules() -> list[str]:
+    return list(_finder.sources)
+
+
 def install(code: Code) -> None:
     global installed
-    if installed and installed.revision >= code.revision:
+    # An actor can be called by other programs. Their modules are added to its own, and replace none.
+    is_foreign = installed is not None and installed.generation != code.generation
+    if _revisions.get(code.generation, 0) >= code.revision:
         return
     archive: Archive = pickle.loads(zlib.decompress(code.archive))
     search_path = list(archive.search_path)
@@ -149,7 +157,11 @@ def install(code: Code) -> None:
             _write_copy(path, archive.files[path])
             search_path[position] = _copy_of(path)
     sys.path += [path for path in dict.fromkeys(search_path) if path not in sys.path]
-    _finder.sources, _finder.aliases = archive.sources, archive.aliases
+    _revisions[code.generation] = code.revision
+    _finder.sources = archive.sources | _finder.sources if is_foreign else _finder.sources | archive.sources
+    _finder.aliases |= archive.aliases
+    if is_foreign:
+        return
     if not installed:
         sys.meta_path.insert(sys.meta_path.index(imports.finder) + 1, _finder)
     if archive.script and os.path.isfile(archive.script):

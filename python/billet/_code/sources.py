@@ -109,6 +109,9 @@ class _Collection:
             self._code = Code(self._generation, self._revision, zlib.compress(pickle.dumps(self._archive), 1))
         return self._code
 
+    def names(self) -> list[str]:
+        return list(self._archive.sources)
+
     def _add_search_path(self) -> None:
         for root in (os.path.abspath(path) for path in sys.path if isinstance(path, str)):
             if root in self._archive.search_path or not is_own_path(root + os.sep):
@@ -211,6 +214,12 @@ def code_for(pickles: list[bytes]) -> Code:
         code = collection.extend(pickles)
     _collection = collection
     return code
+
+
+def top_level_names() -> list[str]:
+    """The top-level modules and packages that `code_for` has packed."""
+    names = importer.served_modules() if importer.installed or not _collection else _collection.names()
+    return [name for name in names if "." not in name]
 
 
 def version() -> object:

@@ -4,7 +4,7 @@ mod command;
 mod function;
 pub mod process;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, os::unix::net::UnixStream};
 
 use self::{
     function::Function,
@@ -17,6 +17,8 @@ use crate::model::{FailureKind, Program};
 pub enum Handler {
     Function(Function),
     Process(Launch),
+    /// Serves one member of an actor on the socket, as a worker process would.
+    Actor(Box<dyn Fn(&Call, UnixStream) + Send + Sync>),
 }
 
 /// Runs the task to its end. `process` is the worker process that the task's lease is using, if it has one.
@@ -31,10 +33,11 @@ pub fn run(
         Program::Handler(name) => match handlers.get(name) {
             Some(Handler::Function(function)) => Ok(function::run(call, function)),
             Some(Handler::Process(launch)) => process::run(call, name, launch, idle, process),
-            None => {
-                let message = format!("node {} has no handler {name:?}", call.node.spec.name);
+            Some(Handler::Actor(_)) | None => {
+                let message = format!("node {} has no handler {name:?} for tasks", call.node.spec.name);
                 Ok(Outcome::failed(FailureKind::CannotStart.because(message)))
             }
         },
+        Program::Method { .. } => unreachable!("a pool's calls go to its members, and never to a thread"),
     }
 }

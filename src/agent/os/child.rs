@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
+    event::{PollFd, PollFlags, Timespec, epoll, poll},
     io::Errno,
     process::{Pid, PidfdFlags, Signal, pidfd_open},
 };
@@ -89,6 +89,19 @@ impl Child {
         // The process may have run by now, so the error must not look like a shortage that kept it from starting.
         let exit = exit.map_err(io::Error::other)?;
         Ok(Self { process, exit, pipes: [Some(stdout.into()), Some(stderr.into())], _watch: watch })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.0.id()
+    }
+
+    /// Returns a descriptor that becomes readable each time that the process prints, and when it exits.
+    pub fn events(&self) -> io::Result<OwnedFd> {
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for source in self.pipes.iter().flatten().chain([&self.exit]) {
+            epoll::add(&events, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+        Ok(events)
     }
 
     pub fn has_open_pipes(&self) -> bool {

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Handlers are ordinary code, so they get as much stack as a main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 impl Node {
     pub(super) fn start_thread(&self) -> io::Result<()> {

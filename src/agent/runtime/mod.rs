@@ -3,6 +3,7 @@
 mod control;
 mod lease_thread;
 mod main_loop;
+mod member_task;
 mod node;
 mod parker;
 pub mod probes;

@@ -2,12 +2,12 @@
 
 use std::{
     collections::BTreeMap,
-    net::TcpListener,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex};
+use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -18,11 +18,11 @@ use crate::{
             Handler,
             process::{Pool, Process},
         },
-        os::shortage,
+        os::{port, shortage},
         state::{Action, NodeState},
         task::NodeSetup,
     },
-    model::{JobId, NodeId, OwnerId, Resource, Time, messages::FromNode},
+    model::{JobId, LeaseId, NodeId, OwnerId, Resource, Time, messages::FromNode},
     transport::Token,
     wire::values::random_id,
 };
@@ -60,6 +60,8 @@ pub(super) struct Locked {
     pub state: NodeState,
     pub threads: Threads,
     pub processes: Pool,
+    /// How to wake the task of each live member of an actor.
+    pub member_wakes: FxHashMap<LeaseId, Arc<Notify>>,
     /// When the timer will next tick the state.
     pub alarm: Time,
     /// Whether the stream needs no waking. It has been woken since it last sent, or is spinning for a result.
@@ -79,6 +81,7 @@ impl Node {
             state: NodeState::new(NodeId(random_id()), setup.spec.clone(), drain_timeout),
             threads: Threads::default(),
             processes: Pool::new(cpus, setup.spec.gpus.len(), spares),
+            member_wakes: FxHashMap::default(),
             alarm: Time::ZERO,
             is_stream_awake: false,
         };
@@ -158,9 +161,8 @@ impl Node {
             }
             Action::WakeWriters => _ = self.room.notify_all(),
             Action::FindPort(lease) => self.spawn_blocking(move |node| {
-                let address = shortage::wait_out(|| TcpListener::bind("0.0.0.0:0")?.local_addr());
                 // Port 0 makes the ranks fail with the system's own reason.
-                let port = address.map_or(0, |address| address.port().into());
+                let port = shortage::wait_out(port::find_free).map_or(0, u32::from);
                 node.update(|state| state.send(FromNode::Port { lease, port }));
             }),
             Action::Read { read, range } => self.spawn_blocking(move |node| {
@@ -173,6 +175,17 @@ impl Node {
             }
             Action::DeleteRun(job, run) => {
                 self.spawn_blocking(move |node| warn_if_not_deleted(job, node.setup.kept_output.delete_run(job, run)))
+            }
+            Action::StartMember(assignment) => {
+                let wake = locked.member_wakes.entry(assignment.context.grant.lease).or_default().clone();
+                if let Some(node) = self.this.upgrade() {
+                    self.runtime.spawn(node.run_member(assignment, wake));
+                }
+            }
+            Action::WakeMember(lease) => {
+                if let Some(wake) = locked.member_wakes.get(&lease) {
+                    wake.notify_one();
+                }
             }
             Action::EndWorkers(program) => {
                 locked.processes.retire_unwanted(&locked.state, self.now());

@@ -100,5 +100,6 @@ impl NodeState {
         let stopped =
             self.pipelines.iter_mut().filter_map(|(lease, pipeline)| pipeline.interrupt(failure).then_some(*lease));
         self.actions.extend(stopped.map(Action::Interrupt));
+        self.kill_members(failure);
     }
 }

@@ -5,6 +5,7 @@
 
 mod handover;
 mod leaving;
+mod members;
 mod pipeline;
 mod reports;
 mod running;
@@ -16,11 +17,12 @@ use std::{
 };
 
 use itertools::Itertools;
+pub use members::Patience;
 pub use pipeline::{Assignment, Context, Outcome};
 
-use self::{leaving::Phase, pipeline::Pipeline, reports::ReportBuffers};
+use self::{leaving::Phase, members::Member, pipeline::Pipeline, reports::ReportBuffers};
 use crate::model::{
-    Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
+    ActorId, Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
     messages::{Cause, ClusterEpoch, FromNode, HeldPipeline, JobDefinition, NodeHello, OutputRange, ToNode},
 };
 
@@ -43,6 +45,10 @@ pub enum Action {
     DeleteRun(JobId, u64),
     /// End the worker processes of this program, and say when they are gone.
     EndWorkers(OwnerId),
+    /// Start a process for an actor's member, with the variables that this task would get.
+    StartMember(Assignment),
+    /// The member may have new orders.
+    WakeMember(LeaseId),
 }
 
 pub struct NodeState {
@@ -57,6 +63,10 @@ pub struct NodeState {
     has_said_goodbye: bool,
     jobs: BTreeMap<JobId, Arc<JobDefinition>>,
     pipelines: BTreeMap<LeaseId, Pipeline>,
+    members: BTreeMap<LeaseId, Member>,
+    members_by_actor: BTreeMap<ActorId, Vec<LeaseId>>,
+    /// The members that wait for room in a report buffer.
+    stalled_members: BTreeSet<LeaseId>,
     /// The live programs that have had worker processes of their own here.
     programs: BTreeSet<OwnerId>,
     /// Leases with a task to start and no thread on them.
@@ -89,6 +99,9 @@ impl NodeState {
             has_said_goodbye: false,
             jobs: BTreeMap::new(),
             pipelines: BTreeMap::new(),
+            members: BTreeMap::new(),
+            members_by_actor: BTreeMap::new(),
+            stalled_members: BTreeSet::new(),
             programs: BTreeSet::new(),
             runnable: VecDeque::new(),
             leases_with_held_results: Vec::new(),
@@ -123,6 +136,14 @@ impl NodeState {
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
+        // A pool's lease has no thread. Its member acts in the thread's place.
+        for action in &mut self.actions {
+            if let Action::Interrupt(lease) = action
+                && let Some(member) = self.pipelines.get(lease).and_then(|pipeline| pipeline.member)
+            {
+                *action = Action::WakeMember(member);
+            }
+        }
         std::mem::take(&mut self.actions)
     }
 
@@ -131,18 +152,21 @@ impl NodeState {
         self.kept_jobs = jobs;
     }
 
+    /// Whether any task or any member of an actor is running.
     pub fn is_running_tasks(&self) -> bool {
-        self.pipelines.values().any(Pipeline::is_running)
+        self.pipelines.values().any(Pipeline::is_running) || self.has_live_members()
     }
 
     pub fn has_lease(&self, lease: LeaseId) -> bool {
         self.pipelines.contains_key(&lease)
     }
 
-    /// How much of the GPU the present leases have.
+    /// How much of the GPU the present leases and members have.
     pub fn leased_share(&self, device: u16) -> Amount {
         let holders = self.pipelines.values().filter(|pipeline| pipeline.grant.devices.contains(&device));
-        Amount(holders.map(|pipeline| pipeline.share_of_each_gpu.0).sum())
+        let members = self.members.values().filter(|member| member.grant.devices.contains(&device));
+        let shares = holders.map(|pipeline| pipeline.share_of_each_gpu).chain(members.map(Member::share_of_each_gpu));
+        Amount(shares.map(|share| share.0).sum())
     }
 
     pub fn has_program(&self, program: OwnerId) -> bool {
@@ -167,14 +191,17 @@ impl NodeState {
     }
 
     fn has_unsent_results(&self) -> bool {
-        self.pipelines.values().any(|pipeline| pipeline.held().next().is_some()) || self.reports.has_unsent()
+        self.pipelines.values().any(|pipeline| pipeline.held().next().is_some())
+            || self.reports.has_unsent()
+            || self.has_live_members()
     }
 
     #[cfg(test)]
     pub fn check(&self) {
         self.reports.check();
         for (lease, pipeline) in &self.pipelines {
-            let is_queued = self.runnable.contains(lease) || self.reports.is_parked(*lease);
+            let is_queued =
+                self.runnable.contains(lease) || self.reports.is_parked(*lease) || self.is_queued_for_member(*lease);
             assert!(pipeline.waiting.is_empty() || pipeline.is_running() || is_queued, "nobody will run {lease}");
             assert!(
                 pipeline.finished.is_none() || self.leases_with_held_results.contains(lease),
@@ -188,7 +215,7 @@ impl NodeState {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty() && self.pipelines.is_empty() && self.reports.is_empty()
+        self.jobs.is_empty() && self.pipelines.is_empty() && self.members.is_empty() && self.reports.is_empty()
     }
 
     /// Sets the host at which other nodes reach this one. This does nothing once a server has welcomed the node.
@@ -227,14 +254,23 @@ impl NodeState {
         if self.heartbeat.is_some() {
             self.has_due_results = false;
             self.move_all_results_to_reports();
-            let unblocked = self.reports.send(self.node, &mut self.outgoing);
-            self.runnable.extend(unblocked);
+            self.send_reports();
             if self.should_say_goodbye() {
                 self.has_said_goodbye = true;
                 self.outgoing.push(FromNode::Goodbye);
             }
         }
         std::mem::take(&mut self.outgoing)
+    }
+
+    /// Sends the reports that have credit, and lets the work that has waited for room go on.
+    fn send_reports(&mut self) {
+        if self.heartbeat.is_some() && self.reports.can_send() {
+            for lease in self.reports.send(self.node, &mut self.outgoing) {
+                self.make_runnable(lease);
+            }
+            self.wake_stalled_members();
+        }
     }
 
     pub fn receive(&mut self, message: ToNode, now: Time) {
@@ -278,6 +314,7 @@ impl NodeState {
                 self.actions.push(Action::EndWorkers(program));
             }
             ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Requeue),
+            ToNode::Actor(actor, message) => self.receive_for_actor(actor, message, now),
             ToNode::Drain => self.drain(now),
             ToNode::Dismissed(reason) => self.dismiss(reason),
         }
@@ -293,6 +330,9 @@ impl NodeState {
         self.outgoing.extend(self.programs.iter().copied().map(FromNode::HasWorkers));
         self.reports.send_again(&mut self.outgoing);
 
+        if self.members.values().any(Member::has_ended) {
+            self.send_results_of_ended_members();
+        }
         let mut unsent = self.reports.unsent_results().into_group_map();
         let mut pipelines = Vec::new();
         self.pipelines.retain(|lease, pipeline| {
@@ -308,7 +348,11 @@ impl NodeState {
             pipelines.push(HeldPipeline { grant: pipeline.grant.as_ref().clone(), tasks });
             true
         });
-        self.outgoing.push(FromNode::Holdings { pipelines, kept_jobs: self.kept_jobs.iter().copied().collect() });
+        self.outgoing.push(FromNode::Holdings {
+            pipelines,
+            kept_jobs: self.kept_jobs.iter().copied().collect(),
+            actors: self.held_actors(),
+        });
         self.outgoing.extend(self.pipelines.values().filter_map(Pipeline::rank_ended));
     }
 
@@ -339,6 +383,7 @@ impl NodeState {
         }
         if now >= self.next_stall_check {
             self.next_stall_check = now + TICK;
+            self.watch_members(now);
             for (lease, is_full) in self.reports.stalled_leases() {
                 // A running task is blocked only once the buffer is full.
                 if is_full || self.pipelines.get(&lease).is_some_and(|pipeline| !pipeline.is_running()) {

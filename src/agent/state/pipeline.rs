@@ -6,7 +6,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashSet;
 
 use crate::model::{
-    Amount, Failure, FailureKind, JobId, Selection, Task, TaskResult, Time,
+    Amount, Failure, JobId, LeaseId, Selection, Task, TaskResult, Time,
     messages::{Cause, FromNode, Grant, JobDefinition, Rank},
 };
 
@@ -19,6 +19,7 @@ pub struct Context {
 }
 
 /// A task for a thread to run.
+#[derive(Debug)]
 pub struct Assignment {
     pub context: Arc<Context>,
     pub task: Task,
@@ -83,6 +84,8 @@ pub struct Pipeline {
     pub grant: Arc<Grant>,
     /// This is 0 until its first task arrives.
     pub share_of_each_gpu: Amount,
+    /// For a pool's calls, the member that runs them.
+    pub member: Option<LeaseId>,
     /// No batch here is empty.
     pub waiting: VecDeque<Batch>,
     /// How many of the waiting tasks, counted from the front, have been handed to a worker process.
@@ -102,6 +105,7 @@ impl Pipeline {
         Self {
             grant: Arc::new(grant),
             share_of_each_gpu: Amount::ZERO,
+            member: None,
             waiting: VecDeque::new(),
             handed: 0,
             deferred: Vec::new(),
@@ -156,9 +160,7 @@ impl Pipeline {
 
     pub fn time_out(&mut self) -> bool {
         let timeout = self.running.as_ref().and_then(|running| running.timeout).unwrap_or_default();
-        self.interrupt(
-            &FailureKind::TimedOut.because(format!("timed out after {}", humantime::format_duration(timeout))),
-        )
+        self.interrupt(&Failure::timed_out(timeout))
     }
 
     /// Whether results may be held back, which saves most messages for short commands. They may while more tasks wait

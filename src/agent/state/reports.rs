@@ -2,16 +2,23 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
 use crate::model::{
-    JobId, LeaseId, NodeId, Recipient, limits,
+    JobId, LeaseId, NodeId, OwnerId, Recipient, TaskResult, limits,
     messages::{FromNode, JobDefinition, Report, ReportBody},
 };
 
 /// With this much waiting for credit, the owner's tasks on this node pause.
 const UNSENT_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Batched {
+    Results,
+    Items,
+}
 
 struct Entry {
     lease: LeaseId,
@@ -168,14 +175,51 @@ impl ReportBuffers {
     }
 
     pub fn append(&mut self, job: &JobDefinition, lease: LeaseId, body: ReportBody, busy: Duration) {
+        self.append_for(job.recipient, job.job, lease, body, busy);
+    }
+
+    /// Adds a call's result or item to the latest report if that is a batch of such, and otherwise starts one.
+    pub fn add_to_batch(
+        &mut self,
+        recipient: Recipient,
+        job: JobId,
+        lease: LeaseId,
+        kind: Batched,
+        result: TaskResult,
+    ) {
+        if let Some(buffer) = self.buffers.get_mut(&recipient)
+            && let Some(last) = buffer.unsent.back_mut()
+            && last.report.job == job
+            && last.weight < limits::BATCH_BYTES
+            && let (Batched::Results, ReportBody::Results(batch)) | (Batched::Items, ReportBody::Items(batch)) =
+                (kind, &mut last.report.body)
+        {
+            last.weight += result.weight();
+            buffer.unsent_bytes += result.weight();
+            return Arc::make_mut(batch).push(result);
+        }
+        let body = if kind == Batched::Items { ReportBody::Items } else { ReportBody::Results };
+        self.append_for(recipient, job, lease, body(vec![result].into()), Duration::ZERO);
+    }
+
+    /// Lets all that now waits for the owner be sent, whatever its credit.
+    pub fn waive_credit(&mut self, owner: OwnerId) {
+        let recipient = Recipient::Owner(owner);
+        if let Some(buffer) = self.buffers.get_mut(&recipient).filter(|buffer| !buffer.unsent.is_empty()) {
+            buffer.credit = buffer.credit.max(buffer.sent_bytes + buffer.unsent_bytes);
+            self.sendable.insert(recipient);
+        }
+    }
+
+    pub fn append_for(&mut self, recipient: Recipient, job: JobId, lease: LeaseId, body: ReportBody, busy: Duration) {
         self.last_sequence += 1;
-        let buffer = self.buffers.entry(job.recipient).or_default();
+        let buffer = self.buffers.entry(recipient).or_default();
         let weight = body.weight();
-        let report = Report { job: job.job, node: None, sequence: self.last_sequence, acknowledge_now: false, body };
+        let report = Report { job, node: None, sequence: self.last_sequence, acknowledge_now: false, body };
         buffer.unsent_bytes += weight;
         buffer.unsent.push_back(Entry { lease, report, busy, weight });
         if buffer.can_send() {
-            self.sendable.insert(job.recipient);
+            self.sendable.insert(recipient);
         }
     }
 

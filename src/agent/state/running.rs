@@ -30,9 +30,10 @@ impl NodeState {
         rank: Option<Box<Rank>>,
         now: Time,
     ) {
-        let (Some(pipeline), Some(job), Phase::Serving) =
-            (self.pipelines.get_mut(&lease), self.jobs.get(&job), &self.phase)
-        else {
+        let pool = self.jobs.get(&job).and_then(|job| job.spec.program.actor());
+        let member = pool.and_then(|pool| self.pool_member(pool, self.pipelines.get(&lease)?.grant.bundle_index));
+        let pipeline = self.pipelines.get_mut(&lease).filter(|_| pool.is_none() || member.is_some());
+        let (Some(pipeline), Some(job), Phase::Serving) = (pipeline, self.jobs.get(&job), &self.phase) else {
             return self.send(FromNode::GaveBack {
                 lease,
                 job,
@@ -47,8 +48,18 @@ impl NodeState {
             pipeline.waiting.push_back(Batch { context, tasks: tasks.into(), recall_at });
         }
         self.next_tick = pipeline.recall_at().map_or(self.next_tick, |time| time.min(self.next_tick));
-        if !std::mem::replace(&mut pipeline.is_scheduled, true) {
-            self.runnable.push_back(lease);
+        pipeline.member = pipeline.member.or(member);
+        if std::mem::replace(&mut pipeline.is_scheduled, true) {
+            self.actions.extend(member.map(Action::WakeMember));
+        } else {
+            self.make_runnable(lease);
+        }
+    }
+
+    pub(super) fn make_runnable(&mut self, lease: LeaseId) {
+        match self.pipelines.get(&lease).and_then(|pipeline| pipeline.member) {
+            Some(member) => self.queue_for_member(lease, member),
+            None => self.runnable.push_back(lease),
         }
     }
 
@@ -199,7 +210,7 @@ impl NodeState {
             return self.send(FromNode::GaveBack { lease, job: job.job, indexes: vec![task.index], cause });
         }
         let is_silent = !has_overflowed && stdout.is_empty() && stderr.is_empty();
-        let is_plain = failure.is_none() && is_silent && matches!(job.spec.program, Program::Handler(_));
+        let is_plain = failure.is_none() && is_silent && !matches!(job.spec.program, Program::Command { .. });
         let detail = (!is_plain).then(|| Detail {
             failure,
             stdout,
@@ -332,9 +343,7 @@ impl NodeState {
         // Earlier results are sent first. If one came after the recall, the server would assume that the slow task had
         // finished.
         self.move_results_to_reports(lease);
-        if self.heartbeat.is_some() {
-            self.runnable.extend(self.reports.send(self.node, &mut self.outgoing));
-        }
+        self.send_reports();
         for (job, batches) in &waiting.into_iter().chunk_by(|batch| batch.context.job.job) {
             let indexes = batches.flat_map(|batch| batch.tasks).map(|task| task.index).collect();
             self.send(FromNode::GaveBack { lease, job, indexes, cause: cause.clone() });

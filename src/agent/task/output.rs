@@ -9,15 +9,13 @@ use crate::{
         state::{Assignment, Outcome},
         storage::RunFiles,
     },
-    model::{Channel, Failure, FailureKind, OutputChunk, Recipient, limits, messages::ValuePiece, shorten},
+    model::{
+        Channel, Failure, FailureKind, OutputChunk, Recipient, after_printing, limits, messages::ValuePiece, shorten,
+    },
 };
 
 /// An owned task's output is sent on once this much has gathered.
 const GATHERED_BYTES: usize = 64 << 10;
-
-/// A handler's failure message is cut to this length, since it goes into every report and record of the task.
-const MESSAGE_BYTES: usize = 16 << 10;
-const STDERR_TAIL_BYTES: usize = 500;
 
 pub struct TaskOutput<'a> {
     call: &'a Call<'a>,
@@ -61,9 +59,7 @@ impl<'a> TaskOutput<'a> {
 
     /// The end of standard error, for the message of a failure whose output the owner will not see.
     pub fn stderr_tail(&self) -> String {
-        let stderr = [&self.last_stderr[..], &self.gathered[Channel::Stderr as usize]].concat();
-        let end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(STDERR_TAIL_BYTES)..]);
-        if end.trim().is_empty() { String::new() } else { format!(", after printing: {}", end.trim()) }
+        after_printing(&[&self.last_stderr[..], &self.gathered[Channel::Stderr as usize]].concat())
     }
 
     fn gathered_bytes(&self) -> usize {
@@ -114,12 +110,10 @@ impl<'a> TaskOutput<'a> {
         FailureKind::Failed.because(format!("node {} cannot keep its output: {error}", self.call.node.spec.name))
     }
 
-    fn send_value(&mut self, mut value: Bytes) {
+    fn send_value(&mut self, value: Bytes) {
         let Assignment { context, task, run, .. } = self.assignment;
         self.has_overflowed = true;
-        while !value.is_empty() {
-            let data = value.split_to(value.len().min(limits::BATCH_BYTES));
-            let piece = ValuePiece { index: task.index, run: *run, data, remaining: value.len() };
+        for piece in ValuePiece::split(task.index, *run, value) {
             if !self.call.control.send_value(context, piece) {
                 return;
             }
@@ -138,7 +132,8 @@ impl<'a> TaskOutput<'a> {
                 Recipient::Store => self.pass_on(Channel::Value, std::mem::take(&mut value)),
             }
         }
-        let failure = failure.map(|failure| Failure { message: shorten(&failure.message, MESSAGE_BYTES), ..failure });
+        let failure =
+            failure.map(|failure| Failure { message: shorten(&failure.message, limits::MESSAGE_BYTES), ..failure });
         Outcome { value, ..self.finish(failure) }
     }
 

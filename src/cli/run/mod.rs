@@ -11,15 +11,14 @@ mod summary;
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Context;
-use clap::{Args, ValueEnum};
+use clap::Args;
 pub use summary::{describe_failure, task_name};
 
 use self::items::{Array, Items};
-use super::{ExitCode, SUCCESS, Usage, key_value, output::Output};
+use super::{ExitCode, SUCCESS, Usage, output::Output, placement::Placement};
 use crate::{
     client::Client,
-    model::{Gang, GroupRef, Hint, JobSpec, Program, Resources, Selector, Strategy, limits},
+    model::{Gang, JobSpec, Program, Strategy, limits},
     wire::api,
 };
 
@@ -48,33 +47,11 @@ pub struct Run {
     /// The strategy of the group that is made for a gang: pack, spread, strict-pack or strict-spread
     #[arg(long, requires = "gang")]
     strategy: Option<Strategy>,
-    /// What each task takes, such as CPU=2,GPU=0.5,memory=4Gi [default: CPU=1]
-    #[arg(long)]
-    resources: Option<Resources>,
-    /// Run inside this placement group
-    #[arg(long, value_name = "NAME-OR-ID")]
-    group: Option<String>,
+    #[command(flatten)]
+    placement: Placement,
     /// The group's namespace
     #[arg(long, requires = "group")]
     namespace: Option<String>,
-    /// Run only in this bundle of the group
-    #[arg(long, value_name = "I")]
-    bundle_index: Option<u32>,
-    /// Have the tasks' own groups and jobs go into this job's group
-    #[arg(long)]
-    inherit_placement_group: bool,
-    /// The labels that nodes must have, such as zone=a or 'gpu in (a100,h100)'
-    #[arg(long)]
-    selector: Option<Selector>,
-    /// Where tasks outside a group would like to run
-    #[arg(long, value_enum)]
-    hint: Option<HintArgument>,
-    /// Higher goes first
-    #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
-    priority: i32,
-    /// Fail if a task fits no present node, and do not wait for one to join
-    #[arg(long)]
-    fail_if_infeasible: bool,
     /// How often a task runs again after a crash or the loss of its node. 0 means at most once
     #[arg(long, value_name = "N", default_value_t = JobSpec::DEFAULT_RETRIES)]
     retries: u32,
@@ -87,12 +64,6 @@ pub struct Run {
     /// How long each attempt may run
     #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
     timeout: Option<Duration>,
-    /// Add a variable to the agent's environment. Can be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
-    env: Vec<(String, String)>,
-    /// The directory on the nodes to run in [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
     /// Print output in the order of the items, and not as tasks finish
     #[arg(long, short, conflicts_with = "detach")]
     keep_order: bool,
@@ -105,14 +76,6 @@ pub struct Run {
     /// The program and its arguments. No shell is added
     #[arg(required_unless_present = "handler", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum HintArgument {
-    /// Over the nodes
-    Spread,
-    /// On the node of the task that runs this command
-    StayWithCaller,
 }
 
 impl Run {
@@ -137,46 +100,17 @@ impl Run {
     }
 
     async fn spec(&self, client: &Client, live_output: bool) -> anyhow::Result<JobSpec> {
-        let group =
-            match self.group.as_ref().map(|group| GroupRef::parse(group, self.namespace.as_deref().unwrap_or(""))) {
-                Some(GroupRef::Id(id)) => Some(id),
-                Some(name) => Some(client.group(&name, Duration::ZERO).await?.group_id()?),
-                None => None,
-            };
-        let workdir = self
-            .workdir
-            .as_ref()
-            .map_or_else(std::env::current_dir, std::path::absolute)
-            .context("cannot find the current directory; pass --workdir")?;
-        let workdir = workdir
-            .into_os_string()
-            .into_string()
-            .map_err(|path| Usage(format!("the directory {path:?} is not UTF-8; pass --workdir")))?;
         let command = || Program::Command { args: self.command.clone(), append_item: self.each_line.is_some() };
-        let default = JobSpec::new(self.handler.clone().map_or_else(command, Program::Handler));
-        Ok(JobSpec {
-            resources: self.resources.clone().unwrap_or(default.resources),
-            group,
-            bundle_index: self.bundle_index,
-            inherit_placement_group: self.inherit_placement_group,
-            selector: self.selector.clone().unwrap_or_default(),
-            priority: self.priority,
+        let spec = JobSpec {
             retries: self.retries,
             retry_failed: self.retry_failed,
             max_failures: self.max_failures,
             timeout: self.timeout,
-            env: self.env.iter().cloned().collect(),
-            // A handler's worker process runs in the agent's directory, unless another is named.
-            workdir: (self.handler.is_none() || self.workdir.is_some()).then_some(workdir),
-            hint: self.hint.map(|hint| match hint {
-                HintArgument::Spread => Hint::Spread,
-                HintArgument::StayWithCaller => Hint::StayWithCaller,
-            }),
             gang: self.gang.map(|size| Gang { size, strategy: self.strategy.unwrap_or_default() }),
             live_output,
-            fail_if_infeasible: self.fail_if_infeasible,
-            ..default
-        })
+            ..JobSpec::new(self.handler.clone().map_or_else(command, Program::Handler))
+        };
+        self.placement.apply(spec, client, self.namespace.as_deref().unwrap_or("")).await
     }
 }
 

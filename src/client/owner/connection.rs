@@ -1,6 +1,10 @@
 //! Keeps an owner's stream going, and its state behind a lock that the owner's handles share.
 
-use std::{sync::Arc, task::Waker, time::Duration};
+use std::{
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -12,7 +16,7 @@ use tokio::{
 use super::state::OwnerState;
 use crate::{
     model::{
-        Error, ErrorKind, JobId, OwnerId, Result,
+        Error, ErrorKind, JobId, OwnerId, Parent, Result,
         messages::{FromOwner, ToOwner},
     },
     transport::{
@@ -44,6 +48,17 @@ pub struct Locked {
     pub end: Option<Error>,
 }
 
+impl Locked {
+    /// Returns the event, or the owner's end. With neither, the reader is woken by the next event of this job or handle.
+    pub fn ready_or_wait<T>(&mut self, id: JobId, event: Option<T>, reader: &Context) -> Poll<Result<T>> {
+        let outcome = event.map(Ok).or_else(|| self.end.clone().map(Err));
+        if outcome.is_none() {
+            self.readers.insert(id, reader.waker().clone());
+        }
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
 pub struct Shared {
     locked: Mutex<Locked>,
     wake: Arc<Notify>,
@@ -52,18 +67,16 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Starts the task that keeps the stream going.
-    pub fn start(id: OwnerId, settings: Arc<Settings>) -> Arc<Self> {
-        let state = OwnerState::new(id, settings.caller.parent);
+    /// The caller must connect it to a server, as `run` does.
+    pub fn new(id: OwnerId, parent: Option<Parent>) -> Arc<Self> {
+        let state = OwnerState::new(id, parent);
         let locked = Mutex::new(Locked { state, readers: FxHashMap::default(), has_begun: false, end: None });
-        let shared = Arc::new(Self {
+        Arc::new(Self {
             locked,
             wake: Arc::default(),
             status: watch::Sender::new(Status::Starting),
             leaving: Notify::new(),
-        });
-        tokio::spawn(shared.clone().run(settings));
-        shared
+        })
     }
 
     /// Changes the state, and wakes whoever has something to do about it.
@@ -105,13 +118,19 @@ impl Shared {
         }
     }
 
-    async fn run(self: Arc<Self>, settings: Arc<Settings>) {
+    /// Keeps the stream going until the owner has ended.
+    pub async fn run(self: Arc<Self>, settings: Arc<Settings>) {
         let given_up = async {
             self.leaving.notified().await;
             tokio::time::sleep(GOODBYE_TIMEOUT).await;
             ErrorKind::OwnerEnded.because("the owner is closed")
         };
         let error = tokio::select! { error = self.keep_connected(&settings) => error, error = given_up => error };
+        self.finish(error);
+    }
+
+    /// Tells all who wait that the owner has ended.
+    pub fn finish(&self, error: Error) {
         self.update(|locked| {
             locked.end = Some(error.clone());
             locked.readers.drain().for_each(|(_, reader)| reader.wake());

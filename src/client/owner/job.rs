@@ -13,7 +13,8 @@ use bytes::Bytes;
 use super::{connection::Lifetime, open_job::Event};
 use crate::{
     client::OutputAssembler,
-    model::{Channel, Detail, JobId, OutputChunk, Result, TaskResult, limits},
+    model::{Channel, Detail, JobId, JobSpec, OutputChunk, Result, TaskResult, limits},
+    wire::{api, values::random_id},
 };
 
 /// An owned job. Dropping it ends its tasks.
@@ -82,8 +83,11 @@ impl Deref for Job {
 }
 
 impl Job {
-    pub(super) fn new(id: JobId, lifetime: Arc<Lifetime>) -> Self {
-        Self { submitter: Submitter { id, lifetime }, events: VecDeque::new(), output: OutputAssembler::default() }
+    pub(crate) fn open(lifetime: Arc<Lifetime>, spec: &JobSpec) -> Result<Self> {
+        let spec: JobSpec = api::JobSpec::from(spec).try_into()?;
+        let id = JobId(random_id());
+        lifetime.0.update(|locked| locked.state.open(id, Arc::new(spec)));
+        Ok(Self { submitter: Submitter { id, lifetime }, events: VecDeque::new(), output: OutputAssembler::default() })
     }
 
     /// A handle for another thread or task to submit with, while this one reads.
@@ -100,11 +104,7 @@ impl Job {
             let Submitter { id, lifetime } = &self.submitter;
             lifetime.0.update(|locked| {
                 locked.state.take_events(*id, &mut self.events);
-                let outcome = self.events.pop_front().map(Ok).or_else(|| locked.end.clone().map(Err));
-                if outcome.is_none() {
-                    locked.readers.insert(*id, context.waker().clone());
-                }
-                outcome.map_or(Poll::Pending, Poll::Ready)
+                locked.ready_or_wait(*id, self.events.pop_front(), context)
             })
         })
         .await

@@ -1,25 +1,31 @@
 //! An owner, as a program uses it.
 
-mod connection;
+mod actor_handle;
+pub(crate) mod connection;
 mod credit;
+mod handles;
 mod job;
+mod open_handle;
 mod open_job;
+mod reply;
 pub(crate) mod state;
 mod unfinished;
 
 use std::{sync::Arc, time::Duration};
 
+pub use actor_handle::{ActorHandle, CallSubmitter};
 pub use job::{Job, Submitter};
 pub use open_job::Event;
+pub use reply::{CallEvent, Reply};
 
 use self::connection::{Lifetime, Shared, Status};
 use super::Client;
 use crate::{
-    model::{Error, GroupRequest, JobId, JobSpec, OwnerId, Result},
+    model::{ActorId, ActorRequest, ActorSpec, Error, GroupRequest, JobSpec, OwnerId, Result},
     wire::{api, values::random_id},
 };
 
-/// A connected client. Its jobs and groups end when it does, and outlast restarts of the server.
+/// A connected client. Its jobs, groups and actors end when it does, and outlast restarts of the server.
 #[derive(Clone)]
 pub struct Owner {
     id: OwnerId,
@@ -31,7 +37,8 @@ pub struct Owner {
 impl Owner {
     pub(super) async fn connect(client: Client) -> Result<Self> {
         let id = OwnerId(random_id());
-        let shared = Shared::start(id, client.settings.clone());
+        let shared = Shared::new(id, client.settings.caller.parent);
+        tokio::spawn(shared.clone().run(client.settings.clone()));
         let owner = Self { id, client, lifetime: Arc::new(Lifetime(shared.clone())), shared };
         match owner.status_when(|status| !matches!(status, Status::Starting)).await {
             Status::Ended(error) => Err(error),
@@ -59,10 +66,21 @@ impl Owner {
     /// Opens a job. If the server refuses it, each of its tasks fails with the reason. For a gang, this also submits a
     /// task for each rank.
     pub fn open(&self, spec: JobSpec) -> Result<Job> {
-        let spec: JobSpec = api::JobSpec::from(&self.client.settings.caller.place(spec)).try_into()?;
-        let id = JobId(random_id());
-        self.shared.update(|locked| locked.state.open(id, Arc::new(spec)));
-        Ok(Job::new(id, self.lifetime.clone()))
+        Job::open(self.lifetime.clone(), &self.client.settings.caller.place(spec))
+    }
+
+    /// As [`Client::create_or_get_actor`], but an actor that this creates ends with the owner.
+    pub async fn create_or_get_actor(
+        &self,
+        spec: ActorSpec,
+        wait: Duration,
+    ) -> Result<api::ActorServiceCreateOrGetResponse> {
+        self.client.create_or_get_actor(ActorRequest { owner: Some(self.id), ..spec.into() }, wait).await
+    }
+
+    /// Opens a handle to one object or a gang. A pool takes a job instead, from [`JobSpec::method`].
+    pub fn handle(&self, actor: ActorId) -> ActorHandle {
+        ActorHandle::open(self.lifetime.clone(), actor)
     }
 
     /// Waits until the server has been out of reach for this long, and returns the latest error.

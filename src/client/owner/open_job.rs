@@ -234,7 +234,7 @@ impl OpenJob {
                 self.unread_bytes += chunk.data.len() + limits::TASK_OVERHEAD_BYTES;
                 self.events.push_back(Event::Output(chunk));
             }
-            ReportBody::Value(_) | ReportBody::Output(_) => {}
+            ReportBody::Value(_) | ReportBody::Output(_) | ReportBody::Items(_) | ReportBody::NotCancelled(_) => {}
         }
     }
 

@@ -12,10 +12,14 @@ use rustc_hash::FxHashMap;
 
 use super::{
     credit::Credit,
+    handles::Handles,
     open_job::{Event, OpenJob},
+    reply::CallEvent,
 };
 use crate::model::{
-    JobId, JobSpec, NodeId, OwnerId, Parent, Selection, limits,
+    ActorId, HandleId, JobId, JobSpec, NodeId, OwnerId, Parent, Selection,
+    actor_messages::FromHandle,
+    limits,
     messages::{ClusterEpoch, FromOwner, OwnerHello, Report, ToOwner},
 };
 
@@ -34,6 +38,7 @@ pub struct OwnerState {
     /// Jobs that wait for credit for their large contexts, before they join the backlog.
     large_jobs: VecDeque<JobId>,
     backlog_bytes: usize,
+    pub handles: Handles,
     outgoing: Vec<FromOwner>,
     credit: Credit,
     /// The sequence number of each node's latest report.
@@ -59,6 +64,7 @@ impl OwnerState {
             backlog: VecDeque::new(),
             large_jobs: VecDeque::new(),
             backlog_bytes: 0,
+            handles: Handles::default(),
             outgoing: Vec::new(),
             credit: Credit::default(),
             seen: FxHashMap::default(),
@@ -78,9 +84,9 @@ impl OwnerState {
         self.dismissal.as_deref()
     }
 
-    /// Lists the jobs that have got new events since the last call.
+    /// Lists the jobs and the handles that have got new events since the last call.
     pub fn take_jobs_with_events(&mut self) -> impl Iterator<Item = JobId> {
-        self.jobs_with_events.drain(..)
+        self.jobs_with_events.drain(..).chain(self.handles.take_with_events())
     }
 
     pub fn was_ever_welcomed(&self) -> bool {
@@ -98,6 +104,7 @@ impl OwnerState {
         self.acknowledged = 0;
         self.owes_acknowledgement = false;
         self.outgoing.clear();
+        self.handles.close_routes();
     }
 
     /// Drops the message if there is no stream. After the next Welcome, `resume` sends all that still matters.
@@ -182,6 +189,16 @@ impl OwnerState {
         }
     }
 
+    pub fn open_handle(&mut self, id: HandleId, actor: ActorId) {
+        let opening = self.handles.open(id, actor);
+        self.send(opening);
+    }
+
+    pub fn close_handle(&mut self, id: HandleId) {
+        self.handles.close(id);
+        self.send(FromOwner::Handle(id, FromHandle::Close));
+    }
+
     pub fn leave(&mut self) {
         self.is_leaving = true;
         self.send(FromOwner::Goodbye);
@@ -192,14 +209,14 @@ impl OwnerState {
         self.change(id, |job, _| job.take_events(events));
     }
 
-    /// Whether at least this many bytes of tasks and contexts are waiting for credit.
+    /// Whether at least this many bytes of tasks, calls and contexts are waiting for credit.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
-        self.backlog_bytes >= bytes.max(1)
+        self.backlog_bytes + self.handles.backlog_bytes() >= bytes.max(1)
     }
 
     /// An owner that is behind with reading holds its acknowledgements back, which pauses its tasks on their nodes.
     fn can_acknowledge(&self) -> bool {
-        self.received > self.acknowledged && self.unread_bytes < limits::UNREAD_BYTES
+        self.received > self.acknowledged && self.unread_bytes + self.handles.unread_bytes() < limits::UNREAD_BYTES
     }
 
     fn can_start_large_job(&self) -> bool {
@@ -214,7 +231,10 @@ impl OwnerState {
 
     /// Whether `take_outgoing` has something that should not wait for the next heartbeat.
     pub fn has_urgent(&self) -> bool {
-        !self.outgoing.is_empty() || self.can_submit() || (self.owes_acknowledgement && self.can_acknowledge())
+        !self.outgoing.is_empty()
+            || self.can_submit()
+            || self.handles.can_send()
+            || (self.owes_acknowledgement && self.can_acknowledge())
     }
 
     /// Returns the messages to send next. Each call adds at most about one frame of new tasks.
@@ -235,6 +255,7 @@ impl OwnerState {
                 self.backlog.push_back(id);
             }
         }
+        self.handles.send(&mut self.outgoing);
         std::mem::take(&mut self.outgoing)
     }
 
@@ -247,6 +268,10 @@ impl OwnerState {
             }
             ToOwner::Report(report) => self.take_report(report),
             ToOwner::Credit(credit) => self.credit.set_limit(credit),
+            ToOwner::Route(id, route) => _ = self.handles.change(id, |handle| handle.set_route(route)),
+            ToOwner::Waiting(id, reason) if self.handles.contains(id) => {
+                self.handles.change(id, |handle| handle.add_event(CallEvent::Waiting(reason)));
+            }
             ToOwner::Waiting(id, reason) => self.add_event(id, Event::Waiting(reason)),
             ToOwner::NodeAvoided(id, name) => self.add_event(id, Event::NodeAvoided(name)),
             ToOwner::Dismissed(reason) => self.dismissal = Some(reason),
@@ -264,6 +289,7 @@ impl OwnerState {
             return self.send(FromOwner::Goodbye);
         }
         self.jobs.values().for_each(|job| job.resume(&mut self.outgoing));
+        self.outgoing.extend(self.handles.openings());
         self.outgoing.push(FromOwner::Resumed);
     }
 
@@ -274,13 +300,19 @@ impl OwnerState {
             let seen = self.seen.entry(node).or_default();
             std::mem::replace(seen, sequence.max(*seen)) >= sequence
         });
-        if !is_repeat {
+        if is_repeat {
+            return;
+        }
+        if self.handles.contains(id) {
+            self.handles.change(id, |handle| handle.take(body));
+        } else {
             self.change(id, |job, _| job.take(body));
         }
     }
 
     #[cfg(test)]
     pub fn check(&self) {
+        self.handles.check();
         let sum = |part: fn(&OpenJob) -> usize| self.jobs.values().map(part).sum::<usize>();
         assert_eq!(self.credit.used(), sum(|job| job.usage().tasks + job.usage().context));
         assert_eq!((self.backlog_bytes, self.unread_bytes), (sum(OpenJob::backlog_bytes), sum(OpenJob::unread_bytes)));

@@ -1,6 +1,7 @@
 //! What there is to run on, what of it is booked, and who waits for the rest.
 //!
-//! There is one pool for the cluster, and one for each group that has had a task.
+//! There is one pool for the cluster, one for each group that has had work, and one for the calls of each pool of
+//! actors.
 
 mod placement;
 mod pool;
@@ -15,12 +16,12 @@ pub use warm_gpus::WorkerKind;
 
 use self::warm_gpus::{Cost, WarmGpus};
 use super::ids::PoolId;
-use crate::model::{Amount, GroupId, NodeId, OwnerId, Resource, Time};
+use crate::model::{Amount, Devices, NodeId, OwnerId, Resource, Time};
 
 #[derive(Default)]
 pub struct Pools {
     cluster: Pool,
-    groups: FxHashMap<GroupId, Box<Pool>>,
+    others: FxHashMap<PoolId, Box<Pool>>,
     /// The pools that have changed since they were last served.
     due: BTreeSet<PoolId>,
     /// When each pool next needs serving if nothing changes. `alarms` is sorted by time, and `alarm_of` finds a pool's.
@@ -37,7 +38,7 @@ impl Pools {
     pub fn get(&self, id: PoolId) -> Option<&Pool> {
         match id {
             PoolId::Cluster => Some(&self.cluster),
-            PoolId::Group(group) => self.groups.get(&group).map(|pool| &**pool),
+            _ => self.others.get(&id).map(|pool| &**pool),
         }
     }
 
@@ -50,7 +51,7 @@ impl Pools {
     pub fn change(&mut self, id: PoolId) -> Option<&mut Pool> {
         let pool = match id {
             PoolId::Cluster => &mut self.cluster,
-            PoolId::Group(group) => self.groups.get_mut(&group)?,
+            _ => self.others.get_mut(&id)?,
         };
         self.due.insert(id);
         Some(pool)
@@ -61,15 +62,15 @@ impl Pools {
         self.get(pool).and_then(|pool| pool.hosts().get(slot)).expect("a booked host exists").node
     }
 
-    pub fn create(&mut self, group: GroupId) {
-        self.groups.insert(group, Box::default());
+    pub fn create(&mut self, id: PoolId) {
+        self.others.insert(id, Box::default());
     }
 
-    /// Returns whether the group had a pool.
-    pub fn remove(&mut self, group: GroupId) -> bool {
-        self.set_alarm(PoolId::Group(group), None);
-        self.due.remove(&PoolId::Group(group));
-        self.groups.remove(&group).is_some()
+    /// Returns whether there was such a pool.
+    pub fn remove(&mut self, id: PoolId) -> bool {
+        self.set_alarm(id, None);
+        self.due.remove(&id);
+        self.others.remove(&id).is_some()
     }
 
     pub fn remove_node(&mut self, node: NodeId, slot: Slot) {
@@ -99,6 +100,13 @@ impl Pools {
         }
         warm_gpus.note_use(self.node_of(id, place.0), &place.1.devices, kind);
         self.warm_gpus = warm_gpus;
+    }
+
+    /// Takes note that work which leaves no process behind has these GPUs.
+    pub fn note_cold_gpus(&mut self, node: NodeId, devices: &Devices) {
+        if !devices.is_empty() {
+            self.warm_gpus.note_use(node, devices, None);
+        }
     }
 
     /// Has the next pass serve the pools whose alarms have gone off.
@@ -140,8 +148,8 @@ impl Pools {
 
     #[cfg(test)]
     pub fn iter(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
-        let of_groups = self.groups.iter().map(|(group, pool)| (PoolId::Group(*group), &**pool));
-        [(PoolId::Cluster, &self.cluster)].into_iter().chain(of_groups)
+        let others = self.others.iter().map(|(id, pool)| (*id, &**pool));
+        [(PoolId::Cluster, &self.cluster)].into_iter().chain(others)
     }
 
     #[cfg(test)]

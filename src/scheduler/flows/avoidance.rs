@@ -19,7 +19,8 @@ impl Scheduler {
         node: NodeId,
         outcomes: impl Iterator<Item = Option<FailureKind>>,
     ) {
-        if self.jobs[id].spec.gang.is_some() || self.jobs[id].stop().is_some() {
+        let spec = &self.jobs[id].spec;
+        if spec.gang.is_some() || spec.program.actor().is_some() || self.jobs[id].stop().is_some() {
             return;
         }
         self.jobs.node_failures_mut(id).record_outcomes(node, outcomes);

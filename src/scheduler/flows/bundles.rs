@@ -51,7 +51,7 @@ impl Scheduler {
             && self.pools.get(PoolId::Group(id)).is_none()
         {
             let record = group.record.clone();
-            self.pools.create(id);
+            self.pools.create(PoolId::Group(id));
             for (index, node, share) in record.shares() {
                 self.add_bundle_to_pool(id, index, node, &share);
             }
@@ -100,6 +100,7 @@ impl Scheduler {
             self.remove_bundle_from_pool(id, index);
             self.free_bundle(node, &share, commit);
         }
+        self.end_actors_in(id);
         self.request_bundles(id);
     }
 
@@ -110,7 +111,7 @@ impl Scheduler {
 
     /// Frees a removed group's bundles, except for what its leases hold until their processes are gone.
     pub(super) fn release_bundles(&mut self, record: &GroupRecord, commit: Commit) {
-        let had_tasks = self.pools.remove(record.id);
+        let had_tasks = self.pools.remove(PoolId::Group(record.id));
         for (_, node, share) in record.shares() {
             self.free_bundle(node, &share, commit);
         }

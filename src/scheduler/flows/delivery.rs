@@ -62,7 +62,9 @@ impl Scheduler {
         let id = report.job;
         let results = report.body.results();
         let has_failures = results.iter().any(|result| result.failure().is_some());
-        self.counters.count_results(results);
+        if self.handles.get(id).is_none() {
+            self.counters.count_results(results);
+        }
         if self.jobs.get(id).is_some_and(|job| job.recipient == recipient) {
             self.jobs.note_results(id, results);
         }

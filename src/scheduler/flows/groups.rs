@@ -112,14 +112,16 @@ impl Scheduler {
         let id = self.groups.find(reference)?.id;
         self.end_group(id);
         self.clean_up();
+        self.allocate();
         self.group(&id.into())
     }
 
-    /// Removes the group, frees its bundles and stops its jobs.
+    /// Removes the group, frees its bundles and stops its jobs and actors.
     pub(super) fn end_group(&mut self, id: GroupId) {
         let Some((record, commit)) = self.groups.remove(id, &mut self.effects) else { return };
         self.pools.change_cluster().withdraw(Waiter::Group(id));
         self.release_bundles(&record, commit);
+        self.end_actors_in(id);
         for job in self.jobs.in_group(id).collect_vec() {
             self.stop_job(job, Failure::group_removed(), commit);
         }
@@ -137,8 +139,11 @@ impl Scheduler {
 
     pub(super) fn remove_idle_groups(&mut self) {
         // A recovering job may have tasks that the server has not heard of yet.
-        let has_work =
-            |id| self.leases.has_keys_in(id) || self.jobs.in_group(id).any(|job| self.jobs[job].is_recovering());
+        let has_work = |id| {
+            self.leases.has_keys_in(id)
+                || !self.actors.in_group(id).is_empty()
+                || self.jobs.in_group(id).any(|job| self.jobs[job].is_recovering())
+        };
         for id in self.groups.take_idle(self.now, has_work) {
             self.end_group(id);
         }

@@ -6,6 +6,7 @@
 //! | `pass` | Time passes, and what events have marked as due is done |
 //! | `peers`, `nodes`, `owners` | Peers connect, send messages and leave |
 //! | `groups`, `bundles` | Groups are made and removed, and their bundles are placed |
+//! | `actors`, `members`, `calls` | Actors are made and ended, their members are placed, and calls are passed on |
 //! | `submit`, `detached` | Jobs are admitted, and their tasks are queued |
 //! | `dispatch`, `loans`, `gangs` | Leases are booked, and tasks are sent to nodes |
 //! | `reports`, `delivery` | Tasks leave their pipelines, and results go to their owners |
@@ -13,8 +14,10 @@
 //! | `cancel`, `teardown` | Tasks are cancelled, and jobs and owners end |
 //! | `recovery` | The server finds out what was in flight after a broken stream or a restart |
 
+mod actors;
 mod avoidance;
 mod bundles;
+mod calls;
 mod cancel;
 mod delivery;
 mod detached;
@@ -22,6 +25,7 @@ mod dispatch;
 mod gangs;
 mod groups;
 mod loans;
+mod members;
 mod nodes;
 mod owners;
 mod pass;

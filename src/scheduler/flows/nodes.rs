@@ -60,14 +60,19 @@ impl Scheduler {
         }
         match message {
             FromNode::Knows(definition) => self.adopt_job(node, definition),
-            FromNode::Holdings { pipelines, kept_jobs } => self.reconcile(node, pipelines, kept_jobs),
+            FromNode::Holdings { pipelines, kept_jobs, actors } => self.reconcile(node, pipelines, kept_jobs, actors),
+            FromNode::Member(report) => self.take_member_report(node, report),
+            FromNode::Busy(handle, reason) => self.tell_busy(handle, reason),
             FromNode::Reported { recipient, lease, report, busy } => {
                 self.take_report(node, recipient, lease, report, busy)
             }
             FromNode::GaveBack { lease, job, indexes, cause } => self.take_back(node, lease, job, &indexes, cause),
             FromNode::Blocked(lease) => self.leases.mark_blocked(node, lease),
             FromNode::RankEnded { lease, failure } => self.leases.rank_ended(node, lease, failure.map(|it| it.kind)),
-            FromNode::Port { lease, port } => self.launch_gang(node, lease, port),
+            FromNode::Port { lease, port } => {
+                self.launch_gang(node, lease, port);
+                self.actors.set_port(node, lease, port);
+            }
             FromNode::HasWorkers(owner) if self.owners.contains(owner) => self.programs.add_node(owner, node),
             FromNode::HasWorkers(owner) => self.effects.send(node, ToNode::EndWorkers(owner)),
             FromNode::WorkersEnded(owner) => self.programs.workers_ended(owner, node, &mut self.effects),
@@ -92,6 +97,7 @@ impl Scheduler {
 
     fn mark_disconnected(&mut self, id: NodeId) {
         self.change_node(id, NodeEvent::Disconnected);
+        self.actors.close_routes_to(id);
         self.programs.node_disconnected(id, &mut self.effects);
         self.end_transfers_from(id);
         // The node may have missed definitions, and will say which it has.
@@ -107,12 +113,14 @@ impl Scheduler {
     pub fn drain_node(&mut self, name_or_id: &str) -> Result<NodeView> {
         let id = self.nodes.find(name_or_id)?;
         self.start_drain(id);
+        self.allocate();
         Ok(self.node_view(id))
     }
 
     pub(super) fn start_drain(&mut self, id: NodeId) {
         self.change_node(id, NodeEvent::Draining);
         self.effects.send(id, ToNode::Drain);
+        self.actors.review_on(id);
         // The agent leaves once its reports are acknowledged.
         for owner in self.owners.served_by(id) {
             self.request_acknowledgement(owner);
@@ -143,6 +151,11 @@ impl Scheduler {
         let Some(presence) = self.nodes.apply(id, event) else { return };
         for (group, index) in self.groups.bundles_on(id) {
             if let Some(pool) = self.pools.change(PoolId::Group(group)) {
+                pool.set_presence(index, presence);
+            }
+        }
+        for (actor, index) in self.actors.members_on(id) {
+            if let Some(pool) = self.pools.change(PoolId::Actor(actor)) {
                 pool.set_presence(index, presence);
             }
         }
@@ -189,6 +202,8 @@ impl Scheduler {
         for lease in self.leases.on_node(id).rev().collect::<Vec<_>>() {
             self.lose_lease(id, lease, &failure, departure);
         }
+        self.actors.close_routes_to(id);
+        self.actors.lose_members_on(id, &failure);
         self.forget_definitions_on(id);
         let orphans = self.nodes.take_unconfirmed_children(id);
         self.pools.remove_node(id, self.nodes[id].slot);

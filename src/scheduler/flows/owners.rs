@@ -53,6 +53,8 @@ impl Scheduler {
         if self.leases.attach_child(owner, parent) {
             let keys = self.jobs.of_owner(owner).ids.iter().filter_map(|job| self.leases.key_of(*job));
             self.leases.add_loan_candidates(keys.collect_vec());
+        } else if self.actors.attach_child(owner, parent.lease, |child| self.owners.contains(child)) {
+            // It lasts as long as the member that it runs in.
         } else if self.nodes.get(parent.node).is_some_and(|node| !node.is_reconciled) {
             self.nodes.add_unconfirmed_child(parent.node, owner);
         } else {
@@ -84,6 +86,7 @@ impl Scheduler {
             FromOwner::Cancel { job, tasks } if owns(job) => self.cancel_tasks(job, tasks),
             FromOwner::CancelUnstarted { job, indexes } if owns(job) => self.cancel_unstarted(job, indexes),
             FromOwner::Close(job) if owns(job) => self.close_job(job),
+            FromOwner::Handle(handle, message) => self.handle_message(id, handle, message),
             FromOwner::Resumed => self.resume_owner(id),
             FromOwner::Acknowledge(count) => self.take_acknowledgement(id, count),
             FromOwner::Goodbye => self.end_owner(id, "it said goodbye"),
@@ -96,11 +99,14 @@ impl Scheduler {
         self.clean_up();
     }
 
-    /// Closes the jobs that the owner has not opened again on its new stream, and tries to finish recovering the rest.
+    /// Closes the jobs and handles that the owner has not opened again on its new stream, and resumes the rest.
     fn resume_owner(&mut self, id: OwnerId) {
         let Some(reopened) = self.owners.resume(id, &mut self.effects) else { return };
         for job in self.jobs.of_owner(id).ids.clone() {
             if reopened.contains(&job) { self.try_finish_recovery(job) } else { self.close_job(job) }
+        }
+        for handle in self.handles.of_owner(id) {
+            if reopened.contains(&handle) { self.send_route(handle) } else { self.close_handle(handle) }
         }
         self.remove_groups_of_ended_gangs(self.groups.owned_by(id));
     }

@@ -28,6 +28,7 @@ impl Scheduler {
         // This comes last, so that only the jobs that still wait are explained.
         if is_tick_due {
             self.send_waiting_reasons();
+            self.send_reasons_to_handles();
         }
     }
 
@@ -47,25 +48,38 @@ impl Scheduler {
         self.owners.update_credit(&mut self.effects);
         self.lose_silent_owners();
         self.remove_idle_groups();
+        self.close_idle_actors();
         self.expire_jobs();
         self.retry_loans();
         self.counters.sample(self.now);
         self.clean_up();
     }
 
+    /// Actors go first, since the ready members of a pool are where its calls can go.
+    fn review_due(&mut self) {
+        loop {
+            if let Some(actor) = self.actors.next_due() {
+                self.review_actor(actor);
+            } else if let Some(key) = self.leases.next_due() {
+                self.schedule_key(key);
+            } else {
+                return;
+            }
+            self.clean_up();
+        }
+    }
+
     /// Fills pipelines and serves the pools' queues, until nothing is left to do or the steps are spent.
     pub(super) fn allocate(&mut self) {
         let mut steps = 0;
         loop {
-            while let Some(key) = self.leases.next_due() {
-                self.schedule_key(key);
-                self.clean_up();
-            }
+            self.review_due();
             let mut has_booked = false;
             while let Some((pool, waiter, booking)) = self.pools.serve(self.now, &mut steps, PASS_STEPS) {
                 has_booked = true;
                 match waiter {
                     Waiter::Group(group) => self.reserve_bundles(group, booking),
+                    Waiter::Actor(actor) => self.place_members(actor, pool, booking),
                     Waiter::Key(key) => self.start_leases(key, pool, booking),
                 }
                 self.clean_up();

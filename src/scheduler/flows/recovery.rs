@@ -10,12 +10,13 @@ use rustc_hash::FxHashSet;
 
 use crate::{
     model::{
-        Failure, FailureKind, JobId, LeaseId, NodeId, OutcomeCounts, Selection, Task,
+        Failure, FailureKind, GroupId, JobId, LeaseId, NodeId, OutcomeCounts, Selection, Task,
+        actor_messages::HeldActors,
         messages::{Cause, HeldPipeline, JobDefinition, ToNode},
     },
     scheduler::{
         Scheduler,
-        capacity::{Share, Use},
+        capacity::{Share, Slot, Use},
         ids::PoolId,
         jobs::{JobState, NewJob, Stop},
         key::Reuse,
@@ -52,7 +53,13 @@ impl Scheduler {
     }
 
     /// Makes the server's picture of a node agree with what the node holds.
-    pub(super) fn reconcile(&mut self, node: NodeId, pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId>) {
+    pub(super) fn reconcile(
+        &mut self,
+        node: NodeId,
+        pipelines: Vec<HeldPipeline>,
+        kept_jobs: Vec<JobId>,
+        actors: HeldActors,
+    ) {
         if self.nodes[node].is_reconciled {
             return;
         }
@@ -68,6 +75,7 @@ impl Scheduler {
         for pipeline in held.into_values() {
             self.adopt_lease(node, pipeline);
         }
+        self.reconcile_actors(node, actors);
         self.change_node(node, NodeEvent::Reconciled);
 
         if self.nodes[node].is_draining {
@@ -97,19 +105,14 @@ impl Scheduler {
         let key_id = self.key_for(first_job);
         let key = self.jobs[first_job].key.clone();
 
-        // If its bundle is gone, the lease is booked on the node itself.
-        let bundle = key
-            .pool
-            .group()
-            .zip(grant.bundle_index)
-            .filter(|(group, index)| self.groups.node_of(*group, *index) == Some(node));
-        let (pool, slot) =
-            bundle.map_or((PoolId::Cluster, self.nodes[node].slot), |(group, index)| (PoolId::Group(group), index));
+        let (pool, slot) = self.host_of(key.pool.group(), grant.bundle_index, node);
         let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|it| it.place.node == node));
         let loan = lender.map(|lender| self.leases.loan_for(key.cpu(), lender));
         let resources =
             loan.map_or_else(|| key.need.resources.clone(), |loan| loan.remaining_need(&key.need.resources));
-        let share = Share { resources, devices: grant.devices };
+        // A lease for a pool's calls is not booked on its member again. It only finishes the calls that it has.
+        let is_on_member = matches!(key.pool, PoolId::Actor(_));
+        let share = if is_on_member { Share::default() } else { Share { resources, devices: grant.devices } };
         if let Some(pool) = self.pools.change(pool) {
             pool.book(slot, &share, Use::Lease);
         }
@@ -123,6 +126,12 @@ impl Scheduler {
             }
         }
         self.leases.adopt_lease(key_id, grant.lease, Place { node, pool, slot, share }, loan, tasks, self.now);
+    }
+
+    /// Where to book work that an earlier server placed on a node: on its bundle, or if that is gone on the node itself.
+    pub(super) fn host_of(&self, group: Option<GroupId>, bundle_index: Option<u32>, node: NodeId) -> (PoolId, Slot) {
+        let bundle = group.zip(bundle_index).filter(|(group, index)| self.groups.node_of(*group, *index) == Some(node));
+        bundle.map_or((PoolId::Cluster, self.nodes[node].slot), |(group, index)| (PoolId::Group(group), index))
     }
 
     /// Repeats the orders to stop that the node may have missed while it was away.
@@ -149,6 +158,9 @@ impl Scheduler {
         if self.nodes.stop_awaiting(node) {
             for job in self.jobs.recovering().collect_vec() {
                 self.try_finish_recovery(job);
+            }
+            for handle in self.handles.waiting() {
+                self.send_route(handle);
             }
         }
     }

@@ -28,6 +28,8 @@ impl Scheduler {
             owners: Default::default(),
             programs: Default::default(),
             groups: Default::default(),
+            actors: Default::default(),
+            handles: Default::default(),
             jobs: Default::default(),
             at_most_once: Default::default(),
             detached: Default::default(),
@@ -62,6 +64,8 @@ impl Scheduler {
                     self.request_bundles(record.id);
                 }
             }
+            Record::ActorContext { actor, data, .. } => self.actors.restore_context(actor, data),
+            Record::Actor(record) => self.restore_actor(record),
             Record::Dispatch { job, index, node, recipient } => self.at_most_once.restore(job, index, node, recipient),
             Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
                 self.detached.restore(record, &mut self.effects)
@@ -71,6 +75,7 @@ impl Scheduler {
 
     /// Goes on with the stored work, and finishes the changes that a crash cut short.
     fn resume(&mut self) {
+        self.actors.finish_restoring(&mut self.effects);
         self.resume_detached_jobs();
         for job in self.at_most_once.jobs_of(Recipient::Store) {
             if self.jobs.get(job).is_none() {

@@ -62,9 +62,12 @@ impl Scheduler {
         self.stop_if_past_failure_limit(id);
     }
 
-    /// A new job is open, unless it comes with a failure for its tasks or its group is gone.
+    /// A new job is open, unless it comes with a failure for its tasks or its group or actor is gone.
     pub(super) fn first_state(&self, spec: &JobSpec, failure: Option<Failure>) -> JobState {
         let removal = self.group_removal(spec);
+        if let Some(failure) = spec.program.actor().and_then(|pool| self.pool_refusal(pool)) {
+            return JobState::Stopping(Stop { failure, stored_by_commit: self.effects.latest_commit() });
+        }
         match failure.or_else(|| removal.map(|_| Failure::group_removed())) {
             Some(failure) => JobState::Stopping(Stop { failure, stored_by_commit: removal.unwrap_or(NO_WRITE) }),
             None => JobState::Open,

@@ -48,6 +48,12 @@ impl Scheduler {
         for job in self.jobs.of_owner(id).ids.clone() {
             self.close_job(job);
         }
+        for handle in self.handles.of_owner(id) {
+            self.close_handle(handle);
+        }
+        for actor in self.actors.owned_by(id) {
+            self.end_with_owner(actor);
+        }
         // The acknowledgements wait until the owner's removal is durable. A crash before then would restore the owner,
         // which would need the reports.
         self.acknowledge(commit, Recipient::Owner(id), acknowledgements);

@@ -2,7 +2,6 @@
 
 mod bundles;
 mod demand;
-mod directory;
 mod fit;
 
 use std::{
@@ -15,8 +14,8 @@ pub use demand::{NodeNeeds, demand_of};
 pub use fit::check_fits;
 use rustc_hash::FxHashMap;
 
-use self::directory::Directory;
 use super::{
+    directory::{Directory, Entry},
     effects::Effects,
     outbox::{Commit, NO_WRITE},
 };
@@ -41,7 +40,7 @@ pub struct Group {
 #[derive(Default)]
 pub struct GroupTable {
     live: BTreeMap<GroupId, Group>,
-    directory: Directory,
+    directory: Directory<GroupRecord>,
     by_owner: BTreeSet<(OwnerId, GroupId)>,
     bundles_by_node: FxHashMap<NodeId, BTreeSet<(GroupId, u32)>>,
     /// When to look next at each group that has an idle time-out.
@@ -52,8 +51,24 @@ pub fn removed_error(id: GroupId) -> Error {
     ErrorKind::GroupRemoved.because(format!("group removed: {id} is gone"))
 }
 
-fn not_found(reference: &GroupRef) -> Error {
-    ErrorKind::NotFound.because(format!("there is no {reference}"))
+impl Entry for GroupRecord {
+    type Id = GroupId;
+
+    fn id(&self) -> GroupId {
+        self.id
+    }
+
+    fn name(&self) -> (&str, &str) {
+        (&self.spec.namespace, &self.spec.name)
+    }
+
+    fn request_id(&self) -> Option<&str> {
+        self.request_id.as_deref()
+    }
+
+    fn has_freed_name(&self) -> bool {
+        self.removed
+    }
 }
 
 impl GroupTable {
@@ -78,24 +93,18 @@ impl GroupTable {
         self.by_owner.range((owner, GroupId(0))..=(owner, GroupId(u64::MAX))).map(|(_, id)| *id).collect()
     }
 
-    /// Finds removed groups too.
-    pub fn record(&self, id: GroupId) -> Option<&Arc<GroupRecord>> {
-        self.live(id).map(|group| &group.record).or_else(|| self.directory.removed(id))
+    fn live_record(&self, id: GroupId) -> Option<&Arc<GroupRecord>> {
+        self.live(id).map(|group| &group.record)
     }
 
     /// Finds removed groups too. A name gives the latest group that had it.
     pub fn find(&self, reference: &GroupRef) -> Result<&Arc<GroupRecord>> {
-        self.directory.id_of(reference).and_then(|id| self.record(id)).ok_or_else(|| not_found(reference))
+        self.directory.find(reference, |id| self.live_record(id))
     }
 
     /// Finds a removed group only by its id, since its name is free again.
     pub fn get(&self, reference: &GroupRef) -> Result<&Arc<GroupRecord>> {
-        let record = self.find(reference)?;
-        if record.removed && matches!(reference, GroupRef::Name { .. }) {
-            Err(not_found(reference))
-        } else {
-            Ok(record)
-        }
+        self.directory.get(reference, |id| self.live_record(id))
     }
 
     pub fn created_by(&self, request_id: &str) -> Option<GroupId> {
@@ -104,15 +113,12 @@ impl GroupTable {
 
     /// The "get" of create-or-get. Returns `None` if the request needs a new group.
     pub fn get_for(&mut self, request: &GroupRequest, now: Time) -> Result<Option<(GroupId, Outcome)>> {
-        if let Some(first_answer) = request.request_id.as_ref().and_then(|id| self.directory.outcome_of(id)) {
-            return Ok(Some(first_answer));
+        let found = self.inherited_or_named(request);
+        let answer = self.directory.answer(request.request_id.as_deref(), found)?;
+        if let Some((id, _)) = answer {
+            self.note_use(id, now);
         }
-        let Some((id, outcome)) = self.inherited_or_named(request)? else { return Ok(None) };
-        self.note_use(id, now);
-        if let Some(request_id) = &request.request_id {
-            self.directory.remember(request_id.clone(), id, outcome);
-        }
-        Ok(Some((id, outcome)))
+        Ok(answer)
     }
 
     fn inherited_or_named(&self, request: &GroupRequest) -> Result<Option<(GroupId, Outcome)>> {
@@ -122,16 +128,8 @@ impl GroupTable {
                 .map(|_| Some((current, Outcome::Inherited)))
                 .ok_or_else(|| removed_error(current));
         }
-        if request.spec.name.is_empty() {
-            return Ok(None);
-        }
-        let name = GroupRef::Name { namespace: request.spec.namespace.clone(), name: request.spec.name.clone() };
-        let Ok(existing) = self.get(&name) else { return Ok(None) };
-        match existing.difference(&request.spec) {
-            None => Ok(Some((existing.id, Outcome::Existing))),
-            Some(difference) => Err(ErrorKind::ShapeMismatch
-                .because(format!("{name} exists with another shape: {difference}; remove it or use another name"))),
-        }
+        let spec = &request.spec;
+        self.directory.existing((&spec.namespace, &spec.name), |id| self.live_record(id), |it| it.difference(spec))
     }
 
     pub fn check_room(&self) -> Result<()> {
@@ -148,7 +146,7 @@ impl GroupTable {
         let id = record.id;
         self.directory.add(&record);
         if record.removed {
-            return;
+            return self.directory.keep_removed(record);
         }
         if let Some(timeout) = record.spec.idle_timeout {
             self.idle_checks.insert((now + timeout, id));
@@ -203,7 +201,8 @@ impl GroupTable {
         Arc::make_mut(&mut record).removed = true;
         let commit = effects.put(Record::Group(record.clone()));
         effects.changed_groups.push(id);
-        for forgotten in self.directory.record_removed(record.clone()) {
+        self.directory.keep_removed(record.clone());
+        for forgotten in self.directory.forget_excess() {
             effects.delete(Key::Group(forgotten));
         }
         Some((record, commit))

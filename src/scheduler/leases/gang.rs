@@ -133,20 +133,9 @@ impl LeaseManager {
         let tasks = entry.queue.remove(job, Selection::All);
         let attempt = tasks.iter().map(|task| task.attempt).max().unwrap_or(1);
 
-        let nodes = leases.iter().map(|id| entry.leases[id].place.node).collect_vec();
-        let devices = leases.iter().map(|id| entry.leases[id].place.share.devices.clone()).collect_vec();
-        let ranks_by_node = nodes.iter().copied().zip(0..).into_group_map();
-        let group_ranks: FxHashMap<_, _> = nodes.iter().unique().zip(0..).collect();
-        for ((id, node), task) in leases.iter().zip(&nodes).zip(tasks) {
-            let local_ranks: &Vec<usize> = &ranks_by_node[node];
-            let rank = Rank {
-                local_rank: local_ranks.partition_point(|rank| (*rank as u64) < task.index) as u32,
-                local_world_size: local_ranks.len() as u32,
-                group_rank: group_ranks[node],
-                master_address: address.into(),
-                master_port: port,
-                devices: local_ranks.iter().flat_map(|rank| devices[*rank].clone()).unique().collect(),
-            };
+        let places = leases.iter().map(|id| &entry.leases[id].place);
+        let places = places.map(|place| (place.node, place.share.devices.clone())).collect_vec();
+        for ((id, rank), task) in leases.iter().zip(Rank::of_gang(&places, address, port)).zip(tasks) {
             self.send(*id, job, vec![Task { attempt, ..task }], None, Some(rank.into()), now);
             self.lease_mut(*id).expect("the lease has just been sent a task").status = Status::Retiring;
         }

@@ -19,7 +19,7 @@ impl LeaseManager {
     pub fn start_lease(&mut self, key: KeyId, id: LeaseId, place: Place, loan: Option<Loan>, now: Time) {
         let grant = Grant {
             lease: id,
-            bundle_index: place.pool.group().map(|_| place.slot),
+            bundle_index: (place.pool != PoolId::Cluster).then_some(place.slot),
             devices: place.share.devices.clone(),
             lender: loan.map(|loan| loan.lender),
         };
@@ -88,5 +88,16 @@ impl LeaseManager {
             }
         }
         shares
+    }
+
+    /// Retires the lease on a member that takes no more calls. It books nothing from now on.
+    pub fn move_off_member(&mut self, member: (PoolId, Slot), node: NodeId, slot: Slot) {
+        for id in self.nodes[&node].leases.clone() {
+            if let Some(lease) = self.lease_mut(id).filter(|lease| (lease.place.pool, lease.place.slot) == member) {
+                lease.place = Place { node, pool: PoolId::Cluster, slot, share: Share::default() };
+                lease.status = Status::Retiring;
+                self.mark_changed(id);
+            }
+        }
     }
 }

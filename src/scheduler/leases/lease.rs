@@ -49,7 +49,7 @@ impl Place {
     pub fn slot_in(&self, pool: PoolId, node_slot: Slot) -> Option<Slot> {
         match pool {
             PoolId::Cluster => Some(node_slot),
-            PoolId::Group(_) => (self.pool == pool).then_some(self.slot),
+            PoolId::Group(_) | PoolId::Actor(_) => (self.pool == pool).then_some(self.slot),
         }
     }
 }

@@ -26,7 +26,7 @@ pub struct Node {
     /// Whether its agent has said what it holds, on its present stream.
     pub is_reconciled: bool,
     pub is_draining: bool,
-    /// The commit that last freed one of its bundles. No lease starts here before that is durable.
+    /// The commit that last freed one of its bundles or members. No lease starts here before that is durable.
     pub freed_by_commit: Commit,
     is_paused: bool,
     silence: Duration,

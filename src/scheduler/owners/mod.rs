@@ -31,7 +31,7 @@ struct Owner {
 }
 
 enum Stream {
-    /// The owner is opening its jobs again, and has opened these so far. Reports wait meanwhile.
+    /// The owner is opening its jobs and handles again, and has opened these so far. Reports wait meanwhile.
     Resuming(BTreeSet<JobId>),
     Open,
 }
@@ -62,6 +62,11 @@ impl OwnerTable {
 
     pub fn is_recovering(&self, id: OwnerId) -> bool {
         self.owners.get(&id).is_some_and(|owner| owner.is_recovering)
+    }
+
+    /// Whether the owner has been sent all reports so far on its present stream.
+    pub fn has_resumed(&self, id: OwnerId) -> bool {
+        self.owners.get(&id).is_some_and(|owner| matches!(owner.stream, Stream::Open))
     }
 
     /// How many nodes share the owner's credit for reports.

@@ -1,5 +1,6 @@
 //! Answers to reads. Nothing here changes a table.
 
+mod actors;
 mod counters;
 mod overview;
 mod records;

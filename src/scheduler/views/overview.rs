@@ -11,6 +11,7 @@ use crate::{
     },
     scheduler::{
         Scheduler,
+        actors::Actor,
         capacity::{Presence, Waiter},
         groups::Group,
         ids::PoolId,
@@ -86,6 +87,10 @@ impl Scheduler {
             }
             group.wanted.iter().for_each(|index| unmet.add_all(&group.record.spec.bundles[*index].resources, 1));
         }
+        totals.actors = self.actors.len();
+        for actor in self.waiting_actors() {
+            unmet.add_all(&actor.record.spec.job.resources, actor.members_wanted());
+        }
         let ready_groups = self.groups.len() - totals.pending_groups - totals.repairing_groups;
         Totals { ready_groups, total: total.amounts(), free: free.amounts(), unmet: unmet.amounts(), ..totals }
     }
@@ -96,6 +101,10 @@ impl Scheduler {
             let name = group.record.spec.name.clone();
             Some(Waiting { id, name, reason: self.group_reason(group)? })
         });
+        let actors = self.waiting_actors().filter_map(|actor| {
+            let name = actor.record.spec.name.clone();
+            Some(Waiting { id: actor.record.id.to_string(), name, reason: self.actor_reason(actor)? })
+        });
         let jobs = self.jobs.iter().filter_map(|(id, job)| {
             let reason = self.job_reason(id)?;
             Some(Waiting { id: id.to_string(), name: shorten(&job.spec.program.to_string(), 60), reason })
@@ -103,7 +112,11 @@ impl Scheduler {
         ClusterStatus {
             losses: self.counters.losses.iter().cloned().collect(),
             totals: self.totals(),
-            waiting: groups.take(WAITING_SHOWN).chain(jobs.take(WAITING_SHOWN)).collect(),
+            waiting: groups
+                .take(WAITING_SHOWN)
+                .chain(actors.take(WAITING_SHOWN))
+                .chain(jobs.take(WAITING_SHOWN))
+                .collect(),
         }
     }
 
@@ -128,7 +141,15 @@ impl Scheduler {
     fn waiting_groups(&self) -> impl Iterator<Item = &Group> {
         self.pools.cluster().waiters().filter_map(|waiter| match waiter {
             Waiter::Group(id) => self.groups.live(id),
-            Waiter::Key(_) => None,
+            Waiter::Key(_) | Waiter::Actor(_) => None,
+        })
+    }
+
+    /// Lists the actors that wait for nodes, and not for bundles.
+    fn waiting_actors(&self) -> impl Iterator<Item = &Actor> {
+        self.pools.cluster().waiters().filter_map(|waiter| match waiter {
+            Waiter::Actor(id) => self.actors.live(id),
+            Waiter::Key(_) | Waiter::Group(_) => None,
         })
     }
 
@@ -146,7 +167,7 @@ impl Scheduler {
         KeyView {
             program: shorten(&entry.key.program.to_string(), 100),
             need: entry.key.need.clone(),
-            group: entry.key.pool.group().and_then(|group| self.groups.record(group)).cloned(),
+            group: entry.key.pool.group().and_then(|group| self.groups.find(&group.into()).ok()).cloned(),
             queued: entry.queue.len(),
             in_flight: entry.tasks_in_flight,
             leases: entry.leases.len(),

@@ -16,7 +16,11 @@ use crate::{
 };
 
 /// Takes items until there are `size` of them or their cost, roughly in bytes, fills a frame.
-fn page<S, T>(sources: impl Iterator<Item = (u64, S)>, size: usize, view: impl Fn(S) -> (Option<T>, usize)) -> Page<T> {
+pub(super) fn page<S, T>(
+    sources: impl Iterator<Item = (u64, S)>,
+    size: usize,
+    view: impl Fn(S) -> (Option<T>, usize),
+) -> Page<T> {
     let mut items = Vec::new();
     let mut spent = 0;
     for (position, source) in sources {
@@ -79,7 +83,7 @@ impl Scheduler {
     }
 
     /// A waiting reason looks at every node, so it counts for this many bytes of a page.
-    fn reason_cost(&self) -> usize {
+    pub(super) fn reason_cost(&self) -> usize {
         1024 + 8 * self.nodes.len()
     }
 

@@ -6,7 +6,8 @@ use itertools::Itertools;
 
 use crate::{
     model::{
-        Amount, GroupId, GroupState, Holder, JobId, LeaseId, NodeId, OwnerId, Resource, WaitingKind, WaitingReason,
+        Amount, GroupId, GroupState, Holder, JobId, JobSpec, LeaseId, NodeId, OwnerId, Resource, WaitingKind,
+        WaitingReason,
     },
     scheduler::{
         Scheduler,
@@ -25,6 +26,8 @@ const HOLDERS_NAMED: usize = 3;
 struct Caller {
     groups: Vec<GroupId>,
     leases: Vec<LeaseId>,
+    /// The lease of the task or the actor's member that it runs directly in.
+    parent: Option<LeaseId>,
 }
 
 impl Scheduler {
@@ -55,6 +58,10 @@ impl Scheduler {
         let waiter = Waiter::Key(key);
         let demand = &self.leases.entry(key)?.demand;
         let pool = self.pools.get(job.key.pool)?;
+        if let PoolId::Actor(id) = job.key.pool {
+            let all_busy = WaitingKind::Busy.because("every member of the pool is busy with other calls");
+            return self.actor_reason(self.actors.live(id)?).or(Some(all_busy));
+        }
         let subject = if job.spec.group.is_some() { Subject::TaskInBundle } else { Subject::TaskOnNode };
         let mut reason = pool.explain(waiter, subject, &[])?;
         if reason.kind == WaitingKind::Capacity {
@@ -65,18 +72,31 @@ impl Scheduler {
                 reason = pool.explain_instead(waiter, &rest, subject);
             }
         }
+        Some(self.complete_reason(reason, waiter, &job.spec, job.owner()))
+    }
+
+    /// Adds to a pool's reason who holds what is short, or why the work's group is not ready.
+    pub(super) fn complete_reason(
+        &self,
+        reason: WaitingReason,
+        waiter: Waiter,
+        spec: &JobSpec,
+        owner: Option<OwnerId>,
+    ) -> WaitingReason {
+        let pool = PoolId::of(spec.group);
         let group =
-            job.spec.group.and_then(|group| self.groups.live(group)).filter(|_| reason.kind == WaitingKind::Infeasible);
+            spec.group.and_then(|group| self.groups.live(group)).filter(|_| reason.kind == WaitingKind::Infeasible);
         let Some(inner) = group.and_then(|group| self.group_reason(group)) else {
-            return Some(self.with_holders(reason, job.key.pool, waiter, self.caller(job.owner(), None)));
+            return self.with_holders(reason, pool, waiter, self.caller(owner, None));
         };
-        let has_bundles = pool.hosts().len() > 0 && job.spec.bundle_index.is_none();
+        let has_bundles =
+            self.pools.get(pool).is_some_and(|pool| pool.hosts().len() > 0) && spec.bundle_index.is_none();
         let own = if has_bundles { format!("{reason}; ") } else { String::new() };
-        Some(WaitingReason {
+        WaitingReason {
             kind: WaitingKind::GroupNotReady,
             message: format!("{own}its group is not ready: {inner}"),
             ..inner
-        })
+        }
     }
 
     fn shortage_reason(&self, pool: PoolId, demand: &Demand) -> Option<WaitingReason> {
@@ -113,7 +133,8 @@ impl Scheduler {
     fn caller(&self, owner: Option<OwnerId>, outer: Option<GroupId>) -> Caller {
         let groups =
             self.leases.ancestors(owner).filter_map(|(_, lease)| lease.place.pool.group()).chain(outer).collect();
-        Caller { groups, leases: self.leases.ancestors(owner).map(|(id, _)| id).collect() }
+        let parent = owner.and_then(|owner| self.owners.parent_of(owner)).map(|parent| parent.lease);
+        Caller { groups, leases: self.leases.ancestors(owner).map(|(id, _)| id).collect(), parent }
     }
 
     fn with_holders(&self, mut reason: WaitingReason, id: PoolId, waiter: Waiter, caller: Caller) -> WaitingReason {
@@ -124,7 +145,8 @@ impl Scheduler {
         if let (Some(shortage), Some(demand)) = (&reason.shortage, pool.demand(waiter)) {
             reason.holders = self.holders(id, demand, &shortage.resource, &caller);
             let holders = reason.holders.iter().map(|holder| {
-                let who = if holder.name.is_empty() { holder.id.clone() } else { format!("group {:?}", holder.name) };
+                let kind = holder.id.split('-').next().unwrap_or_default();
+                let who = if holder.name.is_empty() { holder.id.clone() } else { format!("{kind} {:?}", holder.name) };
                 let own = match (holder.callers_own, holder.id.parse::<GroupId>().is_ok()) {
                     (false, _) => "",
                     (true, true) => ", which is the caller's own group (turn on inheritance to use it)",
@@ -137,7 +159,8 @@ impl Scheduler {
             }
         }
         let claimants = pool.claimants_ahead(waiter).into_iter().filter_map(|claimant| match claimant {
-            Waiter::Group(id) => Some(self.groups.record(id)?.title()),
+            Waiter::Group(id) => Some(self.groups.live(id)?.record.title()),
+            Waiter::Actor(id) => Some(self.actors.live(id)?.record.title()),
             Waiter::Key(key) => self.leases.entry(key)?.queue.jobs().next().map(|job| job.to_string()),
         });
         let claimants = claimants.collect_vec();
@@ -184,6 +207,13 @@ impl Scheduler {
             let amount = lease.place.share.resources.get(resource).to_f64();
             Some(Holder { id: job.to_string(), name: String::new(), amount, callers_own: caller.leases.contains(&id) })
         });
-        bundles.chain(leases)
+        let members = self.actors.members_on(node).take(256).filter_map(move |(id, index)| {
+            let actor = &self.actors[id];
+            let member = Some(&actor.members[&index]).filter(|member| member.booked_on == Some((pool, slot)))?;
+            let amount = actor.record.spec.job.resources.get(resource).to_f64();
+            let callers_own = caller.parent == Some(member.place.grant.lease);
+            Some(Holder { id: id.to_string(), name: actor.record.spec.name.clone(), amount, callers_own })
+        });
+        bundles.chain(leases).chain(members)
     }
 }

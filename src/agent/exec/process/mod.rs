@@ -1,5 +1,6 @@
 //! Runs a task in a worker process, which stays warm for the next.
 
+mod host;
 mod key;
 mod launch;
 mod pool;
@@ -8,12 +9,14 @@ mod start_up;
 mod worker;
 
 use std::{
+    collections::BTreeMap,
     io,
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
     time::{Duration, Instant},
 };
 
+pub use host::{Heard, Host};
 pub use key::WorkerKey;
 pub use launch::Launch;
 pub use pool::{Assigned, Pool};
@@ -131,14 +134,18 @@ fn start(call: &Call, launch: &Launch, idle: &impl IdleProcesses, key: &WorkerKe
     if let Some(program) = key.program {
         idle.add_program(program);
     }
-    let spare = call.variables_for_spare().and_then(|variables| {
-        let spares = std::iter::from_fn(|| idle.take_spare(&key.handler));
-        let mut spare = spares.filter_map(Process::if_alive).next()?;
+    let spare = take_spare(call, &key.handler, idle).map(|(mut spare, variables)| {
         spare.socket.send_with_first_task(variables);
-        Some(spare)
+        spare
     });
     let start_new = || launch.start(|command| call.configure(command), call.node);
     let mut process = spare.map_or_else(start_new, Ok)?;
     process.note_set_up(call, true);
     Ok(process)
+}
+
+/// Returns a live spare and the variables to send it, if the call can use one.
+fn take_spare(call: &Call, handler: &str, idle: &impl IdleProcesses) -> Option<(Process, BTreeMap<String, String>)> {
+    let variables = call.variables_for_spare()?;
+    Some((std::iter::from_fn(|| idle.take_spare(handler)).find_map(Process::if_alive)?, variables))
 }

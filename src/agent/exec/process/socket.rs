@@ -82,6 +82,11 @@ impl WorkerSocket {
         _ = self.socket.shutdown(Shutdown::Write);
     }
 
+    /// Makes the other end's writes fail too. What it has written can still be read.
+    pub fn cut_off(&self) {
+        _ = self.socket.shutdown(Shutdown::Both);
+    }
+
     pub fn has_greeted(&self) -> bool {
         self.hello.is_some()
     }
@@ -100,7 +105,7 @@ impl WorkerSocket {
         self.hello.is_some_and(|hello| hello.answers_recalls) && !self.is_recalling
     }
 
-    fn send(&mut self, message: to_worker::Message) {
+    pub fn send(&mut self, message: to_worker::Message) {
         worker_frames::encode(&api::ToWorker { message: Some(message) }, &mut self.unsent);
     }
 
@@ -175,29 +180,28 @@ impl WorkerSocket {
         Ok(count.unwrap_or(0))
     }
 
-    /// Returns the next message that has been read whole.
-    pub fn next(&mut self) -> io::Result<Option<Received>> {
+    /// Returns the next message that has been read whole, whether or not it is due.
+    pub fn next_unchecked(&mut self) -> io::Result<Option<from_worker::Message>> {
         while let Some(api::FromWorker { message }) = self.reader.next()? {
-            match message {
-                Some(from_worker::Message::Hello(hello)) if !self.has_greeted() => {
-                    self.hello = Some(hello);
-                    return Ok(Some(Received::Hello));
-                }
-                Some(from_worker::Message::Result(result)) if self.has_greeted() => {
-                    return Ok(Some(Received::Result(result)));
-                }
-                Some(from_worker::Message::Recalled(_)) if std::mem::take(&mut self.is_recalling) => {
-                    return Ok(Some(Received::Recalled));
-                }
-                Some(from_worker::Message::Preparing(is_preparing)) if self.has_greeted() => {
-                    return Ok(Some(Received::Preparing(is_preparing)));
-                }
-                Some(_) => {
-                    return Err(io::Error::other("it must send Hello once and first, and Recalled only when asked"));
-                }
-                None => {}
+            if message.is_some() {
+                return Ok(message);
             }
         }
         Ok(None)
+    }
+
+    /// Returns the next message about tasks that has been read whole.
+    pub fn next(&mut self) -> io::Result<Option<Received>> {
+        let Some(message) = self.next_unchecked()? else { return Ok(None) };
+        Ok(Some(match message {
+            from_worker::Message::Hello(hello) if !self.has_greeted() => {
+                self.hello = Some(hello);
+                Received::Hello
+            }
+            from_worker::Message::Result(result) if self.has_greeted() => Received::Result(result),
+            from_worker::Message::Recalled(_) if std::mem::take(&mut self.is_recalling) => Received::Recalled,
+            from_worker::Message::Preparing(is_preparing) if self.has_greeted() => Received::Preparing(is_preparing),
+            _ => return Err(io::Error::other("it must send Hello once and first, and Recalled only when asked")),
+        }))
     }
 }

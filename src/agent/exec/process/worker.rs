@@ -19,11 +19,12 @@ use crate::{
         os::child::{Child, OutputSink, Until},
         task::{Call, Pipelined, TaskOutput},
     },
-    model::{Channel, LeaseId, limits},
+    model::{
+        Channel, LeaseId,
+        limits::{self, LONGEST_SET_UP},
+    },
 };
 
-/// A process may take this long to start. Preparing for a job pauses a task's time-out for at most this long too.
-const LONGEST_SET_UP: Duration = Duration::from_secs(120);
 /// While a process has this many tasks waiting, the agent sleeps for `GATHERING` before it reads results. Waking up for
 /// each result would cost more than an empty task does.
 const BUSY_TASKS: usize = 64;
@@ -111,15 +112,18 @@ impl Process {
 
     /// Closes its socket, gives it time to exit by itself, and then ends its tree.
     pub fn end(mut self) {
-        self.socket.close();
-        let deadline = Instant::now() + self.exit_grace;
-        while let Some(left) = deadline.checked_duration_since(Instant::now())
-            && !self.child.wait_and_forward(Until { exit: true, ..Until::after(left) }, &mut Log).unwrap_or(true)
-        {
-        }
+        self.let_exit(&mut Log);
         if let Err(error) = self.child.end_tree(&mut Log) {
             tracing::warn!(%error, "cannot end a worker process");
         }
+    }
+
+    pub(super) fn let_exit(&mut self, sink: &mut impl OutputSink) {
+        self.socket.close();
+        let deadline = Instant::now() + self.exit_grace;
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && !self.child.wait_and_forward(Until { exit: true, ..Until::after(left) }, sink).unwrap_or(true)
+        {}
     }
 
     /// Records how long a task took that was not sent ahead to the process. Returns the process's start-up cost, unless

@@ -12,7 +12,7 @@ pub type DeviceAmounts = SmallVec<i32, 8>;
 const WHOLE: i32 = Amount::ONE.0 as i32;
 
 /// Resources on one host, with the GPUs that they are tied to.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Share {
     pub resources: Resources,
     pub devices: Devices,

@@ -19,6 +19,8 @@ pub enum Subject {
     Group,
     TaskOnNode,
     TaskInBundle,
+    MemberOnNode,
+    MemberInBundle,
 }
 
 impl Pool {
@@ -65,8 +67,16 @@ impl<'a> Examiner<'a> {
         Self { all, offers, demand, kind, subject, indexes }
     }
 
+    fn is_in_group(&self) -> bool {
+        matches!(self.subject, Subject::TaskInBundle | Subject::MemberInBundle)
+    }
+
     fn host(&self) -> &'static str {
-        if self.subject == Subject::TaskInBundle { "bundle" } else { "node" }
+        if self.is_in_group() { "bundle" } else { "node" }
+    }
+
+    fn unit(&self) -> &'static str {
+        if matches!(self.subject, Subject::MemberOnNode | Subject::MemberInBundle) { "the actor" } else { "a task" }
     }
 
     /// Returns " free" or "", to put after an amount.
@@ -78,7 +88,7 @@ impl<'a> Examiner<'a> {
         let mut shapes = self.demand.shapes.iter().take(SHAPES_EXAMINED);
         let single = shapes.find_map(|shape| {
             let index = self.indexes.get(shape.members[0] as usize).map(|index| *index as u32);
-            let who = index.map_or("a task".into(), |index| format!("bundle {index}"));
+            let who = index.map_or(self.unit().into(), |index| format!("bundle {index}"));
             Some(WaitingReason { bundle_index: index, ..self.examine_one(&who, &shape.bundle)? })
         });
         let mut reason = single.unwrap_or_else(|| self.examine_together());
@@ -112,7 +122,7 @@ impl<'a> Examiner<'a> {
             );
         };
         let (needed, available) = shown(&shortage);
-        let message = match (self.demand.only_host.filter(|_| self.subject == Subject::TaskInBundle), self.kind) {
+        let message = match (self.demand.only_host.filter(|_| self.is_in_group()), self.kind) {
             (Some(index), _) => format!("{who} needs {needed}, and bundle {index} has {available}{free}"),
             (None, WaitingKind::Capacity) => {
                 format!("{who} needs {needed} on one {host}, and the most free is {available}")
@@ -131,7 +141,7 @@ impl<'a> Examiner<'a> {
     fn why_no_host(&self, who: &str, bundle: &Bundle) -> String {
         let nodes = || self.all.iter().map(|(_, host)| &host.spec);
         let host = self.host();
-        let place = if self.subject == Subject::TaskInBundle { "node of the group" } else { "node" };
+        let place = if self.is_in_group() { "node of the group" } else { "node" };
         match (&self.demand.handler, &self.demand.same_label) {
             _ if self.all.len() == 0 => format!("there is no {host}; start one with `billet agent`"),
             (Some(name), _) if !nodes().any(|node| node.handlers.contains(name)) => {

@@ -26,7 +26,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::{attempt::Search, claims::Claim};
 use super::placement::{Demand, Share, Slot};
-use crate::model::{GroupId, Resource, Resources, Time};
+use crate::model::{ActorId, GroupId, Resource, Resources, Time};
 use crate::scheduler::ids::KeyId;
 
 /// After a change, this many requests of each `QueueClass` are tried at once. The others wait for the sweep.
@@ -43,6 +43,8 @@ fn rest_after(steps: u64) -> Duration {
 pub enum Waiter {
     Group(GroupId),
     Key(KeyId),
+    /// Its members are booked as bundles are, since they do not give way as leases do.
+    Actor(ActorId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,14 +138,14 @@ struct Sweep {
 impl Waiter {
     fn usage(self) -> Use {
         match self {
-            Self::Group(_) => Use::Bundle,
+            Self::Group(_) | Self::Actor(_) => Use::Bundle,
             Self::Key(_) => Use::Lease,
         }
     }
 
     fn class(self) -> QueueClass {
         match self {
-            Self::Group(_) => QueueClass::Groups,
+            Self::Group(_) | Self::Actor(_) => QueueClass::Groups,
             Self::Key(_) => QueueClass::Keys,
         }
     }
@@ -241,7 +243,7 @@ impl Pool {
     pub fn first_keys(&self) -> impl Iterator<Item = KeyId> {
         self.queues[QueueClass::Keys as usize].values().take(FRONT_LENGTH).filter_map(|waiter| match waiter {
             Waiter::Key(key) => Some(*key),
-            Waiter::Group(_) => None,
+            Waiter::Group(_) | Waiter::Actor(_) => None,
         })
     }
 

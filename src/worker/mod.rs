@@ -1,5 +1,8 @@
 //! A worker process's end of the protocol in `proto/billet/v1/worker.proto`, for a program that `billet agent --worker`
-//! starts. It takes a pipeline of tasks, and answers recalls on a thread of its own.
+//! starts. It takes a pipeline of tasks or calls, and answers recalls and cancels on a thread of its own.
+
+mod actor;
+mod calls;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -10,10 +13,13 @@ use std::{
     time::Duration,
 };
 
+pub use actor::{Actor, Request, host};
 use bytes::Bytes;
-use parking_lot::Mutex;
+pub use calls::Flow;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, poll};
 
+use self::calls::Streams;
 use crate::{
     model::JobId,
     wire::{
@@ -38,6 +44,16 @@ pub enum Step {
     Enter(JobId, BTreeMap<String, String>),
     /// Run this task, and call [`Worker::finish`].
     Run(to_worker::Task),
+    /// Make an actor's object, and call [`Worker::constructed`]. Only the steps below follow.
+    Construct(to_worker::Construct),
+    /// Run this call, and call [`Worker::finish_call`].
+    Call(to_worker::Call),
+    /// End the call with this id, or call [`Worker::refuse_cancel`]. A worker that queues calls never gets this.
+    Cancel(u64),
+    /// The stream with this id may have room again. A worker that queues calls never gets this either.
+    Resume(u64),
+    /// Close the object, and call [`Worker::finish`].
+    Close,
 }
 
 /// A worker's connection to its agent.
@@ -48,6 +64,8 @@ struct Shared {
     /// The lock is held while writing too, so that results and the answers to recalls leave in the order in which they
     /// were decided.
     state: Mutex<State>,
+    /// This is notified after each read, since a stream may have room again.
+    has_read: Condvar,
 }
 
 #[derive(Default)]
@@ -55,6 +73,11 @@ struct State {
     reader: Reader,
     steps: VecDeque<Step>,
     is_running: bool,
+    /// Whether `next` is waiting for the socket, so that nobody else may read it.
+    is_waiting: bool,
+    is_closed: bool,
+    queues_calls: bool,
+    streams: Streams,
     jobs_with_timeout: BTreeSet<JobId>,
     unsent: Pieces,
 }
@@ -62,10 +85,19 @@ struct State {
 impl Worker {
     /// Says hello on the socket that the agent has passed as descriptor 3.
     pub fn start(socket: UnixStream) -> io::Result<Self> {
+        Self::greet(socket, false)
+    }
+
+    /// Like `start`, for a worker that can host an actor too.
+    pub fn start_for_actors(socket: UnixStream) -> io::Result<Self> {
+        Self::greet(socket, true)
+    }
+
+    fn greet(socket: UnixStream, hosts_actors: bool) -> io::Result<Self> {
         // Processes that tasks start must not inherit the socket.
         rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
-        let shared = Arc::new(Shared { socket, state: Mutex::default() });
-        let hello = from_worker::Message::Hello(from_worker::Hello { answers_recalls: true });
+        let shared = Arc::new(Shared { socket, state: Mutex::default(), has_read: Condvar::new() });
+        let hello = from_worker::Message::Hello(from_worker::Hello { answers_recalls: true, hosts_actors });
         shared.state.lock().send(&shared.socket, hello)?;
         let watched = shared.clone();
         thread::Builder::new().name("recalls".into()).spawn(move || watched.watch())?;
@@ -76,15 +108,22 @@ impl Worker {
     pub fn next(&self) -> io::Result<Option<Step>> {
         let mut state = self.0.state.lock();
         loop {
-            if let Some(step) = state.steps.pop_front() {
-                state.is_running = matches!(step, Step::Run(_));
+            if let Some(step) = state.take_step() {
                 return Ok(Some(step));
             }
-            self.0.wait_until_readable();
-            if !state.receive(&self.0.socket)? {
+            // The lock is released, since other threads may be finishing calls.
+            state.is_waiting = true;
+            MutexGuard::unlocked(&mut state, || self.0.wait_until_readable());
+            state.is_waiting = false;
+            if !self.0.receive(&mut state)? {
                 return Ok(None);
             }
         }
+    }
+
+    /// Returns the next step if it has been read already.
+    pub fn next_if_ready(&self) -> Option<Step> {
+        self.0.state.lock().take_step()
     }
 
     /// Tells the agent that set-up for a job begins or ends, such as loading its code. That time does not count toward
@@ -99,13 +138,32 @@ impl Worker {
 
     /// Reports the running task's value, and its error if it failed.
     pub fn finish(&self, value: Bytes, error: Option<String>) -> io::Result<()> {
+        self.send_result(from_worker::Result { value, error, ..Default::default() })
+    }
+
+    fn send_result(&self, result: from_worker::Result) -> io::Result<()> {
         let mut state = self.0.state.lock();
         state.is_running = false;
-        state.send(&self.0.socket, from_worker::Message::Result(from_worker::Result { value, error }))
+        state.streams.end(result.id);
+        state.send(&self.0.socket, from_worker::Message::Result(result))
+    }
+}
+
+impl Step {
+    fn is_work(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Call(_))
     }
 }
 
 impl Shared {
+    /// Returns false once the socket is closed.
+    fn receive(&self, state: &mut State) -> io::Result<bool> {
+        let is_open = state.receive(&self.socket);
+        state.is_closed = !matches!(is_open, Ok(true));
+        self.has_read.notify_all();
+        is_open
+    }
+
     /// Waits with `poll`, since a blocking read would also be woken each time that the agent reads a result.
     fn wait_until_readable(&self) {
         _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
@@ -118,7 +176,8 @@ impl Shared {
             self.wait_until_readable();
             // If the lock is taken, the main thread is reading the socket or is about to start a task. Anything that it
             // leaves unread is read here after the sleep.
-            if self.state.try_lock().is_some_and(|mut state| !state.receive(&self.socket).unwrap_or(false)) {
+            let state = self.state.try_lock().filter(|state| !state.is_waiting);
+            if state.is_some_and(|mut state| !self.receive(&mut state).unwrap_or(false)) {
                 return;
             }
             thread::sleep(WATCH_INTERVAL);
@@ -127,6 +186,12 @@ impl Shared {
 }
 
 impl State {
+    fn take_step(&mut self) -> Option<Step> {
+        let step = self.steps.pop_front()?;
+        self.is_running = step.is_work();
+        Some(step)
+    }
+
     /// Returns false once the socket is closed.
     fn receive(&mut self, socket: &UnixStream) -> io::Result<bool> {
         let is_open = self.reader.receive(socket)?.is_some();
@@ -150,10 +215,14 @@ impl State {
                 }
                 Some(to_worker::Message::Recall(_)) => {
                     let mut has_oldest = self.is_running;
-                    self.steps
-                        .retain(|step| !matches!(step, Step::Run(_)) || !std::mem::replace(&mut has_oldest, true));
+                    self.steps.retain(|step| !step.is_work() || !std::mem::replace(&mut has_oldest, true));
                     self.send(socket, from_worker::Message::Recalled(from_worker::Recalled {}))?;
                 }
+                Some(to_worker::Message::Construct(construct)) => self.steps.push_back(Step::Construct(construct)),
+                Some(to_worker::Message::Calls(to_worker::Calls { calls })) => self.add_calls(calls),
+                Some(to_worker::Message::Cancel(id)) => self.cancel(socket, id)?,
+                Some(to_worker::Message::Consumed(consumed)) => self.note_consumed(consumed),
+                Some(to_worker::Message::Close(_)) => self.steps.push_back(Step::Close),
                 None => {}
             }
         }

@@ -1,0 +1,107 @@
+"""The arguments of a call to an actor. One that needs code or globals which the actor may lack brings them along."""
+
+import hashlib
+import io
+import pickle
+from typing import NamedTuple
+
+from .._native import Watch
+from . import importer, namespace, snapshot, sources
+from .context import Context
+from .importer import Code
+from .names import Key
+from .namespace import Globals
+from .pickling import Call, Pickler, dumps
+from .snapshot import Snapshot
+
+# Only a pickle with this opcode names a class or a function.
+_STACK_GLOBAL = pickle.STACK_GLOBAL
+_KEPT_EXTRAS = 64
+
+
+class Known(NamedTuple):
+    """What an actor was made with: the generation and revision of its code, and the versions of its globals."""
+
+    code: tuple[str, int]
+    versions: dict[Key, int]
+
+    @classmethod
+    def of(cls, context: Context) -> "Known":
+        versions = {key: binding.version for key, binding in context.globals.bindings.items()}
+        return cls((context.code.generation, context.code.revision), versions)
+
+
+class _Fingerprinter(Pickler):
+    """Gives equal arguments equal pickles in any process. Its pickles cannot be loaded."""
+
+    def persistent_id(self, value: object) -> object:
+        # Pickle's own output depends on which equal strings are one object, and on the order of a set.
+        if type(value) is str:
+            return bytearray(value.encode(errors="surrogatepass"))
+        if type(value) is set or type(value) is frozenset:
+            return [bytearray(part.encode()) for part in sorted(map(digest, value))]
+        return None
+
+
+def digest(arguments: object) -> str:
+    file = io.BytesIO()
+    _Fingerprinter(file).dump(arguments)
+    return hashlib.sha256(file.getbuffer()).hexdigest()
+
+
+class ArgumentPickler:
+    def __init__(self, known: Known | None) -> None:
+        self.known = known
+        # For each set of keys, the pickle of what goes with it, and how to tell that this is still right.
+        self._extras: dict[frozenset[Key], tuple[bytes | None, Watch, object]] = {}
+
+    def dumps(self, args: tuple[object, ...], kwargs: dict[str, object] | None = None) -> bytes:
+        payload, keys = dumps((args, kwargs))
+        if not keys and not (_STACK_GLOBAL in payload and self._may_lack_module(payload)):
+            return payload
+        extra = self._extra_for(keys)
+        return pickle.dumps(Call(_load_with, (extra, payload)), pickle.HIGHEST_PROTOCOL) if extra else payload
+
+    def _may_lack_module(self, payload: bytes) -> bool:
+        if not self._extra_for(frozenset()):
+            return False
+        return any(name.encode() in payload for name in sources.top_level_names())
+
+    def _extra_for(self, keys: frozenset[Key]) -> bytes | None:
+        kept = self._extras.get(keys)
+        if kept and kept[1].is_complete and kept[1].is_current() and kept[2] == sources.version():
+            return kept[0]
+        with snapshot.lock:
+            taken = Snapshot(keys)
+            code = sources.code_for([binding.pickled for binding in taken.globals.bindings.values()])
+        known = self.known or Known(("", 0), {})
+        lacking = {key: it for key, it in taken.globals.bindings.items() if known.versions.get(key) != it.version}
+        new_code = None if (code.generation, code.revision) == known.code else code
+        needs = (new_code, taken.globals._replace(bindings=lacking))
+        extra = pickle.dumps(needs) if new_code or lacking or taken.globals.submodules else None
+        if len(self._extras) >= _KEPT_EXTRAS:
+            self._extras.clear()
+        self._extras[keys] = (extra, taken.watch, sources.version())
+        return extra
+
+
+_last_extra = b""
+
+
+def _load_with(extra: bytes, payload: bytes) -> object:
+    global _last_extra
+    if extra != _last_extra:
+        _use(*pickle.loads(extra))
+        _last_extra = extra
+    return pickle.loads(payload)
+
+
+def _use(code: Code | None, given: Globals) -> None:
+    if code:
+        importer.install(code)
+    bindings = dict(namespace.wanted.bindings)
+    for key, binding in given.bindings.items():
+        # Another run of the same program gives the same definitions new versions, which must not reset them.
+        if key not in bindings or bindings[key].pickled != binding.pickled:
+            bindings[key] = binding
+    namespace.use(given._replace(bindings=bindings))

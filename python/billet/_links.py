@@ -1,0 +1,134 @@
+"""A connection's way to one actor. All of its handles to that actor share it, so their calls are in one order."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _map
+from ._calls import CallJob
+from ._code.arguments import ArgumentPickler, Known
+from ._deadlines import Deadlines
+from ._jobs import Future, FutureJob, Job, MapJob
+from ._session import Session
+
+if TYPE_CHECKING:
+    from ._native import _Actor
+
+J = TypeVar("J", bound=Job)
+
+# A connection keeps this many idle links open, so that a handle that comes with each task is not opened each time.
+_KEPT_LINKS = 256
+
+_lock = threading.RLock()
+
+
+class Link:
+    def __init__(self, session: Session, actor: "_Actor", known: Known | None) -> None:
+        self.session, self.actor = session, actor
+        self.pickler = ArgumentPickler(known)
+        self.is_open = True
+        self._is_pool = actor["pool_size"] is not None
+        self._is_gang = actor["gang_size"] is not None
+        self._deadlines = Deadlines(actor["timeout"]) if actor["timeout"] else None
+        self._calls = None if self._is_pool else self._open(CallJob, session.owner.open_handle, actor["id"])
+        # A pool has a job for each method.
+        self._jobs: dict[str, FutureJob] = {}
+
+    def _open(self, make: Callable[[Any, Callable[[Job], None]], J], open: Callable[..., object], *args: object) -> J:
+        job = self.session.add(make, lambda: open(*args))
+        job.actor = self.actor["id"]
+        return job
+
+    def _open_method(self, make: Callable[[Any, Callable[[Job], None]], J], method: str) -> J:
+        retries = self.actor["retries"], self.actor["retry_failed"]
+        return self._open(make, self.session.owner.open_method, self.actor["id"], method, *retries)
+
+    def submit(self, method: str, payload: bytes | list[bytes], rank: int | None) -> Future[Any] | None:
+        """Returns `None` if the link has been closed."""
+        self.session.wait_for_room(len(payload) if isinstance(payload, bytes) else sum(map(len, payload)))
+        if self._calls:
+            future = self._calls.submit(method, payload, rank, self._is_gang and rank is None)
+        else:
+            assert isinstance(payload, bytes)
+            while not (job := self._jobs.get(method)) or not (future := job.submit(payload)):
+                with _lock:
+                    if not self.is_open:
+                        return None
+                    if self._jobs.get(method) is job:
+                        self._jobs[method] = self._open_method(FutureJob, method)
+        if self._deadlines and future:
+            self._deadlines.add(future)
+        return future
+
+    def stream(self, method: str, payload: bytes, rank: int | None) -> Iterator[Any] | None:
+        if not self._calls:
+            raise TypeError("a pool cannot stream, since its calls may be retried; return a list instead")
+        if self._is_gang and rank is None:
+            raise TypeError(f"a stream comes from one rank, as in ranks[0].{method}.stream(...)")
+        return self._calls.stream(method, payload, rank, self.actor["timeout"])
+
+    def can_map_without_futures(self) -> bool:
+        return self._is_pool and not self._deadlines
+
+    def map(
+        self, method: str, iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
+    ) -> Iterator[Any]:
+        def start(calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, list[bytes], Iterator[bytes]]:
+            return self._open_method(MapJob, method), [], map(self.pickler.dumps, calls)
+
+        return _map.run(self.session, start, iterables, timeout, buffersize)
+
+    def finish(self) -> None:
+        """Ends this connection's streams from the actor, and waits for its other calls."""
+        if self._calls:
+            self._calls.cancel_streams()
+        self.session.wait_until_idle([job for job in self.session.jobs() if job.actor == self.actor["id"]])
+
+    def close_if_idle(self) -> bool:
+        if not self._calls or self._calls.close_if_idle():
+            self.is_open = False
+            for job in self._jobs.values():
+                job.retire()
+        return not self.is_open
+
+
+def link_to(session: Session, id: str, known: Known | None = None, actor: "_Actor | None" = None) -> Link:
+    """`actor` saves asking the server about it."""
+    links: dict[str, Link] = session.links
+    link = links.get(id)
+    actor = actor or (link.actor if link else session.client.actor(id, "", 0))
+    with _lock:
+        link = links.pop(id, None)
+        links[id] = link = link if link and link.is_open else Link(session, actor, known)
+        for oldest in list(islice(links, max(0, min(2, len(links) - _KEPT_LINKS)))):
+            # A busy link goes to the back.
+            if not (kept := links.pop(oldest)).close_if_idle():
+                links[oldest] = kept
+    return link
+
+
+def map_with_futures(
+    call: Callable[..., Future[Any]], iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
+) -> Iterator[Any]:
+    """Leaving the iterator early cancels the calls that have not started."""
+    _map.check(buffersize)
+    deadline = None if timeout is None else time.monotonic() + timeout
+    calls = (call(*args) for args in zip(*iterables, strict=False))
+    futures = deque(islice(calls, buffersize))
+
+    def results() -> Iterator[Any]:
+        try:
+            while futures:
+                result = futures[0].result(None if deadline is None else deadline - time.monotonic())
+                futures.popleft()
+                futures.extend(islice(calls, 1))
+                yield result
+        finally:
+            for future in reversed(futures):
+                if job := vars(future).get("_job"):
+                    job.cancel_unstarted([future._index])
+
+    return results()

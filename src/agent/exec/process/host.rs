@@ -1,0 +1,209 @@
+//! What hosts an actor's member: a worker process, or a thread of the agent that speaks the same protocol.
+//!
+//! A task's thread blocks on its process. A host is waited for on the agent's runtime instead, so an idle actor costs no
+//! thread, and a call passes through no more threads than it must.
+
+use std::{
+    collections::BTreeMap,
+    future::pending,
+    io,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::{
+    IdleProcesses, Launch, explain,
+    socket::WorkerSocket,
+    take_spare,
+    worker::{Breakdown, Process},
+};
+use crate::{
+    agent::{
+        os::child::{OutputSink, Until},
+        state::Patience,
+        task::Call,
+    },
+    model::{Channel, Failure, FailureKind},
+    wire::{
+        api::{from_worker, to_worker},
+        worker_frames::READ_BYTES,
+    },
+};
+
+pub struct Host {
+    /// A copy of the socket, which is watched only for reading. Watching it for writing too would wake the agent each
+    /// time that the other end reads.
+    readable: AsyncFd<OwnedFd>,
+    body: Body,
+}
+
+enum Body {
+    /// The descriptor is ready when the process has printed or exited.
+    Process(Box<Process>, AsyncFd<OwnedFd>),
+    Thread(Box<WorkerSocket>),
+}
+
+/// What a host has done. It printed before it sent the messages.
+#[derive(Default)]
+pub struct Heard {
+    pub printed: Vec<(Channel, Bytes)>,
+    pub messages: Vec<from_worker::Message>,
+    pub is_gone: bool,
+}
+
+impl OutputSink for Heard {
+    fn wait_for_room(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, channel: Channel, data: &[u8]) {
+        if !data.is_empty() {
+            self.printed.push((channel, Bytes::copy_from_slice(data)));
+        }
+    }
+}
+
+/// Passes output on as it comes, so that a process that prints while it is being ended takes no memory.
+struct Forward<F>(F);
+
+impl<F: FnMut(Channel, &[u8])> OutputSink for Forward<F> {
+    fn wait_for_room(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, channel: Channel, data: &[u8]) {
+        if !data.is_empty() {
+            self.0(channel, data);
+        }
+    }
+}
+
+#[expect(unsafe_code, reason = "tokio has no safe way to wait for a descriptor")]
+fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor is owned, so it stays open and the same until the `AsyncFd` is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
+}
+
+fn watch(socket: &WorkerSocket, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    register(socket.interest().0.try_clone_to_owned()?, interest)
+}
+
+impl Host {
+    /// Takes a spare interpreter, or else starts a process. Also returns the variables that it has yet to be sent.
+    pub fn start(
+        call: &Call,
+        handler: &str,
+        launch: &Launch,
+        idle: &impl IdleProcesses,
+    ) -> io::Result<(Self, BTreeMap<String, String>)> {
+        let (process, variables) = match take_spare(call, handler, idle) {
+            Some(spare) => spare,
+            None => (launch.start(|command| call.configure(command), call.node)?, BTreeMap::new()),
+        };
+        let readable = watch(&process.socket, Interest::READABLE)?;
+        let events = register(process.child.events()?, Interest::READABLE)?;
+        Ok((Self { readable, body: Body::Process(process.into(), events) }, variables))
+    }
+
+    /// `socket` is the other end of the one that a thread serves.
+    pub fn of_thread(socket: UnixStream) -> io::Result<Self> {
+        let socket = WorkerSocket::new(socket);
+        Ok(Self { readable: watch(&socket, Interest::READABLE)?, body: Body::Thread(socket.into()) })
+    }
+
+    pub fn pid(&self) -> u32 {
+        match &self.body {
+            Body::Process(process, _) => process.child.pid(),
+            Body::Thread(_) => std::process::id(),
+        }
+    }
+
+    /// Sends as much as the socket takes. `listen` sends the rest.
+    pub fn send(&mut self, messages: Vec<to_worker::Message>) -> io::Result<()> {
+        let socket = self.body.socket();
+        for message in messages {
+            socket.send(message);
+        }
+        socket.flush()
+    }
+
+    /// Waits until the host has done something, or more can be sent. With `may_read` false, it only waits for the latter.
+    /// It is safe to cancel.
+    pub async fn listen(&mut self, may_read: bool) -> io::Result<Heard> {
+        let socket = self.body.socket();
+        let is_flushed = socket.is_flushed();
+        let writable = (!is_flushed).then(|| watch(socket, Interest::WRITABLE).ok()).flatten();
+        let room = async {
+            match &writable {
+                _ if is_flushed => pending().await,
+                Some(writable) => _ = writable.writable().await,
+                // The node is short of descriptors.
+                None => tokio::time::sleep(Duration::from_millis(1)).await,
+            }
+        };
+        let events = if let Body::Process(_, events) = &self.body { Some(events) } else { None };
+        let has_events = async { if let Some(events) = events { events.readable().await } else { pending().await } };
+        let mut heard = Heard::default();
+        let mut socket_ready = tokio::select! {
+            biased;
+            ready = self.readable.readable(), if may_read => Some(ready?),
+            ready = has_events, if may_read => {
+                ready?.clear_ready();
+                None
+            }
+            () = room => return Ok(heard),
+        };
+        let socket = self.body.socket();
+        if socket.receive()? < READ_BYTES
+            && let Some(ready) = &mut socket_ready
+        {
+            ready.clear_ready();
+        }
+        heard.is_gone = socket.is_closed();
+        while let Some(message) = socket.next_unchecked()? {
+            heard.messages.push(message);
+        }
+        // The pipes are read second, so that all that a call has printed is there when its result is.
+        if let Body::Process(process, _) = &mut self.body {
+            let now = Until { exit: true, ..Until::after(Duration::ZERO) };
+            heard.is_gone |= process.child.wait_and_forward(now, &mut heard)?;
+        }
+        Ok(heard)
+    }
+
+    /// Ends the process's tree, and blocks until it is gone. Returns its last messages, and how it ended. A thread
+    /// cannot be killed, and exits once its running call has returned.
+    pub fn end(
+        mut self,
+        patience: Patience,
+        problem: Option<io::Error>,
+        print: impl FnMut(Channel, &[u8]),
+    ) -> (Vec<from_worker::Message>, Failure) {
+        let exit = match &mut self.body {
+            Body::Process(process, _) => {
+                let sink = &mut Forward(print);
+                if patience == Patience::LetExit {
+                    process.let_exit(sink);
+                }
+                explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), process.child.end_tree(sink))
+            }
+            Body::Thread(_) => FailureKind::Crashed.because("its thread panicked"),
+        };
+        let socket = self.body.socket();
+        socket.cut_off();
+        while socket.receive().is_ok_and(|count| count > 0) {}
+        (std::iter::from_fn(|| socket.next_unchecked().ok()?).collect(), exit)
+    }
+}
+
+impl Body {
+    fn socket(&mut self) -> &mut WorkerSocket {
+        match self {
+            Self::Process(process, _) => &mut process.socket,
+            Self::Thread(socket) => socket,
+        }
+    }
+}

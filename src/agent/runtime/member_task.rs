@@ -1,0 +1,117 @@
+//! The tokio task that starts one member of an actor, talks to its host, and ends it.
+
+use std::{collections::BTreeMap, io, os::unix::net::UnixStream, sync::Arc, thread};
+
+use bytes::Bytes;
+use tokio::{sync::Notify, task::spawn_blocking};
+
+use super::{lease_thread::STACK_BYTES, node::Node};
+use crate::{
+    agent::{
+        exec::{
+            Handler,
+            process::{Heard, Host},
+        },
+        os::shortage,
+        state::{Assignment, NodeState, Patience},
+        task::{Call, Interrupt},
+    },
+    model::{ActorId, Channel, Failure, FailureKind},
+};
+
+impl Node {
+    /// `wake` is notified when the member may have new orders.
+    pub(super) async fn run_member(self: Arc<Self>, assignment: Assignment, wake: Arc<Notify>) {
+        let assignment = Arc::new(assignment);
+        let lease = assignment.context.grant.lease;
+        let start = {
+            let (node, assignment) = (self.clone(), assignment.clone());
+            move || shortage::wait_out(|| node.start_host(&assignment))
+        };
+        let exit = match spawn_blocking(start).await.unwrap_or_else(|error| Err(error.into())) {
+            Ok((mut host, variables)) => {
+                self.update(|state| state.member_started(lease, host.pid(), variables, self.now()));
+                let outcome = self.talk(&assignment, &mut host, &wake).await;
+                let node = self.clone();
+                let end = move || node.end_host(&assignment, host, outcome);
+                spawn_blocking(end).await.unwrap_or_else(|error| FailureKind::Crashed.because(error.to_string()))
+            }
+            Err(error) => FailureKind::CannotStart.because(format!("node {}: {error}", self.setup.spec.name)),
+        };
+        let locked = &mut *self.locked.lock();
+        locked.member_wakes.remove(&lease);
+        locked.state.member_exited(lease, exit, self.now());
+        self.follow_up(locked);
+    }
+
+    fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<(Host, BTreeMap<String, String>)> {
+        let interrupt = Interrupt::new()?;
+        let call = Call { assignment, node: &self.setup, interrupt: &interrupt, control: &**self };
+        call.wait_for_gpus();
+        let name = assignment.context.job.spec.program.handler().unwrap_or_default();
+        match self.handlers.get(name) {
+            Some(Handler::Process(launch)) => Host::start(&call, name, launch, &**self),
+            Some(Handler::Actor(_)) => {
+                let (ours, theirs) = UnixStream::pair()?;
+                let host = Host::of_thread(ours)?;
+                let (node, assignment) = (self.clone(), assignment.clone());
+                let serve = move || node.serve_on_thread(&assignment, &interrupt, theirs);
+                thread::Builder::new().name("actor".into()).stack_size(STACK_BYTES).spawn(serve)?;
+                Ok((host, BTreeMap::new()))
+            }
+            Some(Handler::Function(_)) | None => Err(io::Error::other(format!("the handler {name:?} is not an actor"))),
+        }
+    }
+
+    fn serve_on_thread(&self, assignment: &Assignment, interrupt: &Interrupt, socket: UnixStream) {
+        let name = assignment.context.job.spec.program.handler().unwrap_or_default();
+        if let Some(Handler::Actor(serve)) = self.handlers.get(name) {
+            serve(&Call { assignment, node: &self.setup, interrupt, control: self }, socket);
+        }
+    }
+
+    /// Returns once the host must be ended, or is gone.
+    async fn talk(&self, assignment: &Assignment, host: &mut Host, wake: &Notify) -> io::Result<Patience> {
+        let lease = assignment.context.grant.lease;
+        let mut heard = Heard::default();
+        loop {
+            let now = self.now();
+            let orders = self.update(|state| {
+                for (channel, data) in heard.printed {
+                    print(state, assignment, channel, data);
+                }
+                for message in heard.messages {
+                    state.member_said(lease, message, now);
+                }
+                (!heard.is_gone).then(|| state.member_orders(lease, now))
+            });
+            // A process that has closed its socket is likely to be exiting, and its own status says the most.
+            let Some(orders) = orders else { return Ok(Patience::LetExit) };
+            if let Some(patience) = orders.end {
+                return Ok(patience);
+            }
+            host.send(orders.messages)?;
+            heard = tokio::select! {
+                biased;
+                heard = host.listen(orders.may_read) => heard?,
+                () = wake.notified() => Heard::default(),
+            };
+        }
+    }
+
+    fn end_host(&self, assignment: &Assignment, host: Host, outcome: io::Result<Patience>) -> Failure {
+        let lease = assignment.context.grant.lease;
+        let (patience, problem) = outcome.map_or_else(|error| (Patience::KillNow, Some(error)), |it| (it, None));
+        let print = |channel, data: &[u8]| self.update(|state| print(state, assignment, channel, data.to_vec().into()));
+        let (messages, exit) = host.end(patience, problem, print);
+        self.update(|state| messages.into_iter().for_each(|message| state.member_said(lease, message, self.now())));
+        exit
+    }
+}
+
+fn print(state: &mut NodeState, assignment: &Assignment, channel: Channel, data: Bytes) {
+    if !state.member_printed(assignment.context.grant.lease, channel, data.clone()) {
+        let actor = ActorId(assignment.context.job.job.0);
+        tracing::info!(%actor, member = assignment.task.index, output = ?String::from_utf8_lossy(&data), "an actor printed");
+    }
+}

@@ -1,0 +1,301 @@
+//! One member's life on its node, from the start of its process to its exit.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{
+    calls::Calls,
+    pool_calls::PoolCalls,
+    replies::{Replies, ReplyTo},
+};
+use crate::{
+    model::{
+        ActorId, ActorSpec, Amount, Channel, Failure, FailureKind, HandleId, OwnerId, Time,
+        actor_messages::{MemberEnd, MemberReport, MemberState, Request},
+        after_printing, limits,
+        messages::Grant,
+        shorten,
+    },
+    wire::api::{from_worker, to_worker},
+};
+
+/// This much of what a member prints before its first call is kept for that call's caller.
+const EARLY_OUTPUT_BYTES: usize = 64 << 10;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Phase {
+    Starting,
+    Constructing,
+    Ready,
+    /// It has been sent Close.
+    Closing,
+    Ended,
+}
+
+/// How long a process that must end may take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Patience {
+    /// It runs no call, so it gets time to exit by itself.
+    LetExit,
+    KillNow,
+}
+
+pub struct Member {
+    pub grant: Arc<Grant>,
+    pub(super) actor: ActorId,
+    pub(super) index: u32,
+    pub(super) phase: Phase,
+    pub(super) calls: Calls,
+    pub(super) pool: PoolCalls,
+    /// Whether its process runs one call at a time, and takes more ahead.
+    pub(super) queues_calls: bool,
+    pub(super) unsent: Vec<to_worker::Message>,
+    pub(super) end: Option<Patience>,
+    /// The server has dropped it, so it is removed once it has ended.
+    pub(super) is_forgotten: bool,
+    spec: Arc<ActorSpec>,
+    pid: u32,
+    variables: BTreeMap<String, String>,
+    started: Time,
+    must_close: bool,
+    ending: MemberEnd,
+    /// Standard output and error so far, until it has had a call.
+    early_output: Option<[Vec<u8>; 2]>,
+    /// Whether it has had a call since the last look, and whether it had by then.
+    was_used: bool,
+    is_busy: bool,
+    last_reported: MemberState,
+}
+
+impl Member {
+    pub(super) fn new(actor: ActorId, index: u32, spec: Arc<ActorSpec>, grant: Arc<Grant>, now: Time) -> Self {
+        Self {
+            grant,
+            actor,
+            index,
+            phase: Phase::Starting,
+            calls: Calls::default(),
+            pool: PoolCalls::default(),
+            queues_calls: false,
+            unsent: Vec::new(),
+            end: None,
+            is_forgotten: false,
+            spec,
+            pid: 0,
+            variables: BTreeMap::new(),
+            started: now,
+            must_close: false,
+            ending: MemberEnd::default(),
+            early_output: Some(Default::default()),
+            was_used: false,
+            is_busy: false,
+            last_reported: MemberState::Starting,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.phase == Phase::Ended
+    }
+
+    pub fn share_of_each_gpu(&self) -> Amount {
+        if self.has_ended() { Amount::ZERO } else { self.spec.job.resources.share_of_each_gpu() }
+    }
+
+    pub(super) fn report(&self) -> MemberReport {
+        let state = match self.phase {
+            Phase::Starting => MemberState::Starting,
+            Phase::Constructing => MemberState::Constructing,
+            Phase::Ready | Phase::Closing if self.is_busy => MemberState::Busy,
+            Phase::Ready | Phase::Closing => MemberState::Ready,
+            Phase::Ended => MemberState::Ended(self.ending.clone().into()),
+        };
+        MemberReport { actor: self.actor, lease: self.grant.lease, pid: self.pid, state }
+    }
+
+    pub(super) fn take_changed_report(&mut self) -> Option<MemberReport> {
+        let report = Some(self.report()).filter(|report| report.state != self.last_reported && !self.is_forgotten)?;
+        self.last_reported = report.state.clone();
+        Some(report)
+    }
+
+    fn has_work(&self) -> bool {
+        !self.calls.is_empty() || !self.pool.is_empty()
+    }
+
+    pub(super) fn note_idleness(&mut self) {
+        self.is_busy &= std::mem::take(&mut self.was_used) || self.has_work();
+    }
+
+    /// The call that the process is running, or the oldest of those.
+    pub(super) fn oldest_call(&self) -> Option<ReplyTo> {
+        self.calls.oldest(self.index).or_else(|| self.pool.running())
+    }
+
+    pub(super) fn note_start(&mut self, pid: u32, variables: BTreeMap<String, String>, now: Time) {
+        self.pid = pid;
+        self.variables = variables;
+        self.started = now;
+    }
+
+    pub(super) fn close(&mut self) {
+        self.must_close = true;
+    }
+
+    /// Has the process end. With no failure, that is on the server's order. Only the first reason counts.
+    pub(super) fn kill(&mut self, failure: Option<Failure>) {
+        let is_idle = self.phase == Phase::Ready && self.oldest_call().is_none();
+        self.end_with(failure, if is_idle { Patience::LetExit } else { Patience::KillNow });
+    }
+
+    fn end_with(&mut self, failure: Option<Failure>, patience: Patience) {
+        if self.end.is_none() && !self.has_ended() {
+            self.end = Some(patience);
+            self.ending.failure = failure;
+        }
+    }
+
+    /// Returns whether the process has been silent for too long since it was started.
+    pub(super) fn give_up_if_silent(&mut self, now: Time) -> bool {
+        let limit = limits::LONGEST_SET_UP;
+        let is_overdue = self.phase == Phase::Starting && now >= self.started + limit;
+        if is_overdue {
+            self.kill(Some(FailureKind::CannotStart.because(format!("its worker sent no Hello within {limit:?}"))));
+        }
+        is_overdue
+    }
+
+    pub(super) fn take_requests(
+        &mut self,
+        handle: HandleId,
+        owner: OwnerId,
+        requests: &[Request],
+        replies: &mut Replies,
+    ) {
+        if self.phase == Phase::Ready && self.end.is_none() {
+            self.calls.take_requests(handle, owner, requests, replies, &mut self.unsent);
+        }
+    }
+
+    pub(super) fn close_handle(&mut self, handle: HandleId) {
+        self.calls.close_handle(handle, &mut self.unsent);
+    }
+
+    /// Returns what to send to the process now.
+    pub(super) fn take_messages(&mut self, replies: &mut Replies, now: Time) -> Vec<to_worker::Message> {
+        if self.end.is_some() {
+            return Vec::new();
+        }
+        if self.phase == Phase::Ready {
+            let at_once = (!self.queues_calls).then_some(self.spec.concurrency as usize);
+            self.calls.hand_over(at_once, replies, &mut self.unsent, now);
+        }
+        if let Some(call) = self.oldest_call() {
+            self.was_used = true;
+            self.is_busy = self.spec.idle_timeout.is_some();
+            for (channel, data) in Channel::ALL.into_iter().zip(self.early_output.take().unwrap_or_default()) {
+                self.print(call, channel, data.into(), replies);
+            }
+        }
+        if self.must_close && self.phase == Phase::Ready && !self.has_work() {
+            self.phase = Phase::Closing;
+            self.unsent.push(to_worker::Message::Close(to_worker::Close {}));
+        }
+        std::mem::take(&mut self.unsent)
+    }
+
+    pub(super) fn take_message(&mut self, message: from_worker::Message, replies: &mut Replies, now: Time) {
+        use from_worker::Message;
+        match (&self.phase, message) {
+            (Phase::Starting, Message::Hello(hello)) if hello.hosts_actors => {
+                self.phase = Phase::Constructing;
+                self.unsent.push(to_worker::Message::Construct(to_worker::Construct {
+                    arguments: self.spec.job.context.clone(),
+                    concurrency: self.spec.concurrency,
+                    env: std::mem::take(&mut self.variables),
+                }));
+            }
+            (Phase::Starting, Message::Hello(_)) => {
+                self.kill(Some(FailureKind::CannotStart.because("its worker runs tasks, and does not host actors")));
+            }
+            (Phase::Constructing, Message::Constructed(constructed)) => self.finish_constructing(constructed),
+            (Phase::Closing, Message::Result(result)) => {
+                let failure = result.error.map(|error| failure_of(FailureKind::Crashed, "its close() failed", &error));
+                self.end_with(failure, Patience::LetExit);
+            }
+            (Phase::Ready, Message::Result(result)) if self.calls.is_handed(result.id) => {
+                self.calls.finish(result, self.queues_calls, replies, now);
+            }
+            (Phase::Ready, Message::Item(item)) => {
+                self.calls.reply_to(item.id, self.index).inspect(|call| replies.item(*call, item.value));
+            }
+            (Phase::Ready | Phase::Closing, Message::NotCancelled(id)) => {
+                self.calls.reply_to(id, self.index).inspect(|call| replies.not_cancelled(*call));
+            }
+            (Phase::Ready | Phase::Closing, Message::Printed(from_worker::Printed { id, is_stderr, data })) => {
+                let channel = if is_stderr { Channel::Stderr } else { Channel::Stdout };
+                let call = self.calls.reply_to(id, self.index).or_else(|| self.pool.running());
+                call.inspect(|call| self.print(*call, channel, data, replies));
+            }
+            (_, Message::Preparing(_)) => {}
+            _ => self.kill(Some(FailureKind::Crashed.because("its worker sent a message that was not due"))),
+        }
+    }
+
+    fn finish_constructing(
+        &mut self,
+        from_worker::Constructed { error, value, queues_calls }: from_worker::Constructed,
+    ) {
+        let Some(error) = error else {
+            self.phase = Phase::Ready;
+            self.queues_calls = queues_calls;
+            return;
+        };
+        if value.len() <= limits::ACTOR_FIELD_BYTES {
+            self.ending.constructor_value = value;
+        }
+        self.end_with(Some(failure_of(FailureKind::Failed, "its constructor failed", &error)), Patience::LetExit);
+    }
+
+    fn print(&mut self, call: ReplyTo, channel: Channel, data: Bytes, replies: &mut Replies) {
+        if !data.is_empty() {
+            self.pool.has_printed = self.pool.is_running();
+            replies.output(call, channel, data);
+        }
+    }
+
+    /// Returns false if the output belongs to no call.
+    pub(super) fn take_output(&mut self, channel: Channel, data: Bytes, replies: &mut Replies) -> bool {
+        if let Some(call) = self.oldest_call() {
+            self.print(call, channel, data, replies);
+            return true;
+        }
+        if let Some(early) = &mut self.early_output {
+            let kept = &mut early[channel as usize];
+            kept.extend_from_slice(&data);
+            kept.drain(..kept.len().saturating_sub(EARLY_OUTPUT_BYTES));
+        }
+        false
+    }
+
+    /// Returns what a call that was running fails with.
+    pub(super) fn note_exit(&mut self, exit: Failure) -> Failure {
+        if self.end.is_none() {
+            let stderr = self.early_output.as_ref().map(|[_, stderr]| after_printing(stderr)).unwrap_or_default();
+            // A SIGKILL is likelier to mean that memory ran out than that the program cannot start.
+            let cannot_start = self.phase == Phase::Starting && exit.exit_code != Some(128 + 9);
+            let (kind, what) = match cannot_start {
+                true => (FailureKind::CannotStart, "its process cannot start"),
+                false => (FailureKind::Crashed, "its process died"),
+            };
+            self.ending.failure = Some(Failure { kind, message: format!("{what}: {exit}{stderr}"), ..exit });
+        }
+        self.phase = Phase::Ended;
+        self.ending.first_unstarted = self.calls.end(self.queues_calls);
+        self.ending.failure.clone().unwrap_or_else(|| FailureKind::Crashed.because("its actor was killed"))
+    }
+}
+
+fn failure_of(kind: FailureKind, what: &str, error: &str) -> Failure {
+    kind.because(format!("{what}: {}", shorten(error, limits::MESSAGE_BYTES)))
+}

@@ -1,0 +1,89 @@
+//! The options that say where work runs, which `billet run` and `billet actor` share.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use clap::{Args, ValueEnum};
+
+use super::{Usage, key_value};
+use crate::{
+    client::Client,
+    model::{GroupRef, Hint, JobSpec, Resources, Selector},
+};
+
+#[derive(Args)]
+pub struct Placement {
+    /// What each task or member takes, such as CPU=2,GPU=0.5,memory=4Gi [default: CPU=1, and nothing for an actor of one object]
+    #[arg(long)]
+    resources: Option<Resources>,
+    /// Run inside this placement group
+    #[arg(long, value_name = "NAME-OR-ID")]
+    group: Option<String>,
+    /// Run only in this bundle of the group
+    #[arg(long, value_name = "I")]
+    bundle_index: Option<u32>,
+    /// Have the tasks' own groups and jobs go into this job's group
+    #[arg(long)]
+    inherit_placement_group: bool,
+    /// The labels that nodes must have, such as zone=a or 'gpu in (a100,h100)'
+    #[arg(long)]
+    selector: Option<Selector>,
+    /// Where tasks outside a group would like to run
+    #[arg(long, value_enum)]
+    hint: Option<HintArgument>,
+    /// Higher goes first
+    #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+    /// Fail if a task fits no present node, and do not wait for one to join
+    #[arg(long)]
+    fail_if_infeasible: bool,
+    /// Add a variable to the agent's environment. Can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    env: Vec<(String, String)>,
+    /// The directory on the nodes to run in [default: the current one for a command, and the agent's for a handler]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HintArgument {
+    /// Over the nodes
+    Spread,
+    /// On the node of the task that runs this command
+    StayWithCaller,
+}
+
+impl Placement {
+    /// Returns `spec` with these options. `namespace` is that of the group.
+    pub async fn apply(&self, spec: JobSpec, client: &Client, namespace: &str) -> anyhow::Result<JobSpec> {
+        let group = match self.group.as_ref().map(|group| GroupRef::parse(group, namespace)) {
+            Some(GroupRef::Id(id)) => Some(id),
+            Some(name) => Some(client.group(&name, Duration::ZERO).await?.group_id()?),
+            None => None,
+        };
+        // A handler's worker process runs in the agent's directory, unless another is named.
+        let has_workdir = spec.program.handler().is_none() || self.workdir.is_some();
+        Ok(JobSpec {
+            resources: self.resources.clone().unwrap_or(spec.resources),
+            group,
+            bundle_index: self.bundle_index,
+            inherit_placement_group: self.inherit_placement_group,
+            selector: self.selector.clone().unwrap_or_default(),
+            priority: self.priority,
+            env: self.env.iter().cloned().collect(),
+            workdir: has_workdir.then(|| self.workdir()).transpose()?,
+            hint: self.hint.map(|hint| match hint {
+                HintArgument::Spread => Hint::Spread,
+                HintArgument::StayWithCaller => Hint::StayWithCaller,
+            }),
+            fail_if_infeasible: self.fail_if_infeasible,
+            ..spec
+        })
+    }
+
+    fn workdir(&self) -> anyhow::Result<String> {
+        let path = self.workdir.as_ref().map_or_else(std::env::current_dir, std::path::absolute);
+        let path = path.context("cannot find the current directory; pass --workdir")?.into_os_string();
+        Ok(path.into_string().map_err(|path| Usage(format!("the directory {path:?} is not UTF-8; pass --workdir")))?)
+    }
+}

@@ -1,0 +1,76 @@
+//! Single actors, pages of them, and why they wait.
+
+use std::sync::Arc;
+
+use super::records::page;
+use crate::{
+    model::{
+        ActorId, ActorRef, ActorState, Result, WaitingKind, WaitingReason,
+        actor_messages::MemberState,
+        limits,
+        records::{ActorPhase, ActorRecord},
+        views::{ActorView, Page},
+    },
+    scheduler::{
+        Scheduler,
+        actors::{Actor, Member, Status},
+        capacity::{Subject, Waiter},
+    },
+};
+
+impl Scheduler {
+    pub fn actor(&self, reference: &ActorRef) -> Result<ActorView> {
+        Ok(self.actor_view(self.actors.get(reference)?))
+    }
+
+    fn actor_view(&self, record: &Arc<ActorRecord>) -> ActorView {
+        let live = self.actors.live(record.id);
+        let members = live.into_iter().flat_map(|actor| actor.members.values()).filter(|member| !member.has_ended());
+        ActorView {
+            record: record.clone(),
+            state: live.map_or(ActorState::Ended, Actor::state),
+            members: members.map(|it| (it.place.clone(), self.nodes[it.place.node].spec.clone(), it.pid)).collect(),
+            waiting: live.and_then(|actor| self.actor_reason(actor)),
+        }
+    }
+
+    pub fn actors(&self, namespace: Option<&str>, first: u64, size: usize) -> Page<ActorView> {
+        page(self.actors.starting_at(ActorId(first)).map(|actor| (actor.record.id.0, actor)), size, |actor| {
+            let spec = &actor.record.spec;
+            if namespace.is_some_and(|namespace| namespace != spec.namespace) {
+                return (None, 16);
+            }
+            let texts = spec.methods.iter().chain(spec.job.env.iter().flat_map(|(name, value)| [name, value]));
+            let cost = texts.map(String::len).sum::<usize>()
+                + 2 * limits::NAME_BYTES * (1 + actor.members.len())
+                + if actor.members_wanted() > 0 { self.reason_cost() } else { 0 };
+            (Some(self.actor_view(&actor.record)), cost)
+        })
+    }
+
+    /// Why the actor takes no calls just now, or why a pool lacks a member.
+    pub(in crate::scheduler) fn actor_reason(&self, actor: &Actor) -> Option<WaitingReason> {
+        let record = &actor.record;
+        if let ActorPhase::Restarting(cause, _) | ActorPhase::Ending(cause, _) = &record.phase {
+            return Some(WaitingKind::Busy.because(format!("waiting for the actor's processes to end: {cause}")));
+        }
+        if let Some(reason) = actor.members.values().find_map(|member| self.member_reason(member)) {
+            return Some(reason);
+        }
+        let subject = if record.spec.job.group.is_some() { Subject::MemberInBundle } else { Subject::MemberOnNode };
+        let waiter = Waiter::Actor(record.id);
+        let reason = self.pools.get(actor.pool())?.explain(waiter, subject, &[])?;
+        Some(self.complete_reason(reason, waiter, &record.spec.job, record.owner))
+    }
+
+    fn member_reason(&self, member: &Member) -> Option<WaitingReason> {
+        let node = self.nodes.get(member.place.node)?;
+        let (kind, what) = match member.status {
+            _ if !node.is_reconciled => (WaitingKind::Recovering, "its agent to reconnect"),
+            Status::Started(MemberState::Constructing) => (WaitingKind::Constructing, "its constructor to return"),
+            _ if member.is_ready() => return None,
+            _ => (WaitingKind::Starting, "its process to start"),
+        };
+        Some(kind.because(format!("the actor is on node {}, waiting for {what}", node.spec.name)))
+    }
+}
