@@ -111,8 +111,10 @@ impl ActorTrial {
         let trial = &mut self.trial;
         let is_rough = !trial.is_gentle;
         let mut spec = ActorSpec::new("work", if is_rough && trial.world.random.u8(..12) == 0 { "fail" } else { "" });
-        spec.job.resources = resources(trial.pick(&["CPU=0.05", "CPU=0.05,GPU=0.05"]).unwrap());
         spec.job.group = trial.pick(&trial.groups.clone()).filter(|_| trial.world.random.u8(..3) == 0);
+        // Outside a group an actor takes no CPU, or a task that needs a whole node could wait for ever.
+        let need = if spec.job.group.is_some() { "CPU=0.25" } else { "seat=1" };
+        spec.job.resources = resources(&format!("{need},GPU={}", trial.pick(&[0.0, 0.05]).unwrap()));
         spec.restarts = trial.pick(&[0, 2, 9]).unwrap();
         spec.idle_timeout = (is_rough && trial.world.random.u8(..8) == 0).then_some(ms(100));
         match trial.world.random.u8(..4) {
@@ -208,7 +210,9 @@ impl ActorTrial {
         }
         self.trial.storm_step();
         let world = &self.trial.world;
-        let durable = self.promised.extract_if(.., |(server, commit, ..)| world.is_durable(*server, *commit));
+        // A real leader stops before its successor starts, so none can be asked about an actor that is newer than it.
+        let is_known = |server, commit| world.is_durable(server, commit) && world.servers[0].id == server;
+        let durable = self.promised.extract_if(.., |(server, commit, ..)| is_known(*server, *commit));
         self.actors.extend(durable.map(|(.., actor, form)| (actor, form)));
     }
 

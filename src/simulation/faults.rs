@@ -17,7 +17,7 @@ use crate::{
     scheduler::{Commit, Config},
 };
 
-const NODES: [&str; 3] = ["CPU=2", "CPU=4,GPU=2", "CPU=3"];
+const NODES: [&str; 3] = ["CPU=2,seat=50", "CPU=4,GPU=2,seat=50", "CPU=3,seat=50"];
 const STRATEGIES: [Strategy; 4] = [Strategy::Pack, Strategy::Spread, Strategy::StrictPack, Strategy::StrictSpread];
 
 /// Something that a caller gets word of once a server has committed it.
