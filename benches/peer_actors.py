@@ -14,7 +14,9 @@ class Echo:
         return payload
 
     def count(self, stop: int) -> Iterator[int]:
-        yield from range(stop)
+        # Ray cannot take `yield from` here.
+        for number in range(stop):  # noqa: UP028
+            yield number
 
 
 class AsyncEcho:

@@ -41,10 +41,13 @@ class _Target:
         link = self._link
         if link and link.is_open and not link.session.refusal:
             return link
-        # A handle outlives the connection that it came from, as when a worker keeps one in a global.
-        session = link.session if link and not link.session.refusal else session_for(self._is_in)
-        self._link = link_to(session, self.id, self.known)
+        # A handle can outlive the connection that it came from, as when a worker keeps one in a global.
+        session = link.session if link and not link.session.refusal else session_for(self._is_in, link and link.session)
+        self._link = link_to(session, self.id, self.known, link.actor if link else None)
         return self._link
+
+    def has_ended_with_connection(self) -> bool:
+        return self._link is not None and self._link.session.refusal is not None and self._link.actor["is_owned"]
 
     def _is_in(self, session: Session) -> object:
         return self.id in session.links or session.client.actor(self.id, "", 0)
@@ -163,7 +166,7 @@ class Actor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self.__target.outcome != "CREATED":
+        if self.__target.outcome != "CREATED" or self.__target.has_ended_with_connection():
             return
         # After an exception, the ranks of a gang may be stuck in a collective, and would never close.
         is_stuck = kind is not None and self.__target.link().actor["gang_size"] is not None

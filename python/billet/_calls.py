@@ -66,9 +66,6 @@ class CallJob(Job):
         """Streams do not count, since one that nobody reads never ends."""
         return len(self._futures) + self._settling
 
-    def futures(self) -> list[Future[Any]]:
-        return list(self._futures.values())
-
     def submit(self, method: str, payload: bytes | list[bytes], rank: int | None, is_list: bool) -> Future[Any] | None:
         """Returns `None` if the job has been closed. A list has a payload for each rank."""
         future: CallFuture[Any] = CallFuture()
@@ -131,7 +128,8 @@ class CallJob(Job):
                     if buffer := self._streams.pop(index, None):
                         buffer.add([], value)
                 elif isinstance(value, BaseException):
-                    is_cancelled = type(value) is _errors.TaskError and value.kind == "Cancelled"
+                    # An exception that the method itself has raised has its traceback as its cause.
+                    is_cancelled = getattr(value, "kind", None) == "Cancelled" and value.__cause__ is None
                     future._drop() if is_cancelled else settle_future(future, value)
                 else:
                     settle_future(future, [value] if future._is_list and not isinstance(value, list) else value)
@@ -150,14 +148,8 @@ class CallJob(Job):
                 answer.set()
 
     def spin_for_result(self, index: int) -> None:
-        thread = threading.get_ident()
-        is_lone = len(self._futures) == 1 and index in self._futures and thread not in callback_threads
-        if is_lone and (value := self.native.wait_briefly(index)):
-            callback_threads.add(thread)
-            try:
-                self.take([index], [value])
-            finally:
-                callback_threads.discard(thread)
+        if len(self._futures) == 1 and index in self._futures:
+            self._take_if_quick(index)
 
     def ask_to_cancel(self, future: CallFuture[Any]) -> None:
         if future.done():
@@ -177,6 +169,7 @@ class CallJob(Job):
             self._futures.pop(index, None)
 
     def cancel_unstarted(self, indexes: list[int] | None) -> None:
+        """This also cancels running `async def` calls, which costs the actor nothing."""
         # The newest go first, so that none starts in the place of one that was dropped.
         for index in reversed(self._tasks_of(indexes)):
             self.native.cancel(index)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from typing import Any
 
 from ._errors import timed_out
@@ -15,37 +15,35 @@ class Deadlines:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[float, Future[Any]]] = deque()
+        self._waiting: OrderedDict[Future[Any], float] = OrderedDict()
         self._has_thread = False
 
     def add(self, future: Future[Any]) -> None:
         with self._lock:
-            self._drop_finished()
-            self._waiting.append((time.monotonic() + self._seconds, future))
+            self._waiting[future] = time.monotonic() + self._seconds
             needs_thread, self._has_thread = not self._has_thread, True
+        future.add_done_callback(self._remove)
         if needs_thread:
             threading.Thread(target=self._watch, name="billet-time-outs", daemon=True).start()
 
-    def _drop_finished(self) -> None:
-        while self._waiting and self._waiting[0][1].done():
-            self._waiting.popleft()
+    def _remove(self, future: Any) -> None:
+        with self._lock:
+            del self._waiting[future]
 
     def _watch(self) -> None:
         callback_threads.add(threading.get_ident())
         while oldest := self._oldest():
-            deadline, future = oldest
+            future, deadline = oldest
             if (left := deadline - time.monotonic()) > 0:
                 del oldest, future
-                # Waking each second lets go of finished futures and their results.
-                time.sleep(min(left, 1))
+                time.sleep(left)
                 continue
             if job := vars(future).get("_job"):
                 job.cancel(future._index)
             settle_future(future, timed_out(self._seconds, job.waiting_reason if job else None))
         callback_threads.discard(threading.get_ident())
 
-    def _oldest(self) -> tuple[float, Future[Any]] | None:
+    def _oldest(self) -> tuple[Future[Any], float] | None:
         with self._lock:
-            self._drop_finished()
             self._has_thread = bool(self._waiting)
-            return self._waiting[0] if self._waiting else None
+            return next(iter(self._waiting.items()), None)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from . import _errors, _native
 from ._errors import logger
+from ._light_future import NO_LOCK, LightFuture
 
 T = TypeVar("T")
 Pickle = bytes | _native.LargePickle
@@ -21,7 +22,7 @@ Ending = Pickle | list[Pickle] | BaseException
 callback_threads: set[int] = set()
 
 
-class Future(concurrent.futures.Future[T]):
+class Future(LightFuture[T]):
     """A task's outcome. It can be cancelled until it is done, which ends the task even if it is running."""
 
     _job: "Job"
@@ -37,9 +38,12 @@ class Future(concurrent.futures.Future[T]):
         return True
 
     def result(self, timeout: float | None = None) -> T:
+        attributes = self.__dict__
         try:
-            if timeout is None and (job := self.__dict__.get("_job")):
+            if timeout is None and attributes.get("_condition") is not NO_LOCK and (job := attributes.get("_job")):
                 job.spin_for_result(self._index)
+            if attributes.get("_condition") is NO_LOCK:
+                return attributes["_result"]  # type: ignore[no-any-return]
             result = super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -133,6 +137,22 @@ class Job(ABC):
     def spin_for_result(self, index: int) -> None:  # noqa: B027
         """The calling thread is about to wait for this task."""
 
+    def _take_if_quick(self, index: int) -> None:
+        thread = threading.get_ident()
+        if thread in callback_threads:
+            return
+        # The value comes in a list, since a return value would be lost if Ctrl-C came just then.
+        values: list[Ending] = []
+        try:
+            callback_threads.add(thread)
+            self.native.wait_briefly(index, values)
+        finally:
+            try:
+                if values:
+                    self.take([index], values)
+            finally:
+                callback_threads.discard(thread)
+
 
 class FutureJob(Job):
     """The tasks of one function, each with a future."""
@@ -182,14 +202,8 @@ class FutureJob(Job):
             return list(self._futures) if indexes is None else indexes
 
     def spin_for_result(self, index: int) -> None:
-        thread = threading.get_ident()
-        is_lone = len(self._futures) == 1 and index in self._futures and thread not in callback_threads
-        if is_lone and (value := self.native.wait_briefly(index)):
-            callback_threads.add(thread)
-            try:
-                self.take([index], [value])
-            finally:
-                callback_threads.discard(thread)
+        if len(self._futures) == 1 and index in self._futures:
+            self._take_if_quick(index)
 
     def cancel(self, index: int) -> None:
         self.native.cancel(index)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from ._code.pickling import dumps, dumps_fully
@@ -19,9 +20,22 @@ _TRACEBACK_END = 100_000
 forks: list[None] = []
 
 
+def _dumps(value: object) -> bytes:
+    return dumps_fully(value, is_result=True)[0] if isinstance(value, BaseException) else dumps(value, True)[0]
+
+
+def use_pickler(pickler: Callable[[object], bytes]) -> None:
+    """Has all results and exceptions of this process pickled by this function."""
+    global _pickler
+    _pickler = pickler
+
+
+_pickler: Callable[[object], bytes] = _dumps
+
+
 def returned(result: object) -> Outcome:
     try:
-        value = dumps(result, True)[0]
+        value = _pickler(result)
         if len(value) > PAYLOAD_BYTES:
             return b"", f"the task's result has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}"
         return value, None
@@ -34,7 +48,7 @@ def returned(result: object) -> Outcome:
 def raised(error: BaseException) -> tuple[bytes, str]:
     text = describe(error)
     try:
-        value = pickle.dumps((text, dumps_fully(error, is_result=True)[0]))
+        value = pickle.dumps((text, _pickler(error)))
     except Exception as problem:
         return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
     if len(value) > PAYLOAD_BYTES:

@@ -186,8 +186,8 @@ _own_session: Session | None = None
 _own_session_lock = threading.Lock()
 
 
-def session_for(is_in: Callable[[Session], object]) -> Session:
-    """The connection for a handle or a group that came without one, as from a pickle.
+def session_for(is_in: Callable[[Session], object], closed: Session | None = None) -> Session:
+    """The connection for a handle or a group that came without one, as from a pickle, or whose own is `closed`.
 
     It is an open one for which `is_in` raises no `Error`, or else one that the process keeps for this purpose. A worker
     always uses the latter, since a task's own connections end with the task.
@@ -197,6 +197,9 @@ def session_for(is_in: Callable[[Session], object]) -> Session:
         with suppress(_errors.Error):
             if not session.refusal and is_in(session):
                 return session
+    if closed and closed.refusal and closed is not _own_session and not importer.installed:
+        # The default address may lead to another cluster.
+        raise closed.refusal.with_traceback(None)
     with _own_session_lock:
         if not _own_session or _own_session.refusal:
             _environment.export()

@@ -78,6 +78,7 @@ pub struct Actor {
     timeout: Option<f64>,
     retries: u32,
     retry_failed: bool,
+    is_owned: bool,
 }
 
 impl TryFrom<api::Actor> for Actor {
@@ -107,6 +108,7 @@ impl TryFrom<api::Actor> for Actor {
             timeout: job.timeout.map(|timeout| timeout.as_secs_f64()),
             retries: job.retries,
             retry_failed: job.retry_failed,
+            is_owned: !actor.owner_id.is_empty(),
         })
     }
 }

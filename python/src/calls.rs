@@ -12,7 +12,7 @@ use billet::{
 };
 use bytes::Bytes;
 use futures_util::FutureExt;
-use pyo3::{prelude::*, pybacked::PyBackedBytes};
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,9 +66,9 @@ impl Calls {
         self.submitter.submit(MethodCall { method, payloads, is_stream: false }).map_err(exception)
     }
 
-    /// See [`ResultHandoff::wait`].
-    fn wait_briefly(&self, py: Python, call: u64) -> Option<Value> {
-        py.detach(|| self.handoff.wait(call)).map(value_of)
+    /// Appends the call's value to `values` if [`ResultHandoff::wait`] gets it.
+    fn wait_briefly(&self, call: u64, values: &Bound<PyList>) -> PyResult<()> {
+        values.py().detach(|| self.handoff.wait(call)).map_or(Ok(()), |ranks| values.append(value_of(ranks)))
     }
 
     fn cancel(&self, call: u64) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use billet::{JobSpec, client::Submitter, model::Gang};
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pyo3::{prelude::*, pybacked::PyBackedBytes};
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -112,9 +112,9 @@ impl Job {
         self.submitter.submit_all(payloads.into_iter().map(shared)).map(drop).map_err(exception)
     }
 
-    /// See [`ResultHandoff::wait`].
-    fn wait_briefly(&self, py: Python, index: u64) -> Option<Pickle> {
-        py.detach(|| self.handoff.wait(index)).map(Pickle)
+    /// Appends the value to `values` if [`ResultHandoff::wait`] gets it.
+    fn wait_briefly(&self, index: u64, values: &Bound<PyList>) -> PyResult<()> {
+        values.py().detach(|| self.handoff.wait(index)).map_or(Ok(()), |value| values.append(Pickle(value)))
     }
 
     fn cancel(&self, index: u64) {

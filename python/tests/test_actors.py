@@ -393,3 +393,70 @@ def test_many_actors_start_side_by_side_with_one_process_each(cluster, tmp_path)
         fcntl.flock(gate, fcntl.LOCK_UN)
         parents = [int(Path(f"/proc/{call.result()}/stat").read_text().split()[3]) for call in calls]
         assert [parents.count(agent.pid) for agent in agents] == [100, 100]
+
+
+def test_a_call_brings_only_the_globals_that_it_uses_and_a_result_brings_its_class(cluster):
+    cluster.add_agent("a")
+    cluster.write("config.py", "LR = 0")
+    script = """
+        import billet, config, dataclasses, subprocess, sys
+        SCALE = 10
+        @dataclasses.dataclass
+        class Batch: size: int
+        class Empty(Exception): pass
+        class Trainer:
+            close = "a price"
+            def step(self, batch): return config.LR
+            def next(self): return Batch(SCALE)
+            def fail(self): raise Empty
+        def scaled(trainer): return SCALE
+        def read(trainer): return trainer.next().result().size, type(trainer.fail().exception()).__name__
+        with billet.connect() as cluster:
+            if sys.argv[1:]:
+                SCALE = 100
+                del Batch
+                other = cluster.get_actor("0.1")
+                sys.exit(print(billet.apply(other, scaled).result(), other.next().result()))
+            trainers = []
+            for config.LR in (0.1, 0.01):
+                trainers.append(cluster.options(name=str(config.LR)).actor(Trainer))
+            print([trainer.step(Batch(1)).result() for trainer in trainers])
+            print(cluster.submit(read, trainers[0]).result(), flush=True)
+            subprocess.run([sys.executable, __file__, "other"], check=True)
+            print(billet.apply(trainers[0], scaled).result())
+            billet.close(trainers[0])
+    """
+    output = cluster.run(sys.executable, cluster.write("script.py", script))
+    assert output == "[0.1, 0.01]\n(10, 'Empty')\n100 Batch(size=100)\n10\n"
+
+
+def test_an_async_actor_drops_a_queued_call_while_its_loop_is_blocked_and_is_cancelled_only_once(executor, tmp_path):
+    class Mixed(Counter):
+        async def ticks(self):
+            try:
+                yield 1
+                await asyncio.Event().wait()
+            finally:
+                await asyncio.sleep(0.2)
+                self.value += 10
+
+    with executor.actor(Mixed) as mixed:
+        blocking, queued = mixed.hold(tmp_path / "gate"), mixed.add()
+        holder(tmp_path / "gate")
+        assert queued.cancel()
+        (tmp_path / "gate").unlink()
+        blocking.result()
+        ticks = mixed.ticks.stream()
+        next(ticks)
+        ticks.close()
+        mixed.add(0).result()
+        del ticks
+        until(lambda: mixed.add(0).result() == 10)
+
+
+def test_a_handle_says_that_its_connection_is_closed_and_reaches_no_other_cluster(single):
+    with billet.local({"CPU": 1}) as other, other.actor(Counter) as counter:
+        assert single.actor(Counter, 100).add().result() == 101 and counter.add().result() == 1
+        other.shutdown()
+        with pytest.raises(RuntimeError, match="after shutdown"):
+            counter.add()

@@ -1,6 +1,6 @@
 //! The ids that only the scheduler knows, and the source of those that it gives out.
 
-use crate::model::{ActorId, GroupId};
+use crate::model::{ActorId, GroupId, messages::ClusterEpoch};
 
 /// Stands for a scheduling key for as long as that has an entry in the lease manager. No id is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,8 +37,9 @@ pub struct Ids {
 }
 
 impl Ids {
-    pub fn new(epoch: u64) -> Self {
-        Self { last: epoch << 32 }
+    /// Each cluster starts at a number of its own, so that two which start in the same second share no ids.
+    pub fn new(ClusterEpoch { cluster, epoch }: ClusterEpoch) -> Self {
+        Self { last: epoch << 32 | cluster.0 >> 33 }
     }
 
     pub fn next(&mut self) -> u64 {

@@ -35,9 +35,9 @@ impl Request<'_> {
 
     /// Sends an item, and waits while the caller is behind with reading. Returns false if it wants no more, or did not
     /// ask for a stream.
-    pub fn send_item(&self, item: impl Into<Bytes>) -> bool {
-        self.worker.send_item(self.call.id, item.into()).is_ok()
-            && self.worker.wait_for_room(self.call.id) == Flow::Open
+    pub fn send_item(&self, item: impl Into<Bytes>) -> io::Result<bool> {
+        self.worker.send_item(self.call.id, item.into())?;
+        Ok(self.worker.wait_for_room(self.call.id) == Flow::Open)
     }
 }
 

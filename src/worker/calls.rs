@@ -55,6 +55,10 @@ impl Worker {
 
     /// Reports a call's value, and its error if it failed.
     pub fn finish_call(&self, id: u64, value: Bytes, error: Option<String>) -> io::Result<()> {
+        let (value, error) = match check_value(&value) {
+            Ok(()) => (value, error),
+            Err(problem) => (Bytes::new(), Some(problem.to_string())),
+        };
         self.send_result(from_worker::Result { value, error, id, cancelled: false })
     }
 
@@ -77,6 +81,7 @@ impl Worker {
 
     /// Sends an item of a streaming call, and returns whether the next may follow.
     pub fn send_item(&self, id: u64, value: Bytes) -> io::Result<Flow> {
+        check_value(&value)?;
         let mut state = self.0.state.lock();
         if let Some(stream) = state.streams.0.get_mut(&id) {
             stream.sent += value.len() as u64 + limits::ITEM_OVERHEAD_BYTES;
@@ -95,6 +100,11 @@ impl Worker {
         self.0.has_read.wait_while(&mut state, |state| state.flow(id) == Flow::Full);
         state.flow(id)
     }
+}
+
+/// The agent would end a worker that sent a larger one.
+fn check_value(value: &Bytes) -> io::Result<()> {
+    limits::check("bytes in the call's value", value.len(), limits::PAYLOAD_BYTES).map_err(io::Error::other)
 }
 
 fn cancelled(id: u64) -> from_worker::Result {

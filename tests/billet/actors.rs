@@ -27,7 +27,7 @@ impl Actor for Counter {
         match request.method() {
             "add" => self.0 += number(request.payload())?,
             "count" => {
-                while request.send_item(self.0.to_string()) {
+                while request.send_item(self.0.to_string())? {
                     self.0 += 1;
                 }
             }

@@ -7,7 +7,7 @@
 | `snapshot`, `global_pickling` | caller | Pickles each global that a task needs, with a version |
 | `lazy_state` | caller | Recognises what a module makes on first use |
 | `context` | both | What all tasks of a job share |
-| `arguments` | both | What goes with the arguments of a call to an actor |
+| `arguments`, `definitions` | both | What goes with the arguments of a call to an actor, and with its result |
 | `importer`, `namespace` | worker | Serves the modules, and takes each global when its version changes |
 | `pickling`, `functions`, `classes`, `exceptions` | both | Extends and corrects cloudpickle |
 | `names`, `watching` | both | What travels by name, and whether an object has changed |

@@ -9,8 +9,8 @@ from .._native import Watch
 from . import importer, namespace, snapshot, sources
 from .context import Context
 from .importer import Code
-from .names import Key
-from .namespace import Globals
+from .names import SCRIPT, Key
+from .namespace import Binding, Globals
 from .pickling import Call, Pickler, dumps
 from .snapshot import Snapshot
 
@@ -75,10 +75,13 @@ class ArgumentPickler:
             taken = Snapshot(keys)
             code = sources.code_for([binding.pickled for binding in taken.globals.bindings.values()])
         known = self.known or Known(("", 0), {})
-        lacking = {key: it for key, it in taken.globals.bindings.items() if known.versions.get(key) != it.version}
+        bindings = taken.globals.bindings
+        # The actor has these from when it was made, so their names are enough.
+        originals = [key for key, binding in bindings.items() if known.versions.get(key) == binding.version]
+        lacking = taken.globals._replace(bindings={key: it for key, it in bindings.items() if key not in originals})
         new_code = None if (code.generation, code.revision) == known.code else code
-        needs = (new_code, taken.globals._replace(bindings=lacking))
-        extra = pickle.dumps(needs) if new_code or lacking or taken.globals.submodules else None
+        used = frozenset(key for key in bindings if key[0] == SCRIPT or key in taken.needed)
+        extra = pickle.dumps((new_code, lacking, used.intersection(originals), used)) if new_code or keys else None
         if len(self._extras) >= _KEPT_EXTRAS:
             self._extras.clear()
         self._extras[keys] = (extra, taken.watch, sources.version())
@@ -86,22 +89,29 @@ class ArgumentPickler:
 
 
 _last_extra = b""
+# The globals that the actor was made with, once a call has brought any.
+_originals: dict[Key, Binding] = {}
 
 
 def _load_with(extra: bytes, payload: bytes) -> object:
     global _last_extra
+    if not _last_extra:
+        _originals.update(namespace.wanted.bindings)
     if extra != _last_extra:
         _use(*pickle.loads(extra))
         _last_extra = extra
     return pickle.loads(payload)
 
 
-def _use(code: Code | None, given: Globals) -> None:
+def _use(code: Code | None, given: Globals, originals: frozenset[Key], used: frozenset[Key]) -> None:
+    own_modules = set(importer.served_modules())
     if code:
         importer.install(code)
-    bindings = dict(namespace.wanted.bindings)
+    bindings = namespace.wanted.bindings | {key: _originals[key] for key in originals}
     for key, binding in given.bindings.items():
+        # The caller's other settings apply only to modules that are new to the actor.
+        is_wanted = key in used or key[0] not in own_modules
         # Another run of the same program gives the same definitions new versions, which must not reset them.
-        if key not in bindings or bindings[key].pickled != binding.pickled:
+        if is_wanted and (key not in bindings or bindings[key].pickled != binding.pickled):
             bindings[key] = binding
     namespace.use(given._replace(bindings=bindings))

@@ -88,7 +88,8 @@ class Snapshot:
         self._bindings: dict[Key, Binding] = {}
         self._submodules: set[str] = set()
         self._due: list[Key] = list(keys)
-        self._needed: set[Key] = set()
+        # The globals that the given ones are known to use.
+        self.needed: set[Key] = set()
         # The script's globals that a look-up by a computed name might reach. No warning is given if one cannot be sent.
         self._guessed: set[Key] = set()
         self._open: set[Key] = set()
@@ -124,7 +125,7 @@ class Snapshot:
         while self._due:
             key = self._due.pop()
             if are_needed:
-                self._needed.add(key)
+                self.needed.add(key)
             if len(key) == 1:
                 self._submodules.add(key[0])
             elif key in (ANY_GLOBAL, ANY_CLASS):
@@ -186,7 +187,7 @@ class Snapshot:
 
     def _refresh(self, key: Key, value: object) -> _Capture:
         old = _captures.get(key)
-        is_needed = key in self._needed
+        is_needed = key in self.needed
         if old and old.whole and old.value is value and (old.binding or not is_needed):
             has_same_owners = all(self._version(owner) == version for owner, version in old.owners.items())
             if has_same_owners and old.watch.is_complete and old.watch.is_current():
@@ -230,7 +231,7 @@ class Snapshot:
         origin = settings.origin_of(value) if key[0] == SCRIPT and not is_reference(value) else None
         if origin and watch.is_complete:
             return self._store(key, self._refer_to(origin, value), old)
-        is_optional = key not in self._needed and not watch.is_complete
+        is_optional = key not in self.needed and not watch.is_complete
         limit = None
         if is_optional:
             limit = _UNLIKELY_BYTES if self._is_dispensable(key) else _LIKELY_BYTES
@@ -243,8 +244,8 @@ class Snapshot:
             return old
         # The globals that this one names are pickled first, so that it refers to their objects and not the reverse.
         for named in sorted(pickler.named):
-            if key in self._needed:
-                self._needed.add(named)
+            if key in self.needed:
+                self.needed.add(named)
             self._add(named)
         age = old.age if old else next(_ages)
         keys, objects = frozenset(pickler.keys), pickler.objects()

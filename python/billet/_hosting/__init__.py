@@ -12,14 +12,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._code.definitions import dumps_with_definitions
 from .._methods import is_async
 from .._native import Member
-from .._outcomes import raised
+from .._outcomes import raised, use_pickler
 from . import blocking
 
 
 def host(member: Member, load: "Callable[[], partial[Any]]") -> None:
     """`load` returns the class with its arguments."""
+    use_pickler(dumps_with_definitions)
     try:
         construct = load()
     except BaseException as error:

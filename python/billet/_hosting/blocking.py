@@ -5,7 +5,7 @@ from typing import Any
 
 from .._native import Member
 from .._outcomes import Outcome, raised
-from .methods import Pack, Payload, Unpacked, finish, flush, unpack
+from .methods import Pack, Payload, Unpacked, call_close, finish, flush, unpack
 
 
 def serve(member: Member, construct: Callable[[], object]) -> None:
@@ -80,12 +80,12 @@ def _stream(member: Member, id: int, items: Iterable[Any], pack: Pack) -> Outcom
                 return None
         return pack(None)
     finally:
-        getattr(iterator, "close", tuple)()
+        call_close(iterator)
 
 
 def _close(instance: object) -> Outcome:
     try:
-        getattr(instance, "close", tuple)()
+        call_close(instance)
     except BaseException as error:
         return raised(error)
     return b"", None

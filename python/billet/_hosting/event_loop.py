@@ -10,7 +10,7 @@ from typing import Any
 from .._native import Member
 from .._outcomes import Outcome, raised
 from . import output
-from .methods import Pack, Payload, finish, flush, unpack
+from .methods import Pack, Payload, call_close, finish, flush, unpack
 
 
 def serve(member: Member, construct: Callable[[], object]) -> None:
@@ -33,6 +33,7 @@ async def _serve(member: Member, construct: Callable[[], object]) -> None:
         with suppress(RuntimeError):
             try:
                 while orders := member.next_batch():
+                    calls.drop_cancelled(orders)
                     loop.call_soon_threadsafe(calls.obey, orders)
             finally:
                 loop.call_soon_threadsafe(has_ended.set)
@@ -46,34 +47,45 @@ class _Calls:
         self._member, self._instance = member, instance
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._started: set[int] = set()
         self._cancelled: set[int] = set()
+        # Whichever thread takes a call out of this decides whether it starts.
+        self._unstarted: dict[int, bool] = {}
         # The streams that wait for their readers.
         self._paused: dict[int, asyncio.Event] = {}
+
+    def drop_cancelled(self, orders: list[tuple[str, int, str, Payload]]) -> None:
+        """This runs on the thread that reads orders, so it works while a plain method blocks the loop."""
+        for what, id, _, _ in orders:
+            if what == "call" or what == "stream":
+                self._unstarted[id] = True
+            elif what == "cancel" and self._unstarted.pop(id, False):
+                self._member.finish_cancelled(id)
 
     def obey(self, orders: list[tuple[str, int, str, Payload]]) -> None:
         for what, id, name, payload in orders:
             if what == "call" or what == "stream":
                 self._tasks[id] = self._loop.create_task(self._run(id, name, payload, what == "stream"))
-            elif what == "cancel" and id in self._tasks:
-                self._cancel(id)
+            elif what == "cancel" and id in self._started and id not in self._cancelled:
+                self._cancelled.add(id)
+                self._tasks[id].cancel()
             elif what == "resume" and id in self._paused:
                 self._paused[id].set()
             elif what == "close":
                 self._tasks[id] = self._loop.create_task(self._close(id))
 
-    def _cancel(self, id: int) -> None:
-        self._cancelled.add(id)
-        # A task that is cancelled before its first step never runs, and so would not report.
-        self._tasks[id].add_done_callback(lambda _: self._finish(id, None))
-        self._tasks[id].cancel()
-
     def _finish(self, id: int, outcome: Outcome | None) -> None:
-        if self._tasks.pop(id, None):
-            self._cancelled.discard(id)
-            output.leave(id)
-            finish(self._member, id, outcome)
+        del self._tasks[id]
+        self._started.discard(id)
+        self._cancelled.discard(id)
+        output.leave(id)
+        finish(self._member, id, outcome)
 
     async def _run(self, id: int, name: str, payload: Payload, is_stream: bool) -> None:
+        if not self._unstarted.pop(id, False):
+            del self._tasks[id]
+            return
+        self._started.add(id)
         output.enter(id)
         try:
             method, args, kwargs, pack = unpack(self._instance, name, payload)
@@ -114,8 +126,7 @@ class _Calls:
     async def _close(self, id: int) -> None:
         outcome: Outcome = b"", None
         try:
-            closing: object = getattr(self._instance, "close", tuple)()
-            if isawaitable(closing):
+            if isawaitable(closing := call_close(self._instance)):
                 await closing
         except BaseException as error:
             outcome = raised(error)

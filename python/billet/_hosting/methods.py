@@ -57,6 +57,12 @@ def _as_json(result: object) -> Outcome:
     return json.dumps(result, ensure_ascii=False).encode(), None
 
 
+def call_close(instance: object) -> object:
+    """An attribute that is named `close` may be mere data."""
+    close = getattr(instance, "close", None)
+    return close() if callable(close) else None
+
+
 def flush() -> None:
     try:
         sys.stdout.flush()

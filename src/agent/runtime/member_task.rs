@@ -76,6 +76,7 @@ impl Node {
         let mut heard = Heard::default();
         loop {
             let now = self.now();
+            let is_over = heard.is_gone || heard.problem.is_some();
             let orders = self.update(|state| {
                 for (channel, data) in heard.printed {
                     print(state, assignment, channel, data);
@@ -83,10 +84,10 @@ impl Node {
                 for message in heard.messages {
                     state.member_said(lease, message, now);
                 }
-                (!heard.is_gone).then(|| state.member_orders(lease, now))
+                (!is_over).then(|| state.member_orders(lease, now))
             });
             // A process that has closed its socket is likely to be exiting, and its own status says the most.
-            let Some(orders) = orders else { return Ok(Patience::LetExit) };
+            let Some(orders) = orders else { return heard.problem.map_or(Ok(Patience::LetExit), Err) };
             if let Some(patience) = orders.end {
                 return Ok(patience);
             }
@@ -103,8 +104,16 @@ impl Node {
         let lease = assignment.context.grant.lease;
         let (patience, problem) = outcome.map_or_else(|error| (Patience::KillNow, Some(error)), |it| (it, None));
         let print = |channel, data: &[u8]| self.update(|state| print(state, assignment, channel, data.to_vec().into()));
-        let (messages, exit) = host.end(patience, problem, print);
-        self.update(|state| messages.into_iter().for_each(|message| state.member_said(lease, message, self.now())));
+        let had_problem = problem.is_some();
+        let (last, exit) = host.end(patience, problem, print);
+        self.update(|state| {
+            for message in last.messages {
+                state.member_said(lease, message, self.now());
+            }
+            if had_problem || last.problem.is_some() {
+                state.member_was_not_understood(lease);
+            }
+        });
         exit
     }
 }

@@ -23,7 +23,7 @@ impl Scheduler {
             epoch: ClusterEpoch { cluster, epoch },
             now,
             next_tick: now + config.tick(),
-            ids: Ids::new(epoch),
+            ids: Ids::new(ClusterEpoch { cluster, epoch }),
             nodes: Default::default(),
             owners: Default::default(),
             programs: Default::default(),

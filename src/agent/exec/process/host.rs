@@ -51,7 +51,20 @@ enum Body {
 pub struct Heard {
     pub printed: Vec<(Channel, Bytes)>,
     pub messages: Vec<from_worker::Message>,
+    /// What followed the messages could not be decoded.
+    pub problem: Option<io::Error>,
     pub is_gone: bool,
+}
+
+impl Heard {
+    fn take_messages(&mut self, socket: &mut WorkerSocket) {
+        while let Some(next) = socket.next_unchecked().transpose() {
+            match next {
+                Ok(message) => self.messages.push(message),
+                Err(error) => return self.problem = Some(error),
+            }
+        }
+    }
 }
 
 impl OutputSink for Heard {
@@ -163,9 +176,7 @@ impl Host {
             ready.clear_ready();
         }
         heard.is_gone = socket.is_closed();
-        while let Some(message) = socket.next_unchecked()? {
-            heard.messages.push(message);
-        }
+        heard.take_messages(socket);
         // The pipes are read second, so that all that a call has printed is there when its result is.
         if let Body::Process(process, _) = &mut self.body {
             let now = Until { exit: true, ..Until::after(Duration::ZERO) };
@@ -181,7 +192,7 @@ impl Host {
         patience: Patience,
         problem: Option<io::Error>,
         print: impl FnMut(Channel, &[u8]),
-    ) -> (Vec<from_worker::Message>, Failure) {
+    ) -> (Heard, Failure) {
         let exit = match &mut self.body {
             Body::Process(process, _) => {
                 let sink = &mut Forward(print);
@@ -190,12 +201,16 @@ impl Host {
                 }
                 explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), process.child.end_tree(sink))
             }
-            Body::Thread(_) => FailureKind::Crashed.because("its thread panicked"),
+            Body::Thread(_) => {
+                FailureKind::Crashed.because(problem.map_or("its thread panicked".into(), |it| it.to_string()))
+            }
         };
         let socket = self.body.socket();
         socket.cut_off();
         while socket.receive().is_ok_and(|count| count > 0) {}
-        (std::iter::from_fn(|| socket.next_unchecked().ok()?).collect(), exit)
+        let mut heard = Heard::default();
+        heard.take_messages(socket);
+        (heard, exit)
     }
 }
 

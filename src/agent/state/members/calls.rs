@@ -68,6 +68,10 @@ impl Calls {
         self.handles.iter().map(|(id, handle)| (*id, handle.owner))
     }
 
+    pub fn owners_of_handed(&self) -> impl Iterator<Item = OwnerId> {
+        self.handed.values().map(|call| call.owner)
+    }
+
     pub fn is_handed(&self, id: u64) -> bool {
         self.handed.contains_key(&id)
     }

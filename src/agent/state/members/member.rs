@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use itertools::Itertools;
 
 use super::{
     calls::Calls,
@@ -130,6 +131,12 @@ impl Member {
     /// The call that the process is running, or the oldest of those.
     pub(super) fn oldest_call(&self) -> Option<ReplyTo> {
         self.calls.oldest(self.index).or_else(|| self.pool.running())
+    }
+
+    /// The owners of the calls that the process may be running.
+    pub(super) fn callers(&self) -> impl Iterator<Item = OwnerId> {
+        let running = self.calls.owners_of_handed().take(if self.queues_calls { 1 } else { usize::MAX });
+        running.dedup().chain(self.pool.running().map(|call| call.owner))
     }
 
     pub(super) fn note_start(&mut self, pid: u32, variables: BTreeMap<String, String>, now: Time) {

@@ -157,7 +157,7 @@ impl NodeState {
         let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
         let mut replies = Replies::new(member, &mut self.reports);
         let messages = member.take_messages(&mut replies, now);
-        let may_read = member.oldest_call().is_none_or(|call| replies.has_room(call.owner));
+        let may_read = member.callers().all(|owner| replies.has_room(owner));
         let end = member.end;
         if replies.has_lacked_room() {
             self.stalled_members.insert(lease);
@@ -178,6 +178,11 @@ impl NodeState {
                 member.take_message(message, &mut replies, now);
             }
         }
+    }
+
+    /// Some of the process's results may have been lost, so any call that it was sent may have run.
+    pub fn member_was_not_understood(&mut self, lease: LeaseId) {
+        self.member_mut(lease).queues_calls = false;
     }
 
     /// Returns false if the output belongs to no call, and so goes to the log.
