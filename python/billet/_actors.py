@@ -42,7 +42,8 @@ class _Target:
         if link and link.is_open and not link.session.refusal:
             return link
         # A handle can outlive the connection that it came from, as when a worker keeps one in a global.
-        session = link.session if link and not link.session.refusal else session_for(self._is_in, link and link.session)
+        last = link.session if link else None
+        session = last if last and not last.refusal else session_for(self._is_in, last)
         self._link = link_to(session, self.id, self.known, link.actor if link else None)
         return self._link
 

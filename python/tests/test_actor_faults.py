@@ -97,7 +97,7 @@ def test_a_killed_process_fails_the_running_call_and_the_waiting_ones_say_that_t
 def test_no_call_hangs_on_a_lost_node_and_a_blocked_loop_is_not_taken_for_one(cluster, tmp_path):
     class Blocker(Counter):
         async def block(self, seconds):
-            time.sleep(seconds)
+            time.sleep(seconds)  # noqa: ASYNC251
 
     cluster.start_server("--node-timeout", "2s")
     agent = cluster.add_agent("a")

@@ -50,7 +50,7 @@ def test_the_others_take_the_calls_of_a_member_that_is_slow_or_dies(executor, tm
         until(lambda: len({node for _, node in pool.work.map(range(2000))}) == 2)
         futures = []
         while not (tmp_path / "gate").exists():
-            futures += [pool.work(item) for item in [*range(200), tmp_path / "gate", *range(200)]]
+            futures.extend(pool.work(item) for item in [*range(200), tmp_path / "gate", *range(200)])
             until(lambda: sum(not future.done() for future in futures) <= (tmp_path / "gate").exists())
         (slow,) = (future for future in futures if not future.done())
         if dies:

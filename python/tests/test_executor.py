@@ -158,7 +158,7 @@ def fail_with(make):
     ("task", "texts"),
     [
         (threading.Lock, ["result cannot be pickled", "_thread.lock"]),
-        (lambda: NeedsTwo("a", "b"), ["result cannot be unpickled", "Traceback", "second"]),
+        (Unloadable, ["result cannot be unpickled", "Traceback", "not a number"]),
         (lambda: fail_with(lambda: ValueError(threading.Lock())), ["exception cannot be pickled", "in fail_with"]),
         (lambda: fail_with(lambda: ValueError(Unloadable())), ["exception cannot be unpickled", "in fail_with"]),
     ],

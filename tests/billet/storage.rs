@@ -39,6 +39,20 @@ fn a_store_of_format_1_opens_whole() {
 }
 
 #[test]
+fn a_store_of_format_2_opens_whole() {
+    let mut cluster = Cluster::stopped("--data-dir data --node-timeout 10m");
+    fs::create_dir(cluster.path("data")).unwrap();
+    fs::write(cluster.path(STORE), include_bytes!("../data/format-2.redb")).unwrap();
+    cluster.start_server();
+    let gang = cluster.json("actor get ranks --namespace samples")["actor"].clone();
+    assert_eq!([&gang["members"][1]["nodeName"], &gang["members"][1]["gpus"][0]], ["sample", "1"]);
+    let again = "actor create-or-get waiting --handler words --pool 3 --selector zone=b --arguments";
+    assert!(cluster.billet(&format!("{again} first")).ok().contains("EXISTING"));
+    cluster.billet(&format!("{again} second")).fails(1, "other arguments");
+    assert!(cluster.billet("actor remove closed").ok().ends_with("it was closed\n"));
+}
+
+#[test]
 fn a_second_server_on_the_same_directory_is_refused() {
     let cluster = Cluster::start("", &[]);
     cluster.spawn_server(&crate::processes::new_address()).finish().fails(1, "another server is using it");

@@ -13,12 +13,14 @@ use self::{
 use super::{os::shortage::Shortage, state::Outcome, task::Call};
 use crate::model::{FailureKind, Program};
 
+type ServeActor = Box<dyn Fn(&Call, UnixStream) + Send + Sync>;
+
 /// What a node offers under a handler's name.
 pub enum Handler {
     Function(Function),
     Process(Launch),
     /// Serves one member of an actor on the socket, as a worker process would.
-    Actor(Box<dyn Fn(&Call, UnixStream) + Send + Sync>),
+    Actor(ServeActor),
 }
 
 /// Runs the task to its end. `process` is the worker process that the task's lease is using, if it has one.
