@@ -33,6 +33,10 @@ use crate::{
 /// socket all the time would wake two threads for each message.
 const WATCH_INTERVAL: Duration = Duration::from_millis(1);
 
+/// The thread sleeps this long after it was woken for nothing in an actor. The ranks of a gang are all called at once,
+/// and would otherwise each pay for a second thread's wake-up with almost every call.
+const IDLE_ACTOR_INTERVAL: Duration = Duration::from_millis(5);
+
 /// What the agent wants done next.
 #[derive(Debug)]
 pub enum Step {
@@ -176,11 +180,17 @@ impl Shared {
             self.wait_until_readable();
             // If the lock is taken, the main thread is reading the socket or is about to start a task. Anything that it
             // leaves unread is read here after the sleep.
-            let state = self.state.try_lock().filter(|state| !state.is_waiting);
-            if state.is_some_and(|mut state| !self.receive(&mut state).unwrap_or(false)) {
-                return;
+            let mut interval = WATCH_INTERVAL;
+            match self.state.try_lock() {
+                Some(state) if state.is_waiting && state.queues_calls => interval = IDLE_ACTOR_INTERVAL,
+                Some(mut state) if !state.is_waiting => {
+                    if !self.receive(&mut state).unwrap_or(false) {
+                        return;
+                    }
+                }
+                _ => {}
             }
-            thread::sleep(WATCH_INTERVAL);
+            thread::sleep(interval);
         }
     }
 }
