@@ -37,6 +37,14 @@ def hoard():
     return len(kept)
 
 
+class Model:
+    def __init__(self):
+        model()
+
+    def infer(self):
+        return infer()
+
+
 def used_mebibytes():
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query).split()))
@@ -75,6 +83,13 @@ def main():
         held = used_mebibytes()
         future.cancel()
         print(f"{held - idle} MiB were free {until(lambda: used_mebibytes() <= idle + 16):.2f} s after a cancel")
+
+        warm = whole.submit(infer).result()[0]
+        with whole.actor(Model) as actor:
+            assert len({actor.infer().result() for _ in range(200)}) == 1 and not os.path.exists(f"/proc/{warm}")
+            assert billet.info(actor).members[0].gpus == [str(device) for device in range(int(gpus))]
+        until(lambda: used_mebibytes() <= idle + 16)
+        print("an actor took the GPU from a warm worker, loaded once, and freed it when it was closed")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,10 @@ use super::{World, actors::Request, ms};
 use crate::{
     agent::state::{Assignment, NodeState},
     model::{ActorId, FailureKind, HandleId, LeaseId, Time, limits},
-    wire::api::{from_worker, to_worker},
+    wire::{
+        api::{from_worker, to_worker},
+        worker_frames::READ_BYTES,
+    },
 };
 
 pub struct Process {
@@ -21,7 +24,7 @@ pub struct Process {
     queues_calls: bool,
     may_read: bool,
     unread: VecDeque<to_worker::Message>,
-    said: Vec<from_worker::Message>,
+    said: VecDeque<from_worker::Message>,
     queued: VecDeque<to_worker::Call>,
     running: Vec<Running>,
     /// The number of each handle's latest call.
@@ -52,7 +55,8 @@ impl Process {
             queues_calls: false,
             may_read: true,
             unread: VecDeque::new(),
-            said: vec![from_worker::Message::Hello(from_worker::Hello { answers_recalls: true, hosts_actors: true })],
+            said: [from_worker::Message::Hello(from_worker::Hello { answers_recalls: true, hosts_actors: true })]
+                .into(),
             queued: VecDeque::new(),
             running: Vec::new(),
             latest: BTreeMap::new(),
@@ -66,7 +70,7 @@ impl Process {
             Order::Construct(construct) => {
                 self.queues_calls = construct.concurrency == 1;
                 let error = (construct.arguments == "fail").then(|| "no".into());
-                self.said.push(Answer::Constructed(from_worker::Constructed {
+                self.said.push_back(Answer::Constructed(from_worker::Constructed {
                     error,
                     queues_calls: self.queues_calls,
                     ..Default::default()
@@ -76,23 +80,23 @@ impl Process {
             Order::Cancel(id) => match self.queued.iter().position(|call| call.id == id) {
                 Some(position) => {
                     self.queued.remove(position);
-                    self.said.push(result(id, Bytes::new(), true));
+                    self.said.push_back(result(id, Bytes::new(), true));
                 }
                 None if self.running.extract_if(.., |it| it.call.id == id && it.call.stream).count() > 0 => {
-                    self.said.push(result(id, Bytes::new(), true));
+                    self.said.push_back(result(id, Bytes::new(), true));
                 }
-                None => self.said.push(Answer::NotCancelled(id)),
+                None => self.said.push_back(Answer::NotCancelled(id)),
             },
             Order::Consumed(to_worker::Consumed { id, bytes }) => {
                 self.running.iter_mut().filter(|it| it.call.id == id).for_each(|it| it.consumed = bytes);
             }
             Order::Recall(_) => {
                 self.queued.truncate(usize::from(self.running.is_empty()));
-                self.said.push(Answer::Recalled(from_worker::Recalled {}));
+                self.said.push_back(Answer::Recalled(from_worker::Recalled {}));
             }
             Order::Close(_) => {
                 assert!(self.queued.is_empty() && self.running.is_empty(), "a member is closed with calls unfinished");
-                self.said.push(result(0, Bytes::new(), false));
+                self.said.push_back(result(0, Bytes::new(), false));
             }
             order => panic!("an actor got {order:?}"),
         }
@@ -126,12 +130,16 @@ impl Process {
             let weight = 8 + padding + limits::ITEM_OVERHEAD_BYTES;
             while *items_sent < items && *items_sent * weight - *consumed < limits::STREAM_WINDOW_BYTES {
                 let value = [&items_sent.to_le_bytes()[..], &vec![0; padding as usize]].concat().into();
-                self.said.push(from_worker::Message::Item(from_worker::Item { id: call.id, value }));
+                self.said.push_back(from_worker::Message::Item(from_worker::Item { id: call.id, value }));
                 *items_sent += 1;
             }
             let is_done = *items_sent == items && now >= *ends;
             if is_done {
-                self.said.push(result(call.id, [&call.payload[..], &vec![0; padding as usize]].concat().into(), false));
+                self.said.push_back(result(
+                    call.id,
+                    [&call.payload[..], &vec![0; padding as usize]].concat().into(),
+                    false,
+                ));
             }
             !is_done
         });
@@ -140,7 +148,10 @@ impl Process {
     /// Returns whether the process is still there.
     fn talk(&mut self, state: &mut NodeState, now: Time) -> bool {
         let mut has_spoken = false;
-        for message in self.said.extract_if(.., |_| self.may_read || self.is_dead) {
+        // The agent reads this much at a time.
+        let mut room = if self.may_read { READ_BYTES } else { 0 };
+        while let Some(message) = self.said.pop_front_if(|_| room > 0 || self.is_dead) {
+            room = room.saturating_sub(message.encoded_len());
             state.member_said(self.lease, message, now);
             has_spoken = true;
         }
