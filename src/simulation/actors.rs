@@ -218,10 +218,7 @@ impl ActorTrial {
 
     fn heal(&mut self) {
         self.trial.stop_faults();
-        self.trial.run_until("a call has no end", |trial| {
-            let callers = trial.world.owners.iter().filter(|it| !it.has_ended()).flat_map(|it| it.callers.values());
-            callers.flat_map(|caller| &caller.calls).all(|call| call.outcome.is_some()) && trial.is_finished()
-        });
+        self.trial.run_until("a call has no end", |trial| trial.world.have_calls_ended() && trial.is_finished());
         let world = &mut self.trial.world;
         world.check_calls(self.trial.is_gentle);
         for actor in world.leader().actors(None, 0, 0).items {
@@ -242,7 +239,24 @@ impl ActorTrial {
 }
 
 impl World {
-    fn check_calls(&self, must_succeed: bool) {
+    /// Calls one object from the first owner.
+    pub(super) fn call(&mut self, actor: ActorId, padding: u64) {
+        let (owner, handle) = (&mut self.owners[0], JobId(actor.0));
+        if !owner.callers.contains_key(&handle) {
+            owner.state.open_handle(handle, actor);
+        }
+        let calls = &mut owner.callers.entry(handle).or_insert(Caller { actor, members: 1, calls: Vec::new() }).calls;
+        let request = Request { handle, number: calls.len() as u64, padding, ..Request::default() };
+        calls.push(Call { request, ranks: [0].into(), items: 0, outcome: None });
+        owner.state.handles.change(handle, |it| it.submit(MethodCall::new("run", request.payload())));
+    }
+
+    pub(super) fn have_calls_ended(&self) -> bool {
+        let callers = self.owners.iter().filter(|it| !it.has_ended()).flat_map(|it| it.callers.values());
+        callers.flat_map(|caller| &caller.calls).all(|call| call.outcome.is_some())
+    }
+
+    pub(super) fn check_calls(&self, must_succeed: bool) {
         let callers: BTreeMap<_, _> = self.owners.iter().flat_map(|owner| &owner.callers).collect();
         for Call { request, ranks, outcome, .. } in callers.values().flat_map(|caller| &caller.calls) {
             let started = self.call_starts.get(&(request.handle, request.number)).cloned().unwrap_or_default();

@@ -2,6 +2,7 @@
 //! and models of the network, the store and the tasks. The whole state is checked after every step.
 
 mod actors;
+mod calls;
 mod faults;
 mod groups;
 mod history;

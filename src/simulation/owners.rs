@@ -253,7 +253,7 @@ impl World {
         self.send_from_owner(at);
     }
 
-    fn send_from_owner(&mut self, at: usize) {
+    pub(super) fn send_from_owner(&mut self, at: usize) {
         let (arrival, Owner { state, stream, .. }) = (self.arrival(), &mut self.owners[at]);
         let Some(Stream { said, is_greeted, .. }) = stream else { return };
         let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);

@@ -13,9 +13,12 @@ use tokio_util::sync::CancellationToken;
 use super::{Campaign, Embedded, Etcd, EtcdOptions, Store, format};
 use crate::{
     model::{
-        Bundle, ClusterId, Detail, DirectoryId, Failure, GroupId, GroupSpec, JobId, JobSpec, NodeId, NodeSpec, OwnerId,
-        Recipient, Reservation, Strategy, TaskResult, limits,
-        records::{GroupRecord, JobRecord, Key, Record, Write},
+        ActorId, ActorSpec, Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, GroupId, GroupSpec, JobId,
+        JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Recipient, Reservation, Strategy, TaskResult, limits,
+        messages::Grant,
+        records::{
+            ActorPhase, ActorRecord, GroupRecord, IncarnationEnd, JobRecord, Key, MemberPlace, Record, StopMode, Write,
+        },
     },
     wire::stored,
 };
@@ -145,7 +148,30 @@ fn one_of_each() -> Vec<Record> {
         Record::Payloads { job: JobId(6), first_index: 0, payloads: vec![Bytes::new(), b"\0\xff"[..].into()].into() },
         Record::Results { job: JobId(6), cursor: 0, results: results.into() },
         Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), recipient: Recipient::Owner(OwnerId(4)) },
+        Record::ActorContext { actor: ActorId(9), offset: 0, data: "abc".into() },
+        Record::Actor(actor(1, 1).into()),
     ]
+}
+
+/// It has this many members and handles, and its methods and its constructor's value each have this many bytes.
+fn actor(count: u32, bytes: usize) -> ActorRecord {
+    let grant = Grant { lease: LeaseId(u64::MAX), bundle_index: Some(count), devices: (0..1).collect(), lender: None };
+    let cause = FailureKind::Crashed.because("x".repeat(bytes.min(limits::MESSAGE_BYTES)));
+    let first_unstarted = Some((0..count.into()).map(|handle| (JobId(handle), 1 << 40)).collect());
+    ActorRecord {
+        id: ActorId(9),
+        spec: ActorSpec { pool_size: Some(count), methods: vec!["m".repeat(bytes)], ..ActorSpec::new("h", "") }.into(),
+        context_bytes: 3,
+        owner: Some(OwnerId(4)),
+        request_id: Some("a".into()),
+        restarts: 2,
+        incarnation: 3,
+        master_port: Some(1),
+        members: (0..count).map(|index| MemberPlace { index, node: NodeId(3), grant: grant.clone() }).collect(),
+        phase: ActorPhase::Restarting(cause.clone(), StopMode::Kill),
+        last_end: Some(IncarnationEnd { incarnation: 2, cause, first_unstarted }),
+        constructor_value: vec![7; bytes].into(),
+    }
 }
 
 async fn every_kind_of_record_comes_back_as_it_was(place: Place) {
@@ -163,7 +189,10 @@ async fn the_last_write_to_a_key_wins_in_a_commit_of_any_size(place: Place) {
 async fn the_largest_records_fit(place: Place) {
     let payloads = Arc::new(vec![Bytes::from(vec![1; limits::STORED_SPEC_BYTES + (200 << 10)])]);
     let chunks = (0..4).map(|first_index| Record::Payloads { job: JobId(6), first_index, payloads: payloads.clone() });
-    let records: Vec<_> = [CLUSTER, job(4)].into_iter().chain(chunks).collect();
+    let actor = actor(limits::MEMBERS_PER_ACTOR as u32, limits::ACTOR_FIELD_BYTES - 100);
+    let of_actor =
+        [Record::ActorContext { actor: actor.id, offset: 0, data: "abc".into() }, Record::Actor(actor.into())];
+    let records: Vec<_> = [CLUSTER, job(4)].into_iter().chain(chunks).chain(of_actor).collect();
     assert!(place.after(records.iter().cloned().map(Write::Put)).await.unwrap() == records);
 }
 

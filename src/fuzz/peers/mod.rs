@@ -1,5 +1,7 @@
 //! Agents and owners that say anything, in any order, about the ids that they have been told.
 
+mod actors;
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -32,6 +34,7 @@ struct Rogues {
     sent: Vec<(NodeId, LeaseId, JobId, Vec<u64>)>,
     definitions: Vec<JobDefinition>,
     results: usize,
+    actors: actors::Known,
 }
 
 impl Rogues {
@@ -144,8 +147,8 @@ impl Rogues {
             }
         });
         FromNode::Holdings {
-            actors: Default::default(),
             pipelines: pipelines.collect(),
+            actors: self.held_actors(),
             kept_jobs: vec![JobId(self.small())],
         }
     }
@@ -246,6 +249,7 @@ impl Rogues {
         }
         for (node, message, _) in self.scheduler.effects.nodes.ready.drain(..) {
             match message {
+                ToNode::Actor(actor, message) => self.actors.hear(node, actor, message),
                 ToNode::Define(definition) => self.definitions.push(definition),
                 ToNode::FindPort(lease) => self.sent.push((node, lease, JobId(1), Vec::new())),
                 ToNode::Run { lease, job, tasks, .. } => {
@@ -254,7 +258,8 @@ impl Rogues {
                 _ => {}
             }
         }
-        let told = self.scheduler.effects.owners.ready.drain(..);
+        let told =
+            self.scheduler.effects.owners.ready.drain(..).inspect(|(_, message, _)| self.actors.hear_route(message));
         self.results +=
             told.filter(|(_, message, _)| matches!(message, ToOwner::Report(Report { node: Some(_), .. }))).count();
     }
@@ -266,20 +271,35 @@ fn config() -> Config {
 
 #[test]
 fn no_sequence_of_messages_panics_the_server_or_spoils_its_store() {
-    let mut results = 0;
+    let (mut results, mut requests) = (0, 0);
     for_each_seed(1500, |seed| {
         let now = Duration::from_secs(1_000_000);
         let (scheduler, (store, groups, sent, definitions)) =
             (Scheduler::load(config(), Vec::new(), CLUSTER, now), Default::default());
-        let mut rogues =
-            Rogues { random: Rng::with_seed(seed), scheduler, now, store, groups, sent, definitions, results: 0 };
+        let mut rogues = Rogues {
+            random: Rng::with_seed(seed),
+            scheduler,
+            now,
+            store,
+            groups,
+            sent,
+            definitions,
+            results: 0,
+            actors: Default::default(),
+        };
         for _ in 0..300 {
             (0..rogues.random.u8(1..4)).for_each(|_| rogues.act());
+            if seed % 2 == 1 {
+                rogues.act_on_actor();
+            }
             rogues.pass();
         }
+        requests += rogues.actors.requests;
+        rogues.scheduler.actors(None, 0, 0);
         rogues.scheduler.overview("");
         rogues.restart();
         results += rogues.results;
     });
+    assert!(requests > 0, "no request has got through to a node");
     assert!(results > 0, "the peers never got as far as a result");
 }
