@@ -8,7 +8,6 @@ import os
 import pickle
 import re
 import sys
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -49,6 +48,13 @@ def _own_paths(spec: object) -> list[str]:
 
 def _text(path: str) -> bytes:
     return imports.texts[path] if path in imports.texts else Path(path).read_bytes()
+
+
+def _is_zip(path: str) -> bool:
+    # Every worker imports this module, and few programs have a zip file on their path.
+    from zipfile import is_zipfile
+
+    return is_zipfile(path)
 
 
 def _entries(directory: str) -> Iterator[tuple[str, str]]:
@@ -119,7 +125,7 @@ class _Collection:
             if os.path.isdir(root):
                 for name, _ in _entries(root):
                     self._offer(name, None)
-            elif os.path.isfile(root) and zipfile.is_zipfile(root):
+            elif os.path.isfile(root) and _is_zip(root):
                 self._archive.files[root] = self._count(root, Path(root).read_bytes())
             else:
                 continue
