@@ -54,7 +54,7 @@ class BilletActors:
 class RayActors(BilletActors):
     def __init__(self, ray: Any) -> None:
         self.ray = ray
-        self.classes = {cls: ray.remote(cls) for cls in (Echo, AsyncEcho)}
+        self.classes: dict[type, Any] = {cls: ray.remote(cls) for cls in (Echo, AsyncEcho)}
 
     def make(self, cls: type) -> Any:
         return self.classes[cls].remote()
