@@ -60,7 +60,8 @@ fn a_gang_runs_on_the_node_that_has_its_program() {
     until("it has joined", || cluster.nodes().len() == 2);
     cluster.agents.push(agent.process);
     cluster.until_connected();
-    assert_eq!(cluster.billet("run --gang 2 --retries 0 -- train").ok(), "b\nb\n");
+    // With many ranks, some are told to stop before they have tried to start.
+    assert_eq!(cluster.billet("run --gang 40 --resources CPU=0.05 --retries 0 -- train").ok(), "b\n".repeat(40));
     cluster.billet("run --gang 2 -- nowhere").fails(1, "cannot start");
     cluster.until_idle();
 }

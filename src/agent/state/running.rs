@@ -193,7 +193,9 @@ impl NodeState {
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
         let busy = now.saturating_sub(running.started);
-        let mut failure = running.stop.or(failure);
+        // A gang may move to another node if none of its ranks could start, so a stop must not hide that.
+        let is_unstarted_rank = job.spec.gang.is_some() && failure.as_ref().is_some_and(is_failed_start);
+        let mut failure = running.stop.filter(|_| !is_unstarted_rank).or(failure);
         if let Some(failure) =
             failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.is_store_short_of_room)
         {
@@ -327,11 +329,20 @@ impl NodeState {
         pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
         self.has_due_results = true;
         for (job, tasks) in unstarted {
-            let results = TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone());
+            // A rank that has not tried yet would fail to start as the others on this node did.
+            let failure = job.spec.gang.as_ref().and_then(|_| self.failed_start_of_rank(id)).unwrap_or(failure).clone();
+            let results = TaskResult::all_failed(tasks.iter().map(|task| task.index), failure);
             for (task, result) in tasks.iter().zip(results) {
                 self.record_result(lease, &job, task.attempt, result, Duration::ZERO);
             }
         }
+    }
+
+    fn failed_start_of_rank(&self, gang: JobId) -> Option<&Failure> {
+        let ended = self.pipelines.values().filter_map(|pipeline| pipeline.ended_rank.as_ref());
+        ended
+            .filter(|(job, ..)| job.job == gang)
+            .find_map(|(.., result)| result.failure().filter(|it| is_failed_start(it)))
     }
 
     pub(super) fn give_back_waiting(&mut self, lease: LeaseId, cause: Cause) {
@@ -349,6 +360,10 @@ impl NodeState {
             self.send(FromNode::GaveBack { lease, job, indexes, cause: cause.clone() });
         }
     }
+}
+
+fn is_failed_start(failure: &Failure) -> bool {
+    failure.kind == FailureKind::CannotStart
 }
 
 /// Returns `None` if the failure is the task's final state, or if the gang's verdict will decide that.
