@@ -7,7 +7,7 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from . import _native
 from ._code.arguments import Known, digest
@@ -74,6 +74,10 @@ class Method:
     def __call__(self, /, *args: object, **kwargs: object) -> Future[Any]:
         return self._target.submit(self._name, args, kwargs or None)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = f"; {self._name}(...) itself makes the call, and returns a future" if name == "remote" else ""
+        raise AttributeError(f"an actor's method has no attribute {name!r}{hint}", name=name, obj=self)
+
     def __reduce__(self) -> tuple[object, ...]:
         return getattr, (Actor(self._target), self._name)
 
@@ -117,8 +121,13 @@ class Actor:
     Leaving its `with` closes the actor, if the call that returned this handle created it.
     """
 
+    __target: _Target
+
     def __init__(self, target: _Target) -> None:
-        self.__target = target
+        vars(self)["_Actor__target"] = target
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a handle cannot set {name!r}; call a method, or billet.apply(handle, setattr, ...)")
 
     def __getattr__(self, name: str) -> Method:
         if name.startswith(("__", "_Actor__")) and name != "__call__":
@@ -169,12 +178,15 @@ class Actor:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self.__target.outcome != "CREATED" or self.__target.has_ended_with_connection():
             return
-        # After an exception, the ranks of a gang may be stuck in a collective, and would never close.
-        is_stuck = kind is not None and self.__target.link().actor["gang_size"] is not None
-        if is_stuck or (kind is not None and not issubclass(kind, Exception)):
+        if kind is not None and (not issubclass(kind, Exception) or _may_never_close(self)):
             kill(self)
         else:
             close(self)
+
+
+def _may_never_close(handle: Actor) -> bool:
+    """After an exception, a gang may be stuck in a collective. An actor that has no place may never get one."""
+    return _target_of(handle).link().actor["gang_size"] is not None or not info(handle).members
 
 
 def _target_of(handle: Actor) -> _Target:

@@ -4,10 +4,10 @@ import concurrent.futures
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from . import _errors, _native
 from ._errors import logger
@@ -27,6 +27,14 @@ class Future(LightFuture[T]):
 
     _job: "Job"
     _index: int
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a future cannot be pickled; pass its result() instead")
 
     def cancel(self) -> bool:
         if not super().cancel():

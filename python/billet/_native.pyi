@@ -44,6 +44,7 @@ class _Events(TypedDict):
     values: list[_Pickle | list[_Pickle]]
     items: list[tuple[int, list[_Pickle]]]
     not_cancelled: list[int]
+    is_ready: bool
 
 def main(args: list[str], program: str, handler: str) -> int: ...
 def loads(pickled: bytes | LargePickle) -> Any: ...

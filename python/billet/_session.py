@@ -134,6 +134,7 @@ class Session:
         values: list[Pickle | list[Pickle]],
         items: list[tuple[int, list[Pickle]]],
         not_cancelled: list[int],
+        is_ready: bool,
     ) -> None:
         for is_stderr, text in prints:
             _print(is_stderr, text)
@@ -142,7 +143,7 @@ class Session:
         if not job:
             return
         # A cancel or a refused one does not show that the wait is over.
-        if waiting or indexes or items or prints or any(kind != "Cancelled" for _, kind, *_ in failures):
+        if waiting or is_ready or indexes or items or prints or any(kind != "Cancelled" for _, kind, *_ in failures):
             job.waiting_reason = waiting[1] if waiting else None
         if waiting:
             logger.log(logging.WARNING if waiting[0] else logging.INFO, "billet: %s", waiting[1])

@@ -137,6 +137,7 @@ impl Reader {
             }
             CallEvent::NotCancelled(call) => events.not_cancelled.push(call),
             CallEvent::Waiting(why) => events.waiting = Some(reason(why)),
+            CallEvent::Ready => (events.waiting, events.is_ready) = (None, true),
         }
         weight
     }

@@ -28,6 +28,7 @@ pub struct Events {
     /// The rest is for calls to an actor. Items come in runs, each of one call.
     pub items: Vec<(u64, Vec<Pickle>)>,
     pub not_cancelled: Vec<u64>,
+    pub is_ready: bool,
 }
 
 #[derive(IntoPyObject)]

@@ -460,3 +460,44 @@ def test_a_handle_says_that_its_connection_is_closed_and_reaches_no_other_cluste
         other.shutdown()
         with pytest.raises(RuntimeError, match="after shutdown"):
             counter.add()
+
+
+def test_a_call_has_no_waiting_reason_once_its_actor_is_ready(executor, tmp_path):
+    class Slow:
+        def __init__(self):
+            hold(tmp_path / "constructor")
+
+        def work(self):
+            hold(tmp_path / "work")
+
+    with executor.actor(Slow) as slow:
+        call = slow.work()
+        until(lambda: "constructor" in (call.waiting_reason or ""))
+        holder(tmp_path / "constructor")
+        (tmp_path / "constructor").unlink()
+        holder(tmp_path / "work")
+        until(lambda: call.waiting_reason is None)
+        assert not call.done()
+        (tmp_path / "work").unlink()
+
+
+def test_an_exception_leaves_the_with_of_an_actor_that_has_no_place(executor):
+    with pytest.raises(concurrent.futures.TimeoutError), executor.options(resources={"TPU": 1}).actor(Counter) as never:
+        (call := never.add()).result(timeout=0.01)
+    assert kind_of(call) == "ActorEnded"
+
+
+def test_habits_from_elsewhere_work_or_say_what_to_do(executor):
+    async def add():
+        return await counter.add()
+
+    with executor.options(name="habits").actor(Counter) as counter:
+        assert asyncio.run(add()) == 1
+        with pytest.raises(AttributeError, match=r"add\(...\) itself makes the call"):
+            counter.add.remote()
+        with pytest.raises(AttributeError, match="cannot set 'value'"):
+            counter.value = 5
+        with pytest.raises(TypeError, match=r"pass its result\(\)"):
+            counter.add(counter.add())
+        with pytest.raises(billet.Error, match="it ends with its owner"):
+            executor.options(name="habits", detached=True).actor(Counter)

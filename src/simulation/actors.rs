@@ -93,7 +93,7 @@ impl Caller {
                 }
                 assert!(call.outcome.replace(reply.failure.map(|it| it.kind)).is_none(), "a call ended twice");
             }
-            CallEvent::Output { .. } | CallEvent::NotCancelled(_) | CallEvent::Waiting(_) => {}
+            CallEvent::Output { .. } | CallEvent::NotCancelled(_) | CallEvent::Waiting(_) | CallEvent::Ready => {}
         }
         None
     }

@@ -24,6 +24,10 @@ def unpack(instance: object, name: str, payload: Payload) -> Unpacked:
     if name == APPLY:
         method: Callable[..., Any] = partial(_apply, instance)
     else:
+        if not name and not callable(instance):
+            raise AttributeError(
+                f"the call names no method of {type(instance).__name__}; on the command line, use --method"
+            )
         name = name or "__call__"
         if not callable(method := getattr(instance, name, None)):  # type: ignore[assignment]
             raise AttributeError(f"the actor's class, {type(instance).__name__}, has no method {name!r}")
@@ -54,6 +58,8 @@ def _pickled(result: object) -> Outcome:
 def _as_json(result: object) -> Outcome:
     import json
 
+    if type(result) is GeneratorType or type(result) is AsyncGeneratorType:
+        raise TypeError(f"{result.__name__} is a generator, so it can only be called as a stream")
     return json.dumps(result, ensure_ascii=False).encode(), None
 
 

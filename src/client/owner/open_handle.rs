@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::reply::{CallEvent, Replies, Reply};
 use crate::model::{
-    ActorId, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult,
+    ActorId, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult, WaitingReason,
     actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, split_reply_index},
     limits,
     messages::{FromOwner, ReportBody, ValuePiece},
@@ -38,6 +38,8 @@ pub struct OpenHandle {
     values: FxHashMap<u64, BytesMut>,
     events: VecDeque<CallEvent>,
     unread_bytes: usize,
+    /// Whether it has been given a waiting reason since its route last opened.
+    has_reason: bool,
 }
 
 struct Unfinished {
@@ -65,6 +67,7 @@ impl OpenHandle {
             values: FxHashMap::default(),
             events: VecDeque::new(),
             unread_bytes: 0,
+            has_reason: false,
         }
     }
 
@@ -212,7 +215,15 @@ impl OpenHandle {
                 self.fail(number, failure.clone());
             }
         }
+        if matches!(state, RouteState::Open { .. }) && std::mem::take(&mut self.has_reason) {
+            self.add_event(CallEvent::Ready);
+        }
         self.route = state;
+    }
+
+    pub fn take_reason(&mut self, reason: WaitingReason) {
+        self.has_reason = true;
+        self.add_event(CallEvent::Waiting(reason));
     }
 
     /// Fails the calls that an incarnation which has ended may have started.

@@ -25,6 +25,8 @@ pub enum CallEvent {
     NotCancelled(u64),
     /// The handle's calls cannot start just now.
     Waiting(WaitingReason),
+    /// The actor has become ready, so the last reason to wait no longer holds.
+    Ready,
 }
 
 /// How a call ended.
@@ -57,7 +59,7 @@ impl CallEvent {
             + match self {
                 Self::Finished(reply) => reply.values.iter().map(Bytes::len).sum(),
                 Self::Item { value: data, .. } | Self::Output { data, .. } => data.len(),
-                Self::NotCancelled(_) | Self::Waiting(_) => 0,
+                Self::NotCancelled(_) | Self::Waiting(_) | Self::Ready => 0,
             }
     }
 }

@@ -14,7 +14,6 @@ use super::{
     credit::Credit,
     handles::Handles,
     open_job::{Event, OpenJob},
-    reply::CallEvent,
 };
 use crate::model::{
     ActorId, HandleId, JobId, JobSpec, NodeId, OwnerId, Parent, Selection,
@@ -270,7 +269,7 @@ impl OwnerState {
             ToOwner::Credit(credit) => self.credit.set_limit(credit),
             ToOwner::Route(id, route) => _ = self.handles.change(id, |handle| handle.set_route(route)),
             ToOwner::Waiting(id, reason) if self.handles.contains(id) => {
-                self.handles.change(id, |handle| handle.add_event(CallEvent::Waiting(reason)));
+                self.handles.change(id, |handle| handle.take_reason(reason));
             }
             ToOwner::Waiting(id, reason) => self.add_event(id, Event::Waiting(reason)),
             ToOwner::NodeAvoided(id, name) => self.add_event(id, Event::NodeAvoided(name)),

@@ -129,7 +129,13 @@ impl ActorTable {
     pub fn get_for(&mut self, request: &ActorRequest, now: Time) -> Result<Option<(ActorId, Outcome)>> {
         let spec = &request.spec;
         let name = (&*spec.namespace, &*spec.name);
-        let found = self.directory.existing(name, |id| self.live_record(id), |it| it.spec.difference(spec));
+        let difference = |actor: &ActorRecord| {
+            let ends_too_soon = request.owner.is_none() && actor.owner.is_some();
+            let lifetime =
+                || ends_too_soon.then(|| "it ends with its owner, and the request is for a detached one".into());
+            actor.spec.difference(spec).or_else(lifetime)
+        };
+        let found = self.directory.existing(name, |id| self.live_record(id), difference);
         let answer = self.directory.answer(request.request_id.as_deref(), found)?;
         if let Some(actor) = answer.and_then(|(id, _)| self.live.get_mut(&id)) {
             actor.last_used = now;
