@@ -161,7 +161,9 @@ def test_handles_and_groups_come_back_to_a_local_cluster(single):
 
 
 def test_cancels_and_time_outs_never_cost_the_state(executor, tmp_path):
-    with executor.options(timeout=2).actor(Counter) as counter:
+    with executor.options(timeout=3).actor(Counter) as counter:
+        # A call's time includes any wait for the actor's start.
+        until(lambda: billet.info(counter).state == "READY")
         running, dropped, waiting = counter.hold(tmp_path / "gate"), counter.add(100), counter.add(1000)
         holder(tmp_path / "gate")
         assert dropped.cancel() and dropped.cancelled()
@@ -364,9 +366,9 @@ def test_a_detached_actor_outlives_its_program_and_takes_code_from_the_next(clus
 
 def test_an_idle_time_out_closes_only_an_idle_actor(executor, tmp_path):
     busy, idle = (executor.options(idle_timeout=1).actor(Counter) for _ in range(2))
-    call = busy.hold(tmp_path / "gate")
+    call, only = busy.hold(tmp_path / "gate"), idle.add()
     holder(tmp_path / "gate")
-    idle.add().result()
+    assert only.result() == 1
     assert billet.ended(idle).result() == "it was idle for too long"
     assert billet.info(busy).state == "READY"
     (tmp_path / "gate").unlink()
