@@ -174,7 +174,7 @@ pub enum FromNode {
     Reported { recipient: Recipient, lease: LeaseId, report: Report, busy: Duration },
     GaveBack { lease: LeaseId, job: JobId, indexes: Vec<u64>, cause: Cause },
     Blocked(LeaseId),
-    RankEnded { lease: LeaseId, failure: Option<Failure> },
+    RankEnded { lease: LeaseId, failure: Option<Failure>, has_started: bool },
     Port { lease: LeaseId, port: u32 },
     Data { read: u64, data: Result<Bytes, String> },
     HasWorkers(OwnerId),

@@ -61,9 +61,11 @@ impl From<FromNode> for api::FromNode {
                 from::Message::GaveBack(from::GaveBack { lease, tasks, cause: cause.into(), failure, shortage })
             }
             FromNode::Blocked(lease) => from::Message::Blocked(lease.0),
-            FromNode::RankEnded { lease, failure } => {
-                from::Message::RankEnded(from::RankEnded { lease: lease.0, failure: failure.map(Into::into) })
-            }
+            FromNode::RankEnded { lease, failure, has_started } => from::Message::RankEnded(from::RankEnded {
+                lease: lease.0,
+                failure: failure.map(Into::into),
+                never_started: !has_started,
+            }),
             FromNode::Port { lease, port } => from::Message::Port(from::Port { lease: lease.0, port }),
             FromNode::Data { read, data } => from::Message::Data(from::Data {
                 read,
@@ -120,9 +122,11 @@ impl Decode<FromNode> for api::FromNode {
                 FromNode::GaveBack { lease: LeaseId(given.lease), job: JobId(job), indexes, cause }
             }
             from::Message::Blocked(lease) => FromNode::Blocked(LeaseId(lease)),
-            from::Message::RankEnded(from::RankEnded { lease, failure }) => {
-                FromNode::RankEnded { lease: LeaseId(lease), failure: failure.map(Into::into) }
-            }
+            from::Message::RankEnded(from::RankEnded { lease, failure, never_started }) => FromNode::RankEnded {
+                lease: LeaseId(lease),
+                failure: failure.map(Into::into),
+                has_started: !never_started,
+            },
             from::Message::Port(from::Port { lease, port }) => FromNode::Port { lease: LeaseId(lease), port },
             from::Message::Data(from::Data { read, data, error }) => {
                 FromNode::Data { read, data: non_empty(error).map_or(Ok(data), Err) }

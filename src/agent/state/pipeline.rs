@@ -53,6 +53,14 @@ pub struct Batch {
     pub recall_at: Option<Time>,
 }
 
+/// A rank of a gang whose result waits for the verdict.
+pub struct EndedRank {
+    pub job: Arc<JobDefinition>,
+    pub attempt: u32,
+    pub result: TaskResult,
+    pub has_started: bool,
+}
+
 pub struct Running {
     pub job: JobId,
     pub index: u64,
@@ -97,7 +105,7 @@ pub struct Pipeline {
     pub is_scheduled: bool,
     pub finished: Option<Finished>,
     /// A gang's rank that has ended, with its attempt. It waits for the verdict.
-    pub ended_rank: Option<(Arc<JobDefinition>, u32, TaskResult)>,
+    pub ended_rank: Option<EndedRank>,
 }
 
 impl Pipeline {
@@ -130,7 +138,7 @@ impl Pipeline {
             .finished
             .iter()
             .flat_map(|finished| finished.results.iter().map(|result| (finished.job.job, result.index, 1)));
-        let ended = self.ended_rank.iter().map(|(job, attempt, result)| (job.job, result.index, *attempt));
+        let ended = self.ended_rank.iter().map(|rank| (rank.job.job, rank.result.index, rank.attempt));
         let running = self.running.iter().map(|running| (running.job, running.index, running.attempt));
         let waiting = self
             .waiting
@@ -140,8 +148,12 @@ impl Pipeline {
     }
 
     pub fn rank_ended(&self) -> Option<FromNode> {
-        let (.., result) = self.ended_rank.as_ref()?;
-        Some(FromNode::RankEnded { lease: self.grant.lease, failure: result.failure().cloned() })
+        let EndedRank { result, has_started, .. } = self.ended_rank.as_ref()?;
+        Some(FromNode::RankEnded {
+            lease: self.grant.lease,
+            failure: result.failure().cloned(),
+            has_started: *has_started,
+        })
     }
 
     /// Marks the running task to end with this failure, unless it is marked already. Returns whether it marked the

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Action, NodeState, Phase,
-    pipeline::{Assignment, Batch, Context, Deferred, Finished, Outcome, Pipeline, Running},
+    pipeline::{Assignment, Batch, Context, Deferred, EndedRank, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
     Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Recipient, Selection, Task, TaskResult, Time,
@@ -193,9 +193,8 @@ impl NodeState {
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
         let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
         let busy = now.saturating_sub(running.started);
-        // A gang may move to another node if none of its ranks could start, so a stop must not hide that.
-        let is_unstarted_rank = job.spec.gang.is_some() && failure.as_ref().is_some_and(is_failed_start);
-        let mut failure = running.stop.filter(|_| !is_unstarted_rank).or(failure);
+        let has_started = failure.as_ref().is_none_or(|failure| failure.kind != FailureKind::CannotStart);
+        let mut failure = running.stop.or(failure);
         if let Some(failure) =
             failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.is_store_short_of_room)
         {
@@ -222,38 +221,35 @@ impl NodeState {
             node_name: self.spec.name.clone(),
             kept_in,
         });
-        self.record_result(
-            lease,
-            job,
-            task.attempt,
-            TaskResult { index: task.index, value, detail: detail.map(Arc::new) },
-            busy,
-        );
+        let result = TaskResult { index: task.index, value, detail: detail.map(Arc::new) };
+        self.record_result(lease, job, task.attempt, result, has_started.then_some(busy));
     }
 
-    /// Holds a rank's result until the gang's verdict. Any other task's result is final at once.
+    /// Holds a rank's result until the gang's verdict. Any other task's result is final at once. `ran_for` is
+    /// `None` if the task never started.
     fn record_result(
         &mut self,
         lease: LeaseId,
         job: &Arc<JobDefinition>,
         attempt: u32,
         result: TaskResult,
-        busy: Duration,
+        ran_for: Option<Duration>,
     ) {
         if job.spec.gang.is_none() {
-            self.add_final_result(lease, job, result, busy);
+            self.add_final_result(lease, job, result, ran_for.unwrap_or_default());
             self.has_due_results |= !self.pipelines.get(&lease).is_some_and(Pipeline::can_hold_results);
             return;
         }
         let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
-        pipeline.ended_rank = Some((job.clone(), attempt, result));
+        pipeline.ended_rank = Some(EndedRank { job: job.clone(), attempt, result, has_started: ran_for.is_some() });
         if let Some(message) = pipeline.rank_ended() {
             self.send(message);
         }
     }
 
     pub(super) fn apply_verdict(&mut self, lease: LeaseId, verdict: Verdict) {
-        let Some((job, _, result)) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.ended_rank.take())
+        let Some(EndedRank { job, result, .. }) =
+            self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.ended_rank.take())
         else {
             return;
         };
@@ -329,20 +325,11 @@ impl NodeState {
         pipeline.waiting.retain(|batch| !batch.tasks.is_empty());
         self.has_due_results = true;
         for (job, tasks) in unstarted {
-            // A rank that has not tried yet would fail to start as the others on this node did.
-            let failure = job.spec.gang.as_ref().and_then(|_| self.failed_start_of_rank(id)).unwrap_or(failure).clone();
-            let results = TaskResult::all_failed(tasks.iter().map(|task| task.index), failure);
+            let results = TaskResult::all_failed(tasks.iter().map(|task| task.index), failure.clone());
             for (task, result) in tasks.iter().zip(results) {
-                self.record_result(lease, &job, task.attempt, result, Duration::ZERO);
+                self.record_result(lease, &job, task.attempt, result, None);
             }
         }
-    }
-
-    fn failed_start_of_rank(&self, gang: JobId) -> Option<&Failure> {
-        let ended = self.pipelines.values().filter_map(|pipeline| pipeline.ended_rank.as_ref());
-        ended
-            .filter(|(job, ..)| job.job == gang)
-            .find_map(|(.., result)| result.failure().filter(|it| is_failed_start(it)))
     }
 
     pub(super) fn give_back_waiting(&mut self, lease: LeaseId, cause: Cause) {
@@ -360,10 +347,6 @@ impl NodeState {
             self.send(FromNode::GaveBack { lease, job, indexes, cause: cause.clone() });
         }
     }
-}
-
-fn is_failed_start(failure: &Failure) -> bool {
-    failure.kind == FailureKind::CannotStart
 }
 
 /// Returns `None` if the failure is the task's final state, or if the gang's verdict will decide that.

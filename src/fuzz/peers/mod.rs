@@ -113,7 +113,11 @@ impl Rogues {
                 FromNode::GaveBack { lease, job, indexes, cause: self.random.choice(causes).unwrap() }
             }
             15 => FromNode::Blocked(lease),
-            16 => FromNode::RankEnded { lease, failure: self.random.bool().then(|| self.failure()) },
+            16 => FromNode::RankEnded {
+                lease,
+                failure: self.random.bool().then(|| self.failure()),
+                has_started: self.random.bool(),
+            },
             17..=18 => FromNode::Port { lease, port: 1 },
             _ => self.random.choice([FromNode::Draining, FromNode::Goodbye]).unwrap(),
         };

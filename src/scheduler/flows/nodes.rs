@@ -68,7 +68,9 @@ impl Scheduler {
             }
             FromNode::GaveBack { lease, job, indexes, cause } => self.take_back(node, lease, job, &indexes, cause),
             FromNode::Blocked(lease) => self.leases.mark_blocked(node, lease),
-            FromNode::RankEnded { lease, failure } => self.leases.rank_ended(node, lease, failure.map(|it| it.kind)),
+            FromNode::RankEnded { lease, failure, has_started } => {
+                self.leases.rank_ended(node, lease, failure.map(|it| it.kind), has_started)
+            }
             FromNode::Port { lease, port } => {
                 self.launch_gang(node, lease, port);
                 self.actors.set_port(node, lease, port);

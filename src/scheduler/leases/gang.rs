@@ -26,6 +26,7 @@ pub struct Ranks {
 
 struct EndedRank {
     failure: Option<FailureKind>,
+    has_started: bool,
     has_verdict: bool,
 }
 
@@ -67,6 +68,8 @@ pub struct Round {
     pub nodes: Vec<NodeId>,
     /// Whether some rank is back in the queue, as after the loss of its node.
     lacks_rank: bool,
+    /// Whether some rank may have run.
+    has_started: bool,
     /// The ranks that failed by themselves, and were not merely stopped.
     failed: Vec<FailedRank>,
 }
@@ -85,7 +88,7 @@ impl Round {
 
     /// Whether the job's retries allow another round at all.
     pub fn may_repeat(&self, spec: &JobSpec) -> bool {
-        !spec.is_at_most_once() || self.nodes_that_cannot_start().len() == self.nodes.len()
+        !spec.is_at_most_once() || !self.has_started
     }
 
     pub fn lacks_rank(&self) -> bool {
@@ -141,9 +144,9 @@ impl LeaseManager {
         }
     }
 
-    pub fn rank_ended(&mut self, node: NodeId, id: LeaseId, failure: Option<FailureKind>) {
+    pub fn rank_ended(&mut self, node: NodeId, id: LeaseId, failure: Option<FailureKind>, has_started: bool) {
         if let Some(entry) = self.entry_on(node, id) {
-            entry.ranks.ended.insert(id, EndedRank { failure, has_verdict: false });
+            entry.ranks.ended.insert(id, EndedRank { failure, has_started, has_verdict: false });
             self.mark_changed(id);
         }
     }
@@ -179,6 +182,7 @@ impl LeaseManager {
         let round = Round {
             nodes: in_flight.iter().map(|(_, lease)| lease.place.node).collect(),
             lacks_rank: !entry.queue.is_empty(),
+            has_started: in_flight.iter().any(|(id, _)| entry.ranks.ended.get(id).is_none_or(|rank| rank.has_started)),
             failed: failed.collect(),
         };
         if in_flight.iter().all(|(id, _)| entry.ranks.ended.contains_key(id)) {

@@ -80,6 +80,7 @@ pub fn run(
         Err(breakdown) => {
             let status = process.child.end_tree(&mut sink);
             call.control.confirm_recall(call.lease());
+            process.socket.look_for_hello();
             // A SIGKILL before the Hello is taken to mean that memory ran out. The task has not started by then.
             let was_killed = status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
             if was_killed && matches!(breakdown, Breakdown::Died) && !process.socket.has_greeted() {

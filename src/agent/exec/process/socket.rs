@@ -91,6 +91,13 @@ impl WorkerSocket {
         self.hello.is_some()
     }
 
+    /// Reads a Hello that came while the process was being ended, since its task may have started right after.
+    pub fn look_for_hello(&mut self) {
+        if !self.has_greeted() && self.receive().is_ok() {
+            _ = self.next();
+        }
+    }
+
     pub fn is_closed(&self) -> bool {
         self.is_closed
     }
