@@ -5,15 +5,16 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use tonic_prost_build::Config;
 
-const API: [&str; 6] = [
+const API: [&str; 7] = [
     "billet/v1/actor_service.proto",
     "billet/v1/agent_service.proto",
     "billet/v1/cluster_service.proto",
     "billet/v1/job_service.proto",
     "billet/v1/placement_group_service.proto",
+    "billet/v1/value_service.proto",
     "billet/v1/worker.proto",
 ];
-const STORE: [&str; 2] = ["records.proto", "etcd.proto"];
+const PRIVATE: [&str; 3] = ["records.proto", "etcd.proto", "data_port.proto"];
 const FOLDERS: [&str; 4] = ["proto", "src/wire/proto", "src/store/proto", "benches/proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -24,7 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let api = protox::compile(API.iter().chain(&["health.proto"]), FOLDERS)?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
 
-    let all = protox::compile(API.iter().chain(&STORE), FOLDERS)?;
+    let all = protox::compile(API.iter().chain(&PRIVATE), FOLDERS)?;
     let mut config = Config::new();
     config.enable_type_names();
     tonic_prost_build::configure()

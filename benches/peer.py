@@ -13,12 +13,16 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import redirect_stderr
 from functools import cache
 from io import StringIO
+from pathlib import Path
 from typing import Any
 
 import peer_actors
+import peer_values
 import psutil
 from measuring import CPUS, check, timed
+from network import Network
 from peer_actors import BilletActors, RayActors
+from peer_values import BilletValues, RayValues
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
 
@@ -78,8 +82,28 @@ class System:
     def actors(self) -> BilletActors:
         return BilletActors(self.executor)
 
+    def values(self) -> BilletValues:
+        return BilletValues(self.executor)
+
     def stop(self) -> None:
         self.executor.shutdown()
+
+
+class BilletOnNodes(System):
+    def __init__(self, agents: int, rate: str | None) -> None:
+        import billet
+
+        self.network = Network(agents, rate)
+        super().__init__(billet.connect())
+
+    def resident_bytes(self) -> int:
+        """The most that the server has had."""
+        status = Path(f"/proc/{self.network.server.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+    def stop(self) -> None:
+        super().stop()
+        self.network.stop()
 
 
 class Dask(System):
@@ -99,13 +123,19 @@ class Dask(System):
 
 
 class Ray(System):
-    def __init__(self) -> None:
+    def __init__(self, has_two_nodes: bool = False) -> None:
         import ray
+        from ray.cluster_utils import Cluster
 
         self.ray = ray
-        # Ray's workers could not import the actors' module.
+        # Ray's workers could not import these modules.
         ray.cloudpickle.register_pickle_by_value(peer_actors)
-        context = ray.init(num_cpus=CPUS, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        ray.cloudpickle.register_pickle_by_value(peer_values)
+        self.cluster = Cluster()
+        for node in range(2 if has_two_nodes else 0):
+            self.cluster.add_node(num_cpus=1, resources={f"node{node}": 1}, include_dashboard=False)
+        where = {"address": self.cluster.address} if has_two_nodes else {"num_cpus": CPUS, "include_dashboard": False}
+        context = ray.init(**where, log_to_driver=False, logging_level="ERROR")
         self.address = context.address_info["gcs_address"]
         self.remote: dict[object, Any] = {function: ray.remote(function) for function in (echo, sleep, run_true)}
 
@@ -131,8 +161,12 @@ class Ray(System):
     def actors(self) -> BilletActors:
         return RayActors(self.ray)
 
+    def values(self) -> BilletValues:
+        return RayValues(self.ray)
+
     def stop(self) -> None:
         self.ray.shutdown()
+        self.cluster.shutdown()
 
 
 class HyperQueue(System):
@@ -165,13 +199,20 @@ class HyperQueue(System):
 
 
 def start(name: str) -> System:
-    if name.startswith("billet"):
+    if name in ("billet", "billet-local"):
         import billet
 
         return System(billet.local({"CPU": CPUS}) if name == "billet-local" else billet.connect())
     if name == "pool":
         return System(ProcessPoolExecutor(CPUS))
-    systems: dict[str, Callable[[], System]] = {"dask": Dask, "ray": Ray, "hyperqueue": HyperQueue}
+    systems: dict[str, Callable[[], System]] = {
+        "billet-two-nodes": lambda: BilletOnNodes(2, None),
+        "billet-slow-links": lambda: BilletOnNodes(9, "500mbit"),
+        "dask": Dask,
+        "ray": Ray,
+        "ray-two-nodes": lambda: Ray(True),
+        "hyperqueue": HyperQueue,
+    }
     return systems[name]()
 
 
@@ -196,7 +237,9 @@ def shared_gpus(count: int) -> float:
 
 
 def measure(system: System, name: str, count: int) -> float:
-    payloads = [index.to_bytes(32, "little") for index in range(count if name != "large" else 0)]
+    if name.startswith("value-"):
+        return peer_values.measure(system.values(), name.removeprefix("value-"), count)
+    payloads = [index.to_bytes(32, "little") for index in range(count)]
     if name.startswith("actor-"):
         return peer_actors.measure(system.actors(), name.removeprefix("actor-"), payloads)
     match name:
@@ -216,9 +259,6 @@ def measure(system: System, name: str, count: int) -> float:
             return timed(lambda: check(system.submit_each(sleep, naps), naps)) / (sum(naps) / CPUS)
         case "functions":
             return count / timed(lambda: check(system.call_each(map(constant, range(count))), list(range(count))))
-        case "large":
-            blobs = [os.urandom(count)] * max(4, min(1000, (200 << 20) // count))
-            return len(blobs) * count / 1e6 / timed(lambda: check(system.submit_each(echo, blobs), blobs))
         case "model-CPU" | "model-GPU":
             return model_calls(name.removeprefix("model-"), count)
         case "shared-gpus":

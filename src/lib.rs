@@ -32,14 +32,17 @@ pub mod spin;
 mod store;
 mod system;
 mod transport;
+mod values;
 mod wire;
 pub mod worker;
 
 pub use agent::{Agent, Call};
-pub use client::{ActorHandle, CallEvent, Client, Event, Job, Owner, Settings};
+pub use client::{ActorHandle, CallEvent, Client, Event, Future, Job, Owner, Settings};
 pub use model::{
     ActorRef, ActorSpec, Bundle, Error, ErrorKind, GroupRef, GroupRequest, GroupSpec, JobSpec, MethodCall, Resources,
     Strategy, TaskResult,
 };
 pub use transport::{Token, dial::Security};
+#[doc(hidden)]
+pub use values::{Mapping, ValueAccess, Values};
 pub use wire::api;

@@ -18,6 +18,7 @@ mod report;
 mod scale;
 mod simulated;
 mod tasks;
+mod values;
 mod wide;
 
 use anyhow::{Result, bail};
@@ -25,7 +26,7 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 23] = [
+const PARTS: [&str; 26] = [
     "tasks",
     "delay",
     "python",
@@ -48,6 +49,9 @@ const PARTS: [&str; 23] = [
     "actors",
     "rust-actors",
     "many-actors",
+    "values",
+    "value-sizes",
+    "rust-values",
     "curve",
 ];
 
@@ -92,6 +96,9 @@ async fn run(parts: &[&str]) -> Result<()> {
             "actors" => actors::python().await?,
             "rust-actors" => actors::rust().await?,
             "many-actors" => actors::scale().await?,
+            "values" => values::python().await?,
+            "value-sizes" => values::sizes().await?,
+            "rust-values" => values::rust().await?,
             "start" => footprint::start().await?,
             "scale" => scale::nodes().await?,
             "payloads" => wide::payload_sizes().await?,

@@ -57,15 +57,13 @@ fn unary_submissions(cluster: &Cluster) -> Result<Samples> {
 }
 
 pub async fn unusual_functions() -> Result<()> {
-    let measures = ["functions 1000", "large 1000000", "large 100000000"];
+    let measures = ["functions 1000"];
     let cluster = Cluster::with_python().await?;
     let stock = unary_submissions(&cluster)?;
     let ours = Peer::measure("billet", &cluster.env, measures)?;
     drop(cluster);
     let all = [ours, Peer::measure("ray", &[], measures)?];
     compare(&all, 0, "A new function for each task", "/s");
-    compare(&all, 1, "Echoes of 1 MB", "MB/s");
-    compare(&all, 2, "Echoes of 100 MB", "MB/s");
     stock.print("Stock grpcio: a Submit for each /bin/true, until all results are read", "/s");
     Ok(())
 }

@@ -1,6 +1,7 @@
 """Handles to actors, and the functions that take one."""
 
 import operator
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import InvalidStateError
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 from . import _native
 from ._code.arguments import Known, digest
 from ._code.context import capture
-from ._code.pickling import NO_KEYS, dumps
+from ._code.parts import wait_for
+from ._code.pickling import NO_KEYS
 from ._errors import Error, TaskError, logger
 from ._jobs import Future, callback_threads
 from ._links import Link, link_to, map_with_futures
@@ -53,13 +55,14 @@ class _Target:
     def _is_in(self, session: Session) -> object:
         return self.id in session.links or session.client.actor(self.id, "", 0)
 
-    def submit(self, method: str, args: tuple[object, ...], kwargs: dict[str, object] | None) -> Future[Any]:
-        link = self.link()
-        payload = link.pickler.dumps(args, kwargs)
-        while not (future := link.submit(method, payload, self.rank)):
+    def send(self, send: Callable[[Link], T | None]) -> T:
+        """`send` returns `None` if the link has been closed meanwhile, and is then called with a new one."""
+        while (sent := send(link := self.link())) is None:
             link.is_open = False
-            link = self.link()
-        return future
+        return sent
+
+    def submit(self, method: str, args: tuple[object, ...], kwargs: dict[str, object] | None) -> Future[Any]:
+        return self.send(lambda link: link.submit(method, link.pack(args, kwargs), self.rank))
 
 
 class Method:
@@ -83,12 +86,7 @@ class Method:
 
     def stream(self, /, *args: object, **kwargs: object) -> Iterator[Any]:
         """Yields a generator method's items as they are made. Closing or dropping the iterator ends the generator."""
-        link = self._target.link()
-        payload = link.pickler.dumps(args, kwargs)
-        while (items := link.stream(self._name, payload, self._target.rank)) is None:
-            link.is_open = False
-            link = self._target.link()
-        return items
+        return self._target.send(lambda link: link.stream(self._name, link.pack(args, kwargs), self._target.rank))
 
     def map(
         self, *iterables: Iterable[Any], timeout: float | None = None, buffersize: int | None = None
@@ -101,18 +99,14 @@ class Method:
 
     def each(self, /, *iterables: Iterable[Any], **kwargs: object) -> Future[list[Any]]:
         """Calls every rank of a gang with its own item of each iterable. All get the same keyword arguments."""
-        link = self._target.link()
-        size = link.actor["gang_size"]
+        size = self._target.link().actor["gang_size"]
         if size is None or self._target.rank is not None:
             raise TypeError("each() calls all ranks of a gang; use map() for many calls to one actor or a pool")
         columns = [list(items) for items in iterables]
         if wrong := [len(column) for column in columns or [[]] if len(column) != size]:
             raise ValueError(f"each() needs one item for each of the {size} ranks, and got {wrong[0]}")
-        payloads = [link.pickler.dumps(args, kwargs) for args in zip(*columns, strict=True)]
-        while not (future := link.submit(self._name, payloads, None)):
-            link.is_open = False
-            link = self._target.link()
-        return future
+        calls = list(zip(*columns, strict=True))
+        return self._target.send(lambda link: link.submit(self._name, [link.pack(it, kwargs) for it in calls], None))
 
 
 class Actor:
@@ -214,7 +208,7 @@ def create(
 ) -> Actor:
     if not isinstance(cls, type):
         raise TypeError(f"an actor is made from a class, and not from {cls!r}")
-    context = capture(partial(cls, *args, **kwargs), NO_KEYS)[0]
+    context = capture(partial(cls, *args, **kwargs), NO_KEYS, wait_for)[0]
     is_concurrent = is_async(cls) and not options.get("pool_size")
     request = {
         **dict.fromkeys(["pool_size", "gang", "idle_timeout"]),
@@ -224,7 +218,7 @@ def create(
         "books_nothing": False,
         "concurrency": _ASYNC_CONCURRENCY if is_concurrent else 1,
         **options,
-        "context": dumps(context)[0],
+        "context": pickle.dumps(context.with_function(context.function_parts().whole()), pickle.HIGHEST_PROTOCOL),
         "class_name": cls.__qualname__[-200:],
         "methods": list(methods_of(cls)),
         "arguments_digest": digest((args, sorted(kwargs.items()))) if options.get("name") else "",

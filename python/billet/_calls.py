@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from . import _errors, _native
-from ._jobs import Ending, Future, Job, Pickle, callback_threads, load_ending, settle_future
+from ._jobs import Ending, Future, Job, Payload, Pickle, WithInputs, callback_threads, load_ending, settle_future
 
 T = TypeVar("T")
 
@@ -66,7 +66,9 @@ class CallJob(Job):
         """Streams do not count, since one that nobody reads never ends."""
         return len(self._futures) + self._settling
 
-    def submit(self, method: str, payload: bytes | list[bytes], rank: int | None, is_list: bool) -> Future[Any] | None:
+    def submit(
+        self, method: str, payload: Payload | list[Payload], rank: int | None, is_list: bool
+    ) -> Future[Any] | None:
         """Returns `None` if the job has been closed. A list has a payload for each rank."""
         future: CallFuture[Any] = CallFuture()
         future._job = self
@@ -76,17 +78,29 @@ class CallJob(Job):
             if not self._is_open:
                 return None
             if isinstance(payload, bytes):
-                future._index = self.native.submit(method, payload, rank, False)
+                future._index = self.native.submit(method, payload, rank, False, None)
             else:
-                future._index = self.native.submit_each(method, payload)
+                future._index = self._send(method, payload, rank, False)
             self._futures[future._index] = future
         return future
 
-    def stream(self, method: str, payload: bytes, rank: int | None, timeout: float | None) -> Iterator[Any] | None:
+    def _send(self, method: str, payload: Payload | list[Payload], rank: int | None, is_stream: bool) -> int:
+        payloads = payload if isinstance(payload, list) else [payload]
+        pickles = [it.pickle if isinstance(it, WithInputs) else it for it in payloads]
+        inputs = [it.inputs if isinstance(it, WithInputs) else [] for it in payloads]
+        if isinstance(payload, list):
+            return self.native.submit_each(method, pickles, inputs if any(inputs) else None)
+        return self.native.submit(method, pickles[0], rank, is_stream, inputs if any(inputs) else None)
+
+    def pass_on(self, future: Future[Any]) -> _native.Input | None:
+        # The list of a gang's results is made here.
+        return None if self.has_deadlines or vars(future).get("_is_list") else self.native.pass_on(future._index)
+
+    def stream(self, method: str, payload: Payload, rank: int | None, timeout: float | None) -> Iterator[Any] | None:
         with self._lock:
             if not self._is_open:
                 return None
-            index = self.native.submit(method, payload, rank, True)
+            index = self._send(method, payload, rank, True)
             buffer = self._streams[index] = _Buffer()
         items = self._read(index, buffer, timeout)
         # A generator that is never started does not run its `finally`.

@@ -22,14 +22,17 @@ class Error(Exception):
 class TaskError(Error):
     """A task or a call ended with neither a result nor an exception that could come back.
 
-    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused" or "ActorEnded".
-    It is "Failed" if the result or the exception could not be pickled or unpickled, and the message then has the
-    traceback.
+    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused", "ActorEnded" or
+    "ValueLost". It is "Failed" if the result or the exception could not be pickled, stored or unpickled.
     """
 
 
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a task raised. Its text is the traceback on the worker."""
+
+
+class ValueFailure(BaseException):
+    """A worker could not get or store a value. Its arguments are the task's outcome, which the task cannot catch."""
 
 
 def timed_out(seconds: float | None, waiting_reason: str | None) -> TaskError:

@@ -5,20 +5,20 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice
-from typing import Any, Literal, ParamSpec, TypeVar
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
 
-from . import _actors, _map, _native
+from . import _actors, _inputs, _map, _native
 from ._actors import Actor
-from ._code.context import ItemPickler, capture
-from ._code.pickling import NO_KEYS, dumps
+from ._code.context import Extras, capture
+from ._code.parts import UnexpectedFuture, wait_for
+from ._code.pickling import NO_KEYS, call
 from ._functions import Functions
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import Future, GangJob, Job, MapJob, callback_threads
+from ._jobs import Future, GangJob, Job, MapJob, Payload, callback_threads
 from ._runtime import HANDLER
 from ._session import Session
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
@@ -98,13 +98,26 @@ class Executor(concurrent.futures.Executor):
         given = {name: dict(value) if isinstance(value, Mapping) else value for name, value in arguments.items()}
         return Executor(self._session, self, **given)
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now."""
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now.
+
+        A future anywhere in the arguments arrives as its result, and the task waits for it.
+        """
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
-        payload, keys = dumps((args, kwargs))
+        payload, keys = _inputs.pack(self._session, args, kwargs)
         self._session.wait_for_room(len(payload))
-        return self._track(self._functions.submit(self._options, fn, payload, keys))
+        try:
+            return self._track(self._functions.submit(self._options, fn, payload, keys))
+        except UnexpectedFuture:
+            # The function holds a future, as a partial may, so it travels as an argument.
+            return self.submit(call, fn, *args, **kwargs)
+
+    def put(self, value: T) -> Future[T]:
+        """Returns a finished future for the value as it is now, to pass to many tasks. It travels once to each node."""
+        if self._is_shut_down or self._session.refusal:
+            raise self._refusal()
+        return _inputs.put(self._session, value)
 
     def map(
         self,
@@ -124,17 +137,20 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be >= 1.")
         return _map.run(self._session, partial(self._start_map, fn), iterables, timeout, buffersize)
 
-    def _start_map(
-        self, fn: Callable[..., Any], calls: Iterator[tuple[Any, ...]]
-    ) -> tuple[MapJob, list[bytes], Iterator[bytes]]:
+    def _start_map(self, fn: Callable[..., Any], calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, Iterator[Payload]]:
         # The first item may be what imports a module that the tasks need.
-        first = [dumps((args, None)) for args in islice(calls, 1)]
-        keys = first[0][1] if first else NO_KEYS
-        context = capture(fn, keys)[0]
+        first = list(islice(calls, 1))
+        packed = [_inputs.pack(self._session, args, None) for args in first]
+        keys = packed[0][1] if packed else NO_KEYS
+        try:
+            context = capture(fn, keys)[0]
+        except UnexpectedFuture:
+            return self._start_map(call, ((fn, *args) for args in chain(first, calls)))
         self._session.wait_for_room(context.size())
         job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
-        return job, [payload for payload, _ in first], map(ItemPickler(context, keys).dumps, calls)
+        pack = partial(_inputs.pack_with, self._session, Extras(context, keys).add_to)
+        return job, chain([payload for payload, _ in packed], map(pack, calls))
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
         """Makes `cls(*args, **kwargs)` in a process of its own, or finds the actor of this executor's `name`.
@@ -317,12 +333,12 @@ class Gang:
     def __init__(self, executor: Executor, size: int, strategy: Strategy) -> None:
         self._executor, self._size, self._strategy = executor, size, strategy
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
         """Runs `fn(*args, **kwargs)` once for each rank. The future has their results, in the order of the ranks."""
         executor = self._executor
         if executor._is_shut_down or executor._session.refusal:
             raise executor._refusal()
-        context = capture(partial(fn, *args, **kwargs), NO_KEYS)[0]
+        context = capture(partial(fn, *args, **kwargs), NO_KEYS, wait_for)[0]
         executor._session.wait_for_room(context.size())
         make = partial(GangJob, size=self._size)
         job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))

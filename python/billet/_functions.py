@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from . import _native
 from ._code import context, sources
-from ._code.names import Key
-from ._jobs import Future, FutureJob
+from ._code.names import SCRIPT, Key, script_globals
+from ._jobs import Future, FutureJob, Payload
 from ._session import Session
 
 _KEPT_JOBS = 64
@@ -24,6 +25,13 @@ class _Kept(NamedTuple):
     function_bytes: int
 
 
+def _definitions_in(captured: context.Context, function: object) -> frozenset[Key]:
+    """A function seldom returns itself, and leaving it out keeps the data that it uses away from later tasks."""
+    script = script_globals()
+    values = {key: script.get(key[1]) for key in captured.globals.bindings if key[0] == SCRIPT}
+    return frozenset(key for key, it in values.items() if isinstance(it, type | FunctionType) and it is not function)
+
+
 class Functions:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -36,7 +44,7 @@ class Functions:
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
     def submit(
-        self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: bytes, keys: frozenset[Key]
+        self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: Payload, keys: frozenset[Key]
     ) -> Future[Any]:
         if known := self._unchanged.get((options[0], id(function), keys)):
             job, watch, modules = known
@@ -60,7 +68,8 @@ class Functions:
             if not kept or not kept.job.is_open:
                 self._make_room()
                 job = self._session.open(FutureJob, options[1], captured)
-                kept = _Kept(job, captured.size(), len(captured.function))
+                job.definitions = _definitions_in(captured, function)
+                kept = _Kept(job, captured.size(), captured.function_size())
             self._jobs[identity] = kept
             self._bytes += kept.bytes
             self._function_bytes += kept.function_bytes

@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from . import _errors, _native
+from ._code.names import Key
+from ._code.parts import UnexpectedFuture, future_classes
 from ._errors import logger
 from ._light_future import NO_LOCK, LightFuture
 
@@ -21,12 +23,35 @@ Ending = Pickle | list[Pickle] | BaseException
 # The threads that are running futures' callbacks, and so must not wait for futures.
 callback_threads: set[int] = set()
 
+# The result of a future whose value is fetched only when `result` asks for it.
+ON_NODE: Any = object()
+# This is held while a future is given its `_input`, since its result may come meanwhile.
+passing_lock = threading.Lock()
+
+
+class WithInputs:
+    """Pickled arguments that name inputs."""
+
+    def __init__(self, pickle: bytes, inputs: list[_native.Input]) -> None:
+        self.pickle, self.inputs = pickle, inputs
+
+    def __len__(self) -> int:
+        return len(self.pickle)
+
+
+Payload = bytes | WithInputs
+
 
 class Future(LightFuture[T]):
     """A task's outcome. It can be cancelled until it is done, which ends the task even if it is running."""
 
     _job: "Job"
     _index: int
+    _input: _native.Input
+    _has_inputs = False
+
+    def __init_subclass__(cls) -> None:
+        future_classes.append(cls)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -34,7 +59,7 @@ class Future(LightFuture[T]):
         return asyncio.wrap_future(self).__await__()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a future cannot be pickled; pass its result() instead")
+        raise UnexpectedFuture
 
     def cancel(self) -> bool:
         if not super().cancel():
@@ -50,15 +75,21 @@ class Future(LightFuture[T]):
         try:
             if timeout is None and attributes.get("_condition") is not NO_LOCK and (job := attributes.get("_job")):
                 job.spin_for_result(self._index)
-            if attributes.get("_condition") is NO_LOCK:
-                return attributes["_result"]  # type: ignore[no-any-return]
-            result = super().result(timeout)
+            result: T = attributes["_result"] if attributes.get("_condition") is NO_LOCK else super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
         # Before Python 3.13, the base class treats a falsy exception as no exception.
         if self._exception is not None:
             raise self._exception
+        return self._fetch(timeout) if result is ON_NODE else result
+
+    def _fetch(self, timeout: float | None) -> T:
+        with passing_lock:
+            input = self._input
+        value, failure = input.fetch(timeout)
+        result: T = load_ending(_errors.from_failure(*failure, value) if failure else value)
+        vars(self)["_result"] = result
         return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -74,6 +105,9 @@ class Future(LightFuture[T]):
         # A cancel on another thread may take the job away at any moment.
         job: Job | None = vars(self).get("_job")
         return job.waiting_reason if job and not self.done() else None
+
+
+future_classes.append(Future)
 
 
 def settle_future(future: Future[Any], value: Ending) -> None:
@@ -92,9 +126,15 @@ def settle_future(future: Future[Any], value: Ending) -> None:
         logger.exception("billet: a future's callback cannot exit the program")
 
 
+def _is_cancel(value: Ending) -> bool:
+    return type(value) is _errors.TaskError and value.kind == "Cancelled"
+
+
 def load_ending(value: Ending) -> Any:
     if isinstance(value, BaseException):
         raise value
+    if not value:
+        return ON_NODE
     try:
         return list(map(_native.loads, value)) if type(value) is list else _native.loads(value)  # type: ignore[arg-type]
     except Exception:
@@ -108,7 +148,11 @@ class Job(ABC):
         self.native = native
         # The id of the actor that its tasks are calls to, if they are.
         self.actor: str | None = None
+        # Whether Python may fail its futures for a time-out, which Rust would not know of.
+        self.has_deadlines = False
         self.waiting_reason: str | None = None
+        # The script's classes and functions that its results may name.
+        self.definitions: frozenset[Key] = frozenset()
         self._on_end = on_end
         # Whether a task that ends as cancelled does so because `cancel_unstarted` was called.
         self._expects_cancels = False
@@ -137,7 +181,11 @@ class Job(ABC):
     def _tasks_of(self, indexes: list[int] | None) -> list[int]: ...
 
     def _is_expected_cancel(self, value: Ending) -> bool:
-        return self._expects_cancels and type(value) is _errors.TaskError and value.kind == "Cancelled"
+        return self._expects_cancels and _is_cancel(value)
+
+    def pass_on(self, future: Future[Any]) -> _native.Input | None:
+        """Returns the input for the future's result, if Rust can still get that from the task itself."""
+        return None
 
     def take_news(self, items: list[tuple[int, list[Pickle]]], not_cancelled: list[int]) -> None:  # noqa: B027
         """Takes the events that only calls to one object or a gang have."""
@@ -176,16 +224,23 @@ class FutureJob(Job):
     def unfinished(self) -> int:
         return len(self._futures) + self._settling
 
-    def submit(self, payload: bytes) -> Future[Any] | None:
+    def submit(self, payload: Payload) -> Future[Any] | None:
         """`None` if the job has been retired."""
         future: Future[Any] = Future()
         future._job = self
         with self._lock:
             if not self.is_open:
                 return None
-            future._index = index = self.native.submit(payload)
+            if isinstance(payload, bytes):
+                future._index = index = self.native.submit(payload)
+            else:
+                future._index = index = self.native.submit_with_inputs(payload.pickle, payload.inputs)
+                future._has_inputs = True
             self._futures[index] = future
         return future
+
+    def pass_on(self, future: Future[Any]) -> _native.Input | None:
+        return None if self.has_deadlines else self.native.pass_on(future._index)
 
     def take(self, indexes: list[int], values: Sequence[Ending]) -> None:
         with self._lock:
@@ -199,6 +254,9 @@ class FutureJob(Job):
                     # A job that was stopped or refused stays so, and later tasks need a new one.
                     if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                         self.is_open = False
+                    # The cancel of an input cancels the task too.
+                    if future._has_inputs and _is_cancel(value):
+                        future.cancel()
                     settle_future(future, value)
         finally:
             with self._lock:
@@ -259,6 +317,10 @@ class MapJob(Job):
     def submit(self, payloads: list[bytes]) -> None:
         self.submitted += len(payloads)
         self.native.submit_all(payloads)
+
+    def submit_with_inputs(self, payload: WithInputs) -> None:
+        self.submitted += 1
+        self.native.submit_with_inputs(payload.pickle, payload.inputs)
 
     def _tasks_of(self, indexes: list[int] | None) -> list[int]:
         return list(range(self.submitted))
@@ -348,7 +410,7 @@ class GangJob(Job):
             return
         # The rank that failed by itself goes before those that were stopped because of it.
         errors = [value for value in ranks if isinstance(value, BaseException)]
-        errors.sort(key=lambda error: type(error) is _errors.TaskError and error.kind == "Cancelled")
+        errors.sort(key=_is_cancel)
         with suppress(InvalidStateError):
             try:
                 results = [load_ending(value) for value in errors or ranks]

@@ -4,14 +4,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _map
+from . import _inputs, _map
 from ._calls import CallJob
-from ._code.arguments import ArgumentPickler, Known
+from ._code.arguments import Extras, Known
 from ._deadlines import Deadlines
-from ._jobs import Future, FutureJob, Job, MapJob
+from ._jobs import Future, FutureJob, Job, MapJob, Payload
 from ._session import Session
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _lock = threading.RLock()
 class Link:
     def __init__(self, session: Session, actor: "_Actor", known: Known | None) -> None:
         self.session, self.actor = session, actor
-        self.pickler = ArgumentPickler(known)
+        self.pack = partial(_inputs.pack_with, session, Extras(known).add_to)
         self.is_open = True
         self._is_pool = actor["pool_size"] is not None
         self._is_gang = actor["gang_size"] is not None
@@ -39,20 +40,20 @@ class Link:
 
     def _open(self, make: Callable[[Any, Callable[[Job], None]], J], open: Callable[..., object], *args: object) -> J:
         job = self.session.add(make, lambda: open(*args))
-        job.actor = self.actor["id"]
+        job.actor, job.has_deadlines = self.actor["id"], self._deadlines is not None
         return job
 
     def _open_method(self, make: Callable[[Any, Callable[[Job], None]], J], method: str) -> J:
         retries = self.actor["retries"], self.actor["retry_failed"]
         return self._open(make, self.session.owner.open_method, self.actor["id"], method, *retries)
 
-    def submit(self, method: str, payload: bytes | list[bytes], rank: int | None) -> Future[Any] | None:
+    def submit(self, method: str, payload: Payload | list[Payload], rank: int | None) -> Future[Any] | None:
         """Returns `None` if the link has been closed."""
-        self.session.wait_for_room(len(payload) if isinstance(payload, bytes) else sum(map(len, payload)))
+        self.session.wait_for_room(sum(map(len, payload)) if isinstance(payload, list) else len(payload))
         if self._calls:
             future = self._calls.submit(method, payload, rank, self._is_gang and rank is None)
         else:
-            assert isinstance(payload, bytes)
+            assert not isinstance(payload, list)
             while not (job := self._jobs.get(method)) or not (future := job.submit(payload)):
                 with _lock:
                     if not self.is_open:
@@ -63,7 +64,7 @@ class Link:
             self._deadlines.add(future)
         return future
 
-    def stream(self, method: str, payload: bytes, rank: int | None) -> Iterator[Any] | None:
+    def stream(self, method: str, payload: Payload, rank: int | None) -> Iterator[Any] | None:
         if not self._calls:
             raise TypeError("a pool cannot stream, since its calls may be retried; return a list instead")
         if self._is_gang and rank is None:
@@ -76,8 +77,8 @@ class Link:
     def map(
         self, method: str, iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
     ) -> Iterator[Any]:
-        def start(calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, list[bytes], Iterator[bytes]]:
-            return self._open_method(MapJob, method), [], map(self.pickler.dumps, calls)
+        def start(calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, Iterator[Payload]]:
+            return self._open_method(MapJob, method), map(self.pack, calls)
 
         return _map.run(self.session, start, iterables, timeout, buffersize)
 

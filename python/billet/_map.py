@@ -7,14 +7,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from ._jobs import MapJob
+from ._jobs import MapJob, Payload
 from ._session import Session
 
 # Arguments are sent on once there are this many bytes of them.
 _BATCH_BYTES = 32 << 10
 
-# Takes the arguments of each call. Returns the job, the payloads that it has made already, and the others.
-Start = Callable[[Iterator[tuple[Any, ...]]], tuple[MapJob, list[bytes], Iterator[bytes]]]
+# Takes the arguments of each call. Returns the job and the payloads.
+Start = Callable[[Iterator[tuple[Any, ...]]], tuple[MapJob, Iterator[Payload]]]
 
 
 def check(buffersize: int | None) -> None:
@@ -27,12 +27,11 @@ def run(
 ) -> Iterator[Any]:
     check(buffersize)
     deadline = None if timeout is None else time.monotonic() + timeout
-    job, first, payloads = start(zip(*iterables, strict=False))
+    job, payloads = start(zip(*iterables, strict=False))
     # An iterator may block for any length of time, so its items are sent one by one and not in batches.
     batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
     try:
-        job.submit(first)
-        _feed(session, job, payloads, buffersize and buffersize - len(first), batch_bytes)
+        _feed(session, job, payloads, buffersize, batch_bytes)
     except BaseException:
         job.abort(None)
         raise
@@ -44,9 +43,16 @@ def run(
     return results
 
 
-def _feed(session: Session, job: MapJob, payloads: Iterator[bytes], count: int | None, batch_bytes: int) -> None:
-    before, batch, size = job.submitted, [], 0
+def _feed(session: Session, job: MapJob, payloads: Iterator[Payload], count: int | None, batch_bytes: int) -> None:
+    before, size = job.submitted, 0
+    batch: list[bytes] = []
     for payload in islice(payloads, count):
+        if not isinstance(payload, bytes):
+            session.wait_for_room(size + len(payload))
+            job.submit(batch)
+            job.submit_with_inputs(payload)
+            batch, size = [], 0
+            continue
         batch.append(payload)
         size += len(payload)
         if size > batch_bytes:

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ._code.parts import Parts
 from ._code.pickling import dumps, dumps_fully
-from ._errors import from_failure
-from ._native import PAYLOAD_BYTES
+from ._errors import ValueFailure, from_failure
+from ._native import PAYLOAD_BYTES, VALUE_BYTES, dumps_if_simple, store_result
 
 # The value, and the error if there is one.
 Outcome = tuple[bytes, str | None]
@@ -20,25 +21,25 @@ _TRACEBACK_END = 100_000
 forks: list[None] = []
 
 
-def _dumps(value: object) -> bytes:
-    return dumps_fully(value, is_result=True)[0] if isinstance(value, BaseException) else dumps(value, True)[0]
+def _dumps(value: object) -> Parts:
+    return (dumps_fully if isinstance(value, BaseException) else dumps)(value, is_result=True)[0]
 
 
-def use_pickler(pickler: Callable[[object], bytes]) -> None:
+def use_pickler(pickler: Callable[[object], Parts]) -> None:
     """Has all results and exceptions of this process pickled by this function."""
     global _pickler
     _pickler = pickler
 
 
-_pickler: Callable[[object], bytes] = _dumps
+_pickler: Callable[[object], Parts] = _dumps
 
 
 def returned(result: object) -> Outcome:
     try:
-        value = _pickler(result)
-        if len(value) > PAYLOAD_BYTES:
-            return b"", f"the task's result has {len(value)} bytes, and the limit is {PAYLOAD_BYTES}"
-        return value, None
+        if value := dumps_if_simple(result):
+            return value, None
+        pickled = _pickler(result)
+        return pickled.whole() if pickled.size() < VALUE_BYTES or forks else store_result(pickled), None
     except Exception as error:
         return b"", f"the task's result cannot be pickled:\n{describe(error)}"
     except BaseException as error:
@@ -46,9 +47,11 @@ def returned(result: object) -> Outcome:
 
 
 def raised(error: BaseException) -> tuple[bytes, str]:
+    if type(error) is ValueFailure:
+        return error.args
     text = describe(error)
     try:
-        value = pickle.dumps((text, _pickler(error)))
+        value = pickle.dumps((text, _pickler(error).whole()))
     except Exception as problem:
         return b"", f"the task's exception cannot be pickled ({problem!r}). It was:\n{text}"
     if len(value) > PAYLOAD_BYTES:

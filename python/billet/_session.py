@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import pickle
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from . import _environment, _errors, _native
 from ._code import importer, snapshot
 from ._code.context import Context
+from ._code.pickling import dumps
 from ._errors import logger
 from ._jobs import Job, Pickle, callback_threads
 
@@ -51,8 +51,13 @@ class Session:
         context: Context,
         gang: tuple[int, str] | None = None,
     ) -> J:
-        pickled = pickle.dumps(context, pickle.HIGHEST_PROTOCOL)
-        return self.add(make, lambda: self.owner.open(options, pickled, context.code.generation, gang))
+        # A large function is a value of its own, so that each task can map it anew.
+        function = context.function_parts().whole_if_small()
+        stored = None
+        if not isinstance(function, bytes):
+            function = bytes(stored := self.owner.store(function))
+        pickled = dumps(context.with_function(function), is_result=True)[0].whole_if_small()
+        return self.add(make, lambda: self.owner.open(options, pickled, stored, context.code.generation, gang))
 
     def add(self, make: Callable[[Any, Callable[[Job], None]], J], open_native: Callable[[], object]) -> J:
         with self._changed:
@@ -65,6 +70,9 @@ class Session:
     def _forget(self, job: Job) -> None:
         job.native.close()
         self._jobs.pop(job.native.id, None)
+
+    def has(self, job: Job) -> bool:
+        return self._jobs.get(job.native.id) is job
 
     def jobs(self) -> list[Job]:
         return list(self._jobs.values())

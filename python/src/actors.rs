@@ -99,7 +99,7 @@ impl TryFrom<api::Actor> for Actor {
                 .collect(),
             waiting_reason: actor.waiting_reason.map(|reason| reason.message),
             cause: actor.cause.map(Failure::from).map(|cause| (failure_name(cause.kind), cause.message)),
-            constructor_value: Pickle(actor.constructor_value),
+            constructor_value: Pickle::from(actor.constructor_value),
             handler: job.program.handler().unwrap_or_default().into(),
             class_name,
             methods,

@@ -6,25 +6,23 @@ use std::{
 };
 
 use billet::{
-    ActorHandle, CallEvent, MethodCall,
+    ActorHandle, CallEvent, MethodCall, Owner,
     client::{CallSubmitter, Lines, Reply},
-    model::{Channel, Payloads},
+    model::{Channel, Payloads, ValueRef},
 };
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::try_join_all};
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
-use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    conversions::{exception, failure_name},
-    events::{BATCH_BYTES, Events, Value, print, reason},
+    conversions::exception,
+    events::{BATCH_BYTES, Events, Sender, Value, print, reason},
     handoff::ResultHandoff,
+    input::Input,
     pickles::{Pickle, shared},
     waiting::runtime,
 };
-
-type Sender = mpsc::Sender<Result<Events, billet::Error>>;
 
 #[pyclass(frozen, module = "billet._native")]
 pub struct Calls {
@@ -36,34 +34,61 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(handle: ActorHandle, sender: Sender) -> PyResult<Self> {
+    pub fn new(owner: Owner, handle: ActorHandle, sender: Sender) -> PyResult<Self> {
         let submitter = handle.submitter();
         let handoff = Arc::<ResultHandoff<_>>::default();
-        let reader = Reader { handoff: handoff.clone(), lines: Default::default(), printing: BTreeSet::new() };
+        let reader = Reader {
+            owner,
+            submitter: submitter.clone(),
+            handoff: handoff.clone(),
+            lines: Default::default(),
+            printing: BTreeSet::new(),
+        };
         let reader = AbortOnDropHandle::new(runtime()?.spawn(reader.forward(handle, sender)));
         Ok(Self { id: submitter.id().0, submitter, handoff, reader })
     }
-}
 
-fn value_of(mut values: Vec<Bytes>) -> Value {
-    match values.len() {
-        1 => Value::One(Pickle(values.remove(0))),
-        _ => Value::Ranks(values.into_iter().map(Pickle).collect()),
+    fn add(&self, call: MethodCall, inputs: Option<Inputs>) -> PyResult<u64> {
+        let Some(inputs) = inputs else { return self.submitter.submit(call).map_err(exception) };
+        let inputs: Vec<_> = inputs.iter().map(|inputs| Input::futures(inputs)).collect();
+        self.submitter.submit_with_inputs(call, &inputs).map_err(exception)
     }
 }
+
+fn value_of(values: Vec<impl Into<Pickle>>) -> Value {
+    let mut values: Vec<_> = values.into_iter().map(Into::into).collect();
+    if values.len() == 1 { Value::One(values.remove(0)) } else { Value::Ranks(values) }
+}
+
+fn payloads_for(rank: Option<u32>, payload: PyBackedBytes) -> Payloads {
+    if let Some(rank) = rank { Payloads::Rank(rank, shared(payload)) } else { Payloads::All(shared(payload)) }
+}
+
+/// The inputs of each payload.
+type Inputs = Vec<Vec<Py<Input>>>;
 
 #[pymethods]
 impl Calls {
     /// Calls one rank, or with `None` every member.
-    fn submit(&self, method: String, payload: PyBackedBytes, rank: Option<u32>, is_stream: bool) -> PyResult<u64> {
-        let payload = shared(payload);
-        let payloads = if let Some(rank) = rank { Payloads::Rank(rank, payload) } else { Payloads::All(payload) };
-        self.submitter.submit(MethodCall { method, payloads, is_stream }).map_err(exception)
+    fn submit(
+        &self,
+        method: String,
+        payload: PyBackedBytes,
+        rank: Option<u32>,
+        is_stream: bool,
+        inputs: Option<Inputs>,
+    ) -> PyResult<u64> {
+        self.add(MethodCall { method, payloads: payloads_for(rank, payload), is_stream }, inputs)
     }
 
-    fn submit_each(&self, method: String, payloads: Vec<PyBackedBytes>) -> PyResult<u64> {
+    fn submit_each(&self, method: String, payloads: Vec<PyBackedBytes>, inputs: Option<Inputs>) -> PyResult<u64> {
         let payloads = Payloads::Each(payloads.into_iter().map(shared).collect());
-        self.submitter.submit(MethodCall { method, payloads, is_stream: false }).map_err(exception)
+        self.add(MethodCall { method, payloads, is_stream: false }, inputs)
+    }
+
+    /// Returns `None` if the reply is on its way to Python. Otherwise a large one comes as empty bytes.
+    fn pass_on(&self, call: u64) -> Option<Input> {
+        self.submitter.future(call).map(Input::new)
     }
 
     /// Appends the call's value to `values` if [`ResultHandoff::wait`] gets it.
@@ -86,6 +111,8 @@ impl Calls {
 }
 
 struct Reader {
+    owner: Owner,
+    submitter: CallSubmitter,
     handoff: Arc<ResultHandoff<Vec<Bytes>>>,
     /// The unfinished lines of each rank, by call.
     lines: BTreeMap<u32, Lines>,
@@ -98,11 +125,11 @@ impl Reader {
     async fn forward(mut self, mut handle: ActorHandle, sender: Sender) {
         while let Ok(first) = handle.next_held().await {
             let mut events = Events { id: handle.id().0, ..Events::default() };
-            let mut bytes = self.add(first, &mut events);
+            let mut bytes = self.add(first, &mut events).await;
             while bytes < BATCH_BYTES
                 && let Some(Ok(event)) = handle.next_held().now_or_never()
             {
-                bytes += self.add(event, &mut events);
+                bytes += self.add(event, &mut events).await;
             }
             if bytes > 0 && sender.send(Ok(events)).await.is_err() {
                 return;
@@ -110,26 +137,41 @@ impl Reader {
         }
     }
 
-    /// Returns how many bytes the event adds.
-    fn add(&mut self, event: CallEvent, events: &mut Events) -> usize {
+    /// Returns how many bytes the event adds. Values are fetched here, so that events keep their order.
+    async fn add(&mut self, event: CallEvent, events: &mut Events) -> usize {
         let weight = event.weight();
         match event {
             CallEvent::Finished(Reply { call, mut values, failure, failed_rank }) => {
                 let has_printed = self.finish_lines(call, events);
-                if self.handoff.offer(call, (failure.is_none() && !has_printed).then_some(&mut values)) {
+                let has_values = values.iter().any(|value| ValueRef::decode(value).is_some());
+                if self.handoff.offer(call, (failure.is_none() && !has_printed && !has_values).then_some(&mut values)) {
                     return 0;
                 }
-                if let Some(failure) = failure {
-                    let value = Pickle(values.pop().unwrap_or_default());
-                    events.failures.push((call, failure_name(failure.kind), failure.message, value, failed_rank));
-                } else {
-                    events.indexes.push(call);
-                    events.values.push(value_of(values));
+                let outcome = match failure {
+                    Some(failure) => Err((failure, values.pop().unwrap_or_default())),
+                    None if has_values => {
+                        let fetched = try_join_all(values.iter().map(|value| self.owner.open_value(value))).await;
+                        fetched.map(value_of).map_err(|failure| (failure, Bytes::new()))
+                    }
+                    None => Ok(value_of(values)),
+                };
+                match outcome {
+                    Ok(value) => {
+                        events.indexes.push(call);
+                        events.values.push(value);
+                    }
+                    Err((failure, value)) => events.add_failure(call, failure, value, failed_rank),
                 }
             }
-            CallEvent::Item { call, value } => match events.items.last_mut() {
-                Some((last, items)) if *last == call => items.push(Pickle(value)),
-                _ => events.items.push((call, vec![Pickle(value)])),
+            CallEvent::Item { call, value } => match (self.owner.open_value(&value).await, events.items.last_mut()) {
+                (Ok(item), Some((last, items))) if *last == call => items.push(item.into()),
+                (Ok(item), _) => events.items.push((call, vec![item.into()])),
+                (Err(failure), _) => {
+                    self.submitter.cancel(call);
+                    events.add_failure(call, failure, Bytes::new(), None);
+                    // This closes the batch, so that no later item comes before the failure.
+                    return BATCH_BYTES;
+                }
             },
             CallEvent::Output { call, rank, channel, data } => {
                 self.printing.insert((call, rank));

@@ -47,6 +47,7 @@ pub fn failure_name(kind: FailureKind) -> &'static str {
         FailureKind::CannotStart => "CannotStart",
         FailureKind::Refused => "Refused",
         FailureKind::ActorEnded => "ActorEnded",
+        FailureKind::ValueLost => "ValueLost",
     }
 }
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use billet::{
-    Event, TaskResult,
+    Event, Future, Owner, TaskResult,
     client::Lines,
-    model::{Channel, WaitingKind, WaitingReason},
+    model::{Channel, ValueRef, WaitingKind, WaitingReason},
 };
 use bytes::Bytes;
 use futures_util::FutureExt;
 use pyo3::prelude::*;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{conversions::failure_name, handoff::ResultHandoff, pickles::Pickle};
 
@@ -54,9 +54,18 @@ pub fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {
 }
 
 impl Events {
-    /// Returns how many bytes the event adds.
-    fn add(&mut self, event: Event, lines: &mut Lines) -> usize {
-        let Self { prints, waiting, failures, indexes, values, .. } = self;
+    fn is_empty(&self) -> bool {
+        self.prints.is_empty() && self.waiting.is_none() && self.failures.is_empty() && self.indexes.is_empty()
+    }
+
+    pub fn add_failure(&mut self, index: u64, failure: billet::model::Failure, value: Bytes, rank: Option<u32>) {
+        self.failures.push((index, failure_name(failure.kind), failure.message, value.into(), rank));
+    }
+
+    /// Returns how many bytes the event adds. `on_value` is called for a result that is a value, and returns whether it
+    /// will be fetched. If not, Python gets empty bytes.
+    fn add(&mut self, event: Event, lines: &mut Lines, on_value: impl FnOnce(u64) -> bool) -> usize {
+        let Self { prints, waiting, indexes, values, .. } = self;
         match event {
             Event::Finished(result) => {
                 let weight = result.weight();
@@ -71,13 +80,13 @@ impl Events {
                 for channel in [Channel::Stdout, Channel::Stderr] {
                     prints.extend(print(channel, lines.finish(index, 0, channel, &[])));
                 }
+                let is_value = ValueRef::decode(&value).is_some();
                 match failure {
-                    Some(failure) => {
-                        failures.push((index, failure_name(failure.kind), failure.message, Pickle(value), None))
-                    }
+                    Some(failure) => self.add_failure(index, failure, value, None),
+                    None if is_value && on_value(index) => {}
                     None => {
                         indexes.push(index);
-                        values.push(Value::One(Pickle(value)));
+                        values.push(Value::One(if is_value { Bytes::new() } else { value }.into()));
                     }
                 }
                 return weight;
@@ -97,20 +106,22 @@ impl Events {
     }
 }
 
+pub type Sender = mpsc::Sender<Result<Events, billet::Error>>;
+
 /// Sends the job's events to `sender` in batches until the owner ends. Dropping this future closes the job.
-pub async fn forward(
-    mut job: billet::Job,
-    handoff: Arc<ResultHandoff<Bytes>>,
-    sender: mpsc::Sender<Result<Events, billet::Error>>,
-) {
+pub async fn forward(owner: Owner, mut job: billet::Job, handoff: Arc<ResultHandoff<Bytes>>, sender: Sender) {
+    let (id, submitter) = (job.id().0, job.submitter());
     let mut lines = Lines::default();
+    let mut fetches = JoinSet::new();
     while let Ok(first) = job.next().await {
-        let mut events = Events { id: job.id().0, ..Events::default() };
+        let mut events = Events { id, ..Events::default() };
+        let mut to_fetch = Vec::new();
         let mut bytes = 0;
         let ready = std::iter::once(first).chain(std::iter::from_fn(|| job.next().now_or_never()?.ok()));
         let mut left = ready.filter_map(|event| match event {
             Event::Finished(mut result) => {
-                let is_taken = handoff.offer(result.index, result.detail.is_none().then_some(&mut result.value));
+                let is_plain = result.detail.is_none() && ValueRef::decode(&result.value).is_none();
+                let is_taken = handoff.offer(result.index, is_plain.then_some(&mut result.value));
                 (!is_taken).then_some(Event::Finished(result))
             }
             other => Some(other),
@@ -118,10 +129,31 @@ pub async fn forward(
         while bytes < BATCH_BYTES
             && let Some(event) = left.next()
         {
-            bytes += 1 + events.add(event, &mut lines);
+            // A value whose future the program has passed on stays on its node.
+            let on_value = |index| submitter.future(index).map(|future| to_fetch.push((index, future))).is_some();
+            bytes += 1 + events.add(event, &mut lines, on_value);
         }
-        if bytes > 0 && sender.send(Ok(events)).await.is_err() {
+        let is_empty = bytes == 0 || (!to_fetch.is_empty() && events.is_empty());
+        if !is_empty && sender.send(Ok(events)).await.is_err() {
             return;
         }
+        // While values come faster than they are fetched, events stay unread, which pauses the tasks.
+        for (index, future) in to_fetch {
+            while fetches.try_join_next().is_some() {}
+            owner.wait_for_fetches().await;
+            drop(sender.reserve().await);
+            fetches.spawn(fetch(id, index, future, sender.clone()));
+            tokio::task::yield_now().await;
+        }
     }
+}
+
+async fn fetch(id: u64, index: u64, future: Future, sender: Sender) {
+    let mut events = Events { id, ..Events::default() };
+    match future.open().await {
+        Ok(data) => (events.indexes, events.values) = (vec![index], vec![Value::One(Pickle(data))]),
+        Err((failure, value)) => events.add_failure(index, failure, value, None),
+    }
+    drop(future);
+    _ = sender.send(Ok(events)).await;
 }

@@ -6,11 +6,14 @@ mod client;
 mod conversions;
 mod events;
 mod handoff;
+mod input;
+mod layout;
 mod local;
 mod member;
 mod options;
 mod owner;
 mod pickles;
+mod simple;
 mod variables;
 mod waiting;
 mod watch;
@@ -27,13 +30,15 @@ mod _native {
     use crate::{
         calls::Calls,
         client::Client,
+        input::Input,
         local::Local,
         member::Member,
         options::Options,
-        owner::{Job, Owner},
-        pickles::{LargePickle, loads, mentions_main},
+        owner::{Job, Owner, Stored},
+        pickles::{LargePickle, is_pickle, load_input, loads, mentions_main},
+        simple::dumps_if_simple,
         watch::Watch,
-        worker::Worker,
+        worker::{Worker, store_result},
     };
 
     #[pymodule_export]
@@ -41,6 +46,9 @@ mod _native {
 
     #[pymodule_export]
     const PAYLOAD_BYTES: usize = billet::model::limits::PAYLOAD_BYTES;
+
+    #[pymodule_export]
+    const VALUE_BYTES: usize = billet::model::limits::VALUE_BYTES;
 
     /// Like `os.getcwd`, but keeps the GIL. Releasing it would make each `submit` wait for the session's thread.
     #[pyfunction]

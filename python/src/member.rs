@@ -18,10 +18,10 @@ pub struct Member {
 type Order = (&'static str, u64, String, Pickle);
 
 fn order(step: Step) -> Option<Order> {
-    let about = |what, id| Some((what, id, String::new(), Pickle(Default::default())));
+    let about = |what, id| Some((what, id, String::new(), Pickle::from(bytes::Bytes::new())));
     match step {
         Step::Call(call) => {
-            Some((if call.stream { "stream" } else { "call" }, call.id, call.method, Pickle(call.payload)))
+            Some((if call.stream { "stream" } else { "call" }, call.id, call.method, Pickle::from(call.payload)))
         }
         Step::Cancel(id) => about("cancel", id),
         Step::Resume(id) => about("resume", id),

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use billet::{JobSpec, client::Submitter, model::Gang};
+use billet::{
+    JobSpec,
+    client::Submitter,
+    model::{Arguments, Gang},
+};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
@@ -14,6 +18,7 @@ use crate::{
     conversions::{exception, parse},
     events::{self, Events},
     handoff::ResultHandoff,
+    input::{Input, Pickled},
     options::Options,
     pickles::{Pickle, shared},
     waiting::{runtime, wait},
@@ -43,8 +48,12 @@ impl Owner {
         let id = job.id().0;
         let submitter = job.submitter();
         let handoff = Arc::<ResultHandoff<_>>::default();
-        let reader =
-            AbortOnDropHandle::new(runtime()?.spawn(events::forward(job, handoff.clone(), self.sender.clone())));
+        let reader = AbortOnDropHandle::new(runtime()?.spawn(events::forward(
+            self.owner.clone(),
+            job,
+            handoff.clone(),
+            self.sender.clone(),
+        )));
         Ok(Job { id, submitter, handoff, reader })
     }
 }
@@ -56,16 +65,24 @@ impl Owner {
         self.owner.id().to_string()
     }
 
-    /// Jobs share workers only if their `code` is the same. `gang` is a gang's size and strategy.
+    /// Jobs share workers only if their `code` is the same. `gang` is a gang's size and strategy. The job keeps the
+    /// value that holds its function, if there is one.
     fn open(
         &self,
+        py: Python,
         options: &Options,
-        context: PyBackedBytes,
+        context: Pickled,
+        function: Option<Py<Stored>>,
         code: String,
         gang: Option<(u32, String)>,
     ) -> PyResult<Job> {
         let gang = gang.map(|(size, strategy)| parse(&strategy).map(|strategy| Gang { size, strategy })).transpose()?;
-        let mut spec = JobSpec { context: shared(context), gang, ..options.0.clone() };
+        let context = context.store(py, &self.owner)?;
+        let context = match function {
+            Some(function) => Arguments { payload: context, inputs: vec![function.get().0.clone()] }.encode(),
+            None => context,
+        };
+        let mut spec = JobSpec { context, gang, ..options.0.clone() };
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
         self.open_job(spec)
     }
@@ -76,7 +93,20 @@ impl Owner {
     }
 
     fn open_handle(&self, actor: &str) -> PyResult<Calls> {
-        Calls::new(self.owner.handle(parse(actor)?), self.sender.clone())
+        Calls::new(self.owner.clone(), self.owner.handle(parse(actor)?), self.sender.clone())
+    }
+
+    fn store(&self, py: Python, pickled: Pickled) -> PyResult<Stored> {
+        pickled.store(py, &self.owner).map(Stored)
+    }
+
+    /// Returns an input that `resolve` settles. A task's own large argument counts toward the backlog.
+    fn promise(&self, is_argument: bool) -> Input {
+        Input::new(self.owner.promise(is_argument))
+    }
+
+    fn resolve(&self, py: Python, input: &Input, pickled: Pickled) -> PyResult<()> {
+        pickled.store(py, &self.owner).map(|value| input.future().resolve(Ok(value)))
     }
 
     /// Waits for the next events of any job, and raises once the owner has ended. It does not look at signals.
@@ -90,6 +120,17 @@ impl Owner {
 
     fn close(&self, py: Python) -> PyResult<()> {
         wait(py, self.owner.close())
+    }
+}
+
+/// A reference, which keeps its value.
+#[pyclass(frozen, module = "billet._native")]
+pub struct Stored(Bytes);
+
+#[pymethods]
+impl Stored {
+    fn __bytes__(&self) -> &[u8] {
+        &self.0
     }
 }
 
@@ -108,13 +149,22 @@ impl Job {
         self.submitter.submit(shared(payload)).map_err(exception)
     }
 
+    fn submit_with_inputs(&self, payload: PyBackedBytes, inputs: Vec<Py<Input>>) -> PyResult<u64> {
+        self.submitter.submit_with_inputs(shared(payload), &Input::futures(&inputs)).map_err(exception)
+    }
+
+    /// Returns `None` if the result is on its way to Python. Otherwise a large one comes as empty bytes.
+    fn pass_on(&self, index: u64) -> Option<Input> {
+        self.submitter.future(index).map(Input::new)
+    }
+
     fn submit_all(&self, payloads: Vec<PyBackedBytes>) -> PyResult<()> {
         self.submitter.submit_all(payloads.into_iter().map(shared)).map(drop).map_err(exception)
     }
 
     /// Appends the value to `values` if [`ResultHandoff::wait`] gets it.
     fn wait_briefly(&self, index: u64, values: &Bound<PyList>) -> PyResult<()> {
-        values.py().detach(|| self.handoff.wait(index)).map_or(Ok(()), |value| values.append(Pickle(value)))
+        values.py().detach(|| self.handoff.wait(index)).map_or(Ok(()), |value| values.append(Pickle::from(value)))
     }
 
     fn cancel(&self, index: u64) {

@@ -8,21 +8,49 @@ use std::{
         fd::{AsFd, FromRawFd, OwnedFd},
         unix::net::UnixStream,
     },
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use billet::{
+    Mapping, ValueAccess, Values,
     client::variables::{ATTEMPT, PARENT, TASK},
-    model::JobId,
+    model::{FailureKind, JobId, ValueRef},
     worker::Step,
 };
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
 
 use crate::{
+    layout::Parts,
     member::Member,
     pickles::{Pickle, shared},
     variables::{PREFIX, Variables},
 };
+
+pyo3::import_exception!(billet._errors, ValueFailure);
+
+/// The node's value store. A process has one worker, whose tasks' pickles are loaded and made in many places.
+static VALUES: OnceLock<Arc<ValueAccess>> = OnceLock::new();
+
+fn values() -> PyResult<&'static ValueAccess> {
+    VALUES.get().map(Arc::as_ref).ok_or_else(|| ValueFailure::new_err((b"", "the agent is older than its worker")))
+}
+
+/// Waits until the value is on this node, and maps it.
+pub fn open(py: Python, value: &ValueRef) -> PyResult<Mapping> {
+    let values = values()?;
+    py.detach(|| values.open(value)).map_err(|failure| {
+        let reference = if failure.kind == FailureKind::ValueLost { value.encode().to_vec() } else { Vec::new() };
+        ValueFailure::new_err((reference, failure.message))
+    })
+}
+
+/// Makes a value on this node, and returns the reference to send as a result.
+#[pyfunction]
+pub fn store_result(py: Python, parts: Parts) -> PyResult<Pickle> {
+    let values = values()?;
+    let stored = parts.store(py, |pieces| values.put(pieces));
+    stored.map(Pickle::from).map_err(|failure| ValueFailure::new_err((b"", failure.message)))
+}
 
 #[pyclass(module = "billet._native")]
 pub struct Worker {
@@ -96,8 +124,13 @@ impl Worker {
     fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(Work, Pickle)>> {
         let py = jobs.py();
         while let Some(step) = py.detach(|| self.worker.next())? {
+            if VALUES.get().is_none()
+                && let Ok(values) = self.worker.values()
+            {
+                VALUES.get_or_init(|| values);
+            }
             match step {
-                Step::Define(job, context) => jobs.set_item(job.0, Pickle(context))?,
+                Step::Define(job, context) => jobs.set_item(job.0, Pickle::from(context))?,
                 Step::Forget(job) => jobs.del_item(job.0)?,
                 Step::Enter(job, variables) => self.enter(py, job, variables)?,
                 Step::Run(task) => {
@@ -109,13 +142,13 @@ impl Worker {
                     }
                     self.variables.apply(py)?;
                     self.restore_directory();
-                    return Ok(Some((Work::Job(self.job), Pickle(task.payload))));
+                    return Ok(Some((Work::Job(self.job), Pickle::from(task.payload))));
                 }
                 Step::Construct(construct) => {
                     self.set_variables(py, construct.env)?;
                     self.variables.apply(py)?;
                     let member = Member { worker: self.worker.clone(), concurrency: construct.concurrency };
-                    return Ok(Some((Work::Actor(member), Pickle(construct.arguments))));
+                    return Ok(Some((Work::Actor(member), Pickle::from(construct.arguments))));
                 }
                 Step::Call(_) | Step::Cancel(_) | Step::Resume(_) | Step::Close => {}
             }

@@ -50,6 +50,17 @@ def holder(path):
     return int(path.read_text())
 
 
+def namespace(cluster, *prefix):
+    """Returns the id of a process that keeps a new network namespace alive."""
+    process = cluster.background(*prefix, "sh", "-c", "ip link set lo up && echo && exec sleep 600")
+    assert process.stdout.readline() == "\n", process.stderr.read()
+    return process.pid
+
+
+def enter(pid):
+    return ["nsenter", f"--target={pid}", "--user", "--net", "--preserve-credentials"]
+
+
 class Cluster:
     def __init__(self, home):
         self.home, self.address, self.server, self.processes = home, new_address(), None, []

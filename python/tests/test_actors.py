@@ -499,7 +499,6 @@ def test_habits_from_elsewhere_work_or_say_what_to_do(executor):
             counter.add.remote()
         with pytest.raises(AttributeError, match="cannot set 'value'"):
             counter.value = 5
-        with pytest.raises(TypeError, match=r"pass its result\(\)"):
-            counter.add(counter.add())
+        assert counter.add(counter.add()).result() == 4
         with pytest.raises(billet.Error, match="it ends with its owner"):
             executor.options(name="habits", detached=True).actor(Counter)

@@ -4,18 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from harness import BILLET, holder, is_running, until
-
-
-def namespace(cluster, *prefix):
-    """Returns the id of a process that keeps a new network namespace alive."""
-    process = cluster.background(*prefix, "sh", "-c", "ip link set lo up && echo && exec sleep 600")
-    assert process.stdout.readline() == "\n", process.stderr.read()
-    return process.pid
-
-
-def enter(pid):
-    return ["nsenter", f"--target={pid}", "--user", "--net", "--preserve-credentials"]
+from harness import BILLET, enter, holder, is_running, namespace, until
 
 
 def test_a_short_partition_costs_a_pause_and_a_long_one_only_the_node(cluster):

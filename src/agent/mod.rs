@@ -15,11 +15,14 @@ mod runtime;
 
 mod python;
 
-use std::{collections::BTreeMap, ffi::OsString, fmt::Display, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsString, fmt::Display, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use bytes::Bytes;
 pub use python::Python;
 pub use task::Call;
+use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{
@@ -30,12 +33,16 @@ use self::{
     task::NodeSetup,
 };
 use crate::{
-    model::{Address, Labels, NodeSpec, Resources, limits},
+    model::{Address, Labels, NodeSpec, Resource, Resources, limits},
     system,
     transport::{Settings, listener::Listener},
+    values::{Budget, ValueStore},
     wire::api,
     worker::{self, Actor},
 };
+
+/// The rest of a node's memory is for its tasks.
+const VALUE_MEMORY_SHARE: f64 = 0.3;
 
 /// An agent that has not started. A program that embeds one can add handlers.
 ///
@@ -62,6 +69,11 @@ pub struct Agent {
     /// The bytes of output that the data directory keeps for one detached task, and for all of them.
     pub max_task_output: u64,
     pub max_kept_output: u64,
+    /// The bytes of values that the node keeps in memory, by default 30% of its `memory`, and in the data directory.
+    pub max_value_memory: Option<u64>,
+    pub max_value_disk: Option<u64>,
+    /// Where other nodes fetch values from this one. By default any free port of its address toward the server.
+    pub data_listen: Option<SocketAddr>,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
     /// How many interpreters of each Python are started in advance. The number is capped at one for each CPU.
@@ -92,6 +104,9 @@ impl Agent {
             drain_timeout: Duration::from_secs(25),
             max_task_output: limits::TASK_OUTPUT_BYTES,
             max_kept_output: limits::KEPT_OUTPUT_BYTES,
+            max_value_memory: None,
+            max_value_disk: None,
+            data_listen: None,
             probe_listen: None,
             spare_interpreters: 4,
             handlers: BTreeMap::new(),
@@ -160,7 +175,17 @@ impl Agent {
         tracing::info!(name = spec.name, resources = %spec.resources, handlers = ?spec.handlers, "offering");
         let table = directory.path("running");
         let guardian = tokio::task::spawn_blocking(move || Guardian::start(&table)).await??;
+        let memory = spec.resources.get(&Resource::Memory).to_f64();
+        let budget = Budget {
+            memory_bytes: self.max_value_memory.unwrap_or((memory * VALUE_MEMORY_SHARE) as u64),
+            disk_bytes: self.max_value_disk.unwrap_or(u64::MAX),
+            folder: directory.path(""),
+            title: format!("node {}", spec.name),
+            remedy: "give its agent a larger --max-value-memory, --max-value-disk or disk",
+        };
+        let wake_stream = Arc::<Notify>::default();
         let setup = NodeSetup {
+            values: ValueStore::start(budget, self.settings.clone(), wake_stream.clone())?,
             spec: Arc::new(spec),
             settings: self.settings,
             has_gpus_in_bus_order: gpus.are_in_bus_order,
@@ -172,6 +197,8 @@ impl Agent {
             handlers: self.handlers,
             drain_timeout: self.drain_timeout,
             spare_interpreters: self.spare_interpreters,
+            data_listen: self.data_listen,
+            wake_stream,
             joined: signals.joined,
         };
         let node = Node::new(setup, options);

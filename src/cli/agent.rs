@@ -1,6 +1,6 @@
 //! `billet agent`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::Args;
@@ -27,6 +27,9 @@ pub struct AgentCommand {
     /// The host at which a gang's other ranks reach this node [default: its address toward the server]
     #[arg(long, value_name = "HOST")]
     advertise: Option<String>,
+    /// Where other nodes fetch values from this one [default: a free port of its address toward the server]
+    #[arg(long, value_name = "IP:PORT")]
+    data_listen: Option<SocketAddr>,
     /// A plaintext port that serves grpc.health.v1
     #[arg(long, value_name = "ADDR")]
     probe_listen: Option<Address>,
@@ -61,6 +64,12 @@ pub struct Node {
     /// How much of detached tasks' output the data directory keeps in all
     #[arg(long, default_value_t = ByteSize(limits::KEPT_OUTPUT_BYTES), value_name = "SIZE")]
     max_kept_output: ByteSize,
+    /// How much memory large arguments and results may take, before they move to disk [default: 30% of `memory`]
+    #[arg(long, value_name = "SIZE")]
+    max_value_memory: Option<ByteSize>,
+    /// How much of the data directory they may take [default: until 1 GiB of the disk is left]
+    #[arg(long, value_name = "SIZE")]
+    max_value_disk: Option<ByteSize>,
 }
 
 fn parse_worker(text: &str) -> anyhow::Result<(String, Vec<String>)> {
@@ -95,6 +104,8 @@ impl Node {
         agent.drain_timeout = self.drain_timeout.min(limits::LONGEST_DURATION);
         agent.max_task_output = self.max_task_output.as_u64();
         agent.max_kept_output = self.max_kept_output.as_u64();
+        agent.max_value_memory = self.max_value_memory.map(|size| size.as_u64());
+        agent.max_value_disk = self.max_value_disk.map(|size| size.as_u64());
         agent.labels = self.label.into_iter().collect();
         Ok(agent)
     }
@@ -124,6 +135,7 @@ impl AgentCommand {
         let mut agent = self.node.agent(settings, python)?;
         agent.data_dir = self.data_dir;
         agent.advertise = self.advertise;
+        agent.data_listen = self.data_listen;
         agent.probe_listen = self.probe_listen;
         agent.run(signals).await.map(|()| SUCCESS)
     }

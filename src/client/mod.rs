@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 pub(crate) use assembler::OutputAssembler;
 pub use health::check_alive;
 pub use lines::Lines;
-pub use owner::{ActorHandle, CallEvent, CallSubmitter, Event, Job, Owner, Reply, Submitter};
+pub use owner::{ActorHandle, CallEvent, CallSubmitter, Data, Event, Future, Job, Owner, Reply, Submitter};
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
@@ -84,7 +84,7 @@ impl Client {
     /// Repeats the call while the server is away, so it must be safe to repeat.
     async fn call<T, F>(&self, mut call: impl FnMut(Service) -> F) -> Result<T>
     where
-        F: Future<Output = Result<Response<T>, Status>>,
+        F: std::future::Future<Output = Result<Response<T>, Status>>,
     {
         let mut outage = Outage::default();
         let mut failed = None;
@@ -122,7 +122,7 @@ impl Client {
     /// Follows a paged list to its end. `page` returns the items and the next token.
     async fn all_pages<T, F>(mut page: impl FnMut(String) -> F) -> Result<Vec<T>>
     where
-        F: Future<Output = Result<(Vec<T>, String)>>,
+        F: std::future::Future<Output = Result<(Vec<T>, String)>>,
     {
         let (mut all, mut token) = page(String::new()).await?;
         while !token.is_empty() {

@@ -172,6 +172,22 @@ pub enum Payloads {
     Each(Vec<Bytes>),
 }
 
+impl Payloads {
+    pub(crate) fn as_slice(&self) -> &[Bytes] {
+        match self {
+            Self::All(payload) | Self::Rank(_, payload) => std::slice::from_ref(payload),
+            Self::Each(payloads) => payloads,
+        }
+    }
+
+    pub(crate) fn as_mut_slice(&mut self) -> &mut [Bytes] {
+        match self {
+            Self::All(payload) | Self::Rank(_, payload) => std::slice::from_mut(payload),
+            Self::Each(payloads) => payloads,
+        }
+    }
+}
+
 impl MethodCall {
     /// A call to every member.
     pub fn new(method: impl Into<String>, payload: impl Into<Bytes>) -> Self {

@@ -98,5 +98,11 @@ id!(
     "actor"
 );
 
+id!(
+    /// The value store in which it is made chooses it.
+    ValueId,
+    "value"
+);
+
 /// One owner's calls to one actor. The owner chooses the id, and reports have it in place of a job's.
 pub type HandleId = JobId;

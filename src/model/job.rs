@@ -157,7 +157,8 @@ impl JobSpec {
             | FailureKind::GroupRemoved
             | FailureKind::CannotStart
             | FailureKind::Refused
-            | FailureKind::ActorEnded => false,
+            | FailureKind::ActorEnded
+            | FailureKind::ValueLost => false,
         };
         is_retried && attempt <= self.retries
     }

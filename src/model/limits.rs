@@ -41,6 +41,12 @@ pub const STREAM_WINDOW_BYTES: u64 = MIB as u64;
 pub const ITEM_OVERHEAD_BYTES: u64 = KIB as u64;
 /// An owned task's payload or value, or an owned job's context.
 pub const PAYLOAD_BYTES: usize = 256 * MIB;
+/// From this size on, an argument or a result is a value, and does not pass through the server.
+pub const VALUE_BYTES: usize = 128 * KIB;
+/// What an owner remembers in order to make lost values again: the payloads and inputs of finished tasks.
+pub const LINEAGE_BYTES: usize = 256 * MIB;
+/// The large arguments of an owner's unfinished tasks, beyond which it has a backlog.
+pub const ARGUMENT_BYTES: usize = 1024 * MIB;
 /// A detached task's payload, which must fit one record.
 pub const DETACHED_PAYLOAD_BYTES: usize = 512 * KIB;
 /// Tasks in one detached job, which with their results must fit the store's budget.

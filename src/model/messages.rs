@@ -11,6 +11,7 @@ use super::{
     OutcomeCounts, OutputChunk, OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason,
     actor_messages::{FromHandle, HeldActors, MemberReport, Route, ToActor},
     limits,
+    value_messages::{FromValueStore, ToValueStore},
 };
 
 /// Identifies one run of a leading server. A peer remembers the epoch of the last server that welcomed it.
@@ -182,6 +183,7 @@ pub enum FromNode {
     StartUp { lease: LeaseId, cost: Duration },
     Member(MemberReport),
     Busy(HandleId, String),
+    Values(FromValueStore),
     Draining,
     Goodbye,
 }
@@ -217,6 +219,7 @@ pub enum ToNode {
     EndWorkers(OwnerId),
     Recall(LeaseId),
     Actor(ActorId, ToActor),
+    Values(ToValueStore),
     Drain,
     Dismissed(String),
 }
@@ -244,6 +247,7 @@ pub enum FromOwner {
     },
     Close(JobId),
     Handle(HandleId, FromHandle),
+    Values(FromValueStore),
     Resumed,
     Acknowledge(u64),
     Goodbye,
@@ -257,6 +261,7 @@ pub enum ToOwner {
     Waiting(JobId, WaitingReason),
     NodeAvoided(JobId, String),
     Route(HandleId, Route),
+    Values(ToValueStore),
     Dismissed(String),
 }
 

@@ -18,6 +18,8 @@ mod reference;
 mod resources;
 mod selector;
 mod task;
+mod value;
+pub(crate) mod value_messages;
 pub(crate) mod views;
 
 pub use actor::{ActorRef, ActorRequest, ActorSpec, ActorState, Form, MethodCall, Payloads};
@@ -25,7 +27,7 @@ pub use address::Address;
 pub(crate) use error::after_printing;
 pub use error::{Error, ErrorKind, Result, shorten};
 pub use group::{Bundle, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Reservation, Strategy};
-pub use ids::{ActorId, ClusterId, DirectoryId, GroupId, HandleId, Id, JobId, LeaseId, NodeId, OwnerId};
+pub use ids::{ActorId, ClusterId, DirectoryId, GroupId, HandleId, Id, JobId, LeaseId, NodeId, OwnerId, ValueId};
 pub(crate) use job::Recipient;
 pub use job::{Gang, Hint, JobSpec, Parent, Program};
 pub use node::NodeSpec;
@@ -35,6 +37,8 @@ pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
 pub use task::{Blame, Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
 pub(crate) use task::{OutcomeCounts, Selection};
+pub use value::{Arguments, Location, StoreKey, ValueRef};
+pub(crate) use value::{failure_kind_of, keeping};
 
 /// This release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use rustc_hash::FxHashSet;
 
-use super::{DirectoryId, limits};
+use super::{DirectoryId, ValueRef, limits};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
@@ -83,6 +83,8 @@ pub enum FailureKind {
     Refused,
     /// The call never started, because its actor had ended.
     ActorEnded,
+    /// A value that it needs or has made is gone, and cannot be made again.
+    ValueLost,
 }
 
 impl FailureKind {
@@ -184,19 +186,31 @@ impl TaskResult {
         self.failure().map(|failure| failure.kind)
     }
 
+    /// The reference that it has in place of a large result.
+    pub(crate) fn stored(&self) -> Option<ValueRef> {
+        ValueRef::decode(&self.value).filter(|_| self.failure().is_none())
+    }
+
+    /// A failure that is not that of a task which has run, and so has no index yet.
+    pub(crate) fn failed(failure: Failure, value: Bytes) -> Self {
+        Self { index: 0, value, detail: Some(Arc::new(Detail { failure: Some(failure), ..Detail::default() })) }
+    }
+
     /// Results for tasks that end together, without having run to their end.
     pub fn all_failed(indexes: impl IntoIterator<Item = u64>, failure: Failure) -> impl Iterator<Item = Self> {
         let detail = Arc::new(Detail { failure: Some(failure), ..Detail::default() });
         indexes.into_iter().map(move |index| Self { index, value: Bytes::new(), detail: Some(detail.clone()) })
     }
 
-    /// How many bytes it counts for in batches and against credit.
+    /// How many bytes it counts for in batches and against credit. A reference counts as a full batch, so that an owner
+    /// that is slow to fetch values pauses the tasks that make them.
     pub fn weight(&self) -> usize {
+        let value = if self.stored().is_some() { limits::BATCH_BYTES } else { self.value.len() };
         let detail = self.detail.as_ref().map_or(0, |detail| {
             let failure = detail.failure.as_ref().map_or(0, |failure| failure.message.len());
             detail.stdout.len() + detail.stderr.len() + detail.node_name.len() + failure + limits::TASK_OVERHEAD_BYTES
         });
-        self.value.len() + detail + limits::TASK_OVERHEAD_BYTES
+        value + detail + limits::TASK_OVERHEAD_BYTES
     }
 }
 

@@ -99,6 +99,8 @@ pub struct Totals {
     pub pending_groups: usize,
     pub repairing_groups: usize,
     pub actors: usize,
+    pub values: usize,
+    pub value_bytes: usize,
     pub owners: usize,
     pub jobs: usize,
     pub scheduling_keys: usize,

@@ -24,6 +24,7 @@ impl Scheduler {
         self.detached.check();
         self.pools.check();
         self.leases.check();
+        self.values.check(&(&self.nodes, &self.owners));
         assert!(self.leases.known_jobs().all(|job| self.jobs.get(job).is_some()));
         assert!(self.groups.iter().filter_map(|group| group.record.owner).all(|owner| self.owners.contains(owner)));
         self.check_bookings();

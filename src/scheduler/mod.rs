@@ -22,6 +22,7 @@ mod leases;
 mod nodes;
 mod outbox;
 mod owners;
+mod values;
 mod views;
 
 use std::collections::VecDeque;
@@ -41,6 +42,7 @@ use self::{
     leases::LeaseManager,
     nodes::NodeTable,
     owners::{OwnerTable, Programs},
+    values::ValueTable,
     views::Counters,
 };
 use crate::model::{Time, messages::ClusterEpoch};
@@ -62,6 +64,7 @@ pub struct Scheduler {
     detached: DetachedJobs,
     pools: Pools,
     leases: LeaseManager,
+    values: ValueTable,
     cleanups: VecDeque<Cleanup>,
     counters: Counters,
     pub effects: Effects,

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::model::{
     ActorId, JobId, LeaseId, Recipient,
     messages::{ToNode, ToOwner, Urgency},
+    value_messages::ToValueStore,
 };
 
 /// Numbers the commits of one run of the server, from 1 on.
@@ -25,6 +26,7 @@ pub enum Topic {
     Lease(LeaseId),
     Actor(ActorId),
     Recipient(Recipient),
+    Values,
 }
 
 pub trait Outgoing {
@@ -47,6 +49,7 @@ impl Outgoing for ToNode {
             Self::Return(lease) | Self::FindPort(lease) | Self::Verdict(lease, _) | Self::Recall(lease) => {
                 Topic::Lease(*lease)
             }
+            Self::Values(_) => Topic::Values,
             Self::Acknowledge { recipient, .. } => Topic::Recipient(*recipient),
             Self::EndWorkers(owner) => Topic::Recipient(Recipient::Owner(*owner)),
         };
@@ -54,6 +57,9 @@ impl Outgoing for ToNode {
     }
 
     fn can_depend_on_write(&self) -> bool {
+        if let Self::Values(message) = self {
+            return message.can_depend_on_write();
+        }
         !matches!(
             self,
             Self::ForgetJob(_)
@@ -74,7 +80,17 @@ impl Outgoing for ToOwner {
     }
 
     fn can_depend_on_write(&self) -> bool {
-        !matches!(self, Self::Credit(_) | Self::Waiting(..) | Self::NodeAvoided(..))
+        match self {
+            Self::Values(message) => message.can_depend_on_write(),
+            _ => !matches!(self, Self::Credit(_) | Self::Waiting(..) | Self::NodeAvoided(..)),
+        }
+    }
+}
+
+impl ToValueStore {
+    /// A crash could bring back the owner whose end frees a value, or the node whose loss loses one.
+    fn can_depend_on_write(&self) -> bool {
+        matches!(self, Self::Drop(_) | Self::Lost(..))
     }
 }
 

@@ -85,6 +85,8 @@ fn register_state(registry: &mut Registry, totals: &Totals) {
     registry.register("tasks", "Unfinished tasks that the server holds", by_state(&tasks));
     for (name, help, value) in [
         ("actors", "Actors that have not ended", totals.actors),
+        ("values", "Large arguments and results that owners need", totals.values),
+        ("value_bytes", "The size of those, with each counted once", totals.value_bytes),
         ("owners", "Connected owners", totals.owners),
         ("jobs", "Jobs that are open or have unfinished tasks", totals.jobs),
         ("scheduling_keys", "Scheduling keys with a queue or a lease", totals.scheduling_keys),

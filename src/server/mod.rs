@@ -21,6 +21,7 @@ mod role;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod value_service;
 mod web;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::SystemTime};
@@ -32,7 +33,7 @@ use tonic::service::Routes;
 
 use self::{
     accept_runtime::AcceptRuntime, actor_service::Actors, agent_service::Agents, cluster_service::Cluster,
-    context::Shared, gate::Gate, group_service::Groups, job_service::Jobs, role::Role,
+    context::Shared, gate::Gate, group_service::Groups, job_service::Jobs, role::Role, value_service::Relay,
 };
 use crate::{
     model::{Address, VERSION, limits},
@@ -43,7 +44,7 @@ use crate::{
         api::{
             actor_service_server::ActorServiceServer, agent_service_server::AgentServiceServer,
             cluster_service_server::ClusterServiceServer, job_service_server::JobServiceServer,
-            placement_group_service_server::PlacementGroupServiceServer,
+            placement_group_service_server::PlacementGroupServiceServer, value_service_server::ValueServiceServer,
         },
     },
 };
@@ -194,6 +195,7 @@ fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
                 .max_decoding_message_size(limits::PAYLOAD_BYTES + limits::FRAME_BYTES),
         )
         .add_service(AgentServiceServer::new(Agents(shared.clone())))
+        .add_service(ValueServiceServer::new(Relay::default()))
         .add_service(reflection().build_v1()?.max_decoding_message_size(open))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(open)))
 }

@@ -4,6 +4,7 @@
 mod actors;
 mod calls;
 mod faults;
+mod futures;
 mod groups;
 mod history;
 mod leases;
@@ -13,6 +14,7 @@ mod owners;
 mod servers;
 mod streams;
 mod tasks;
+mod value_stores;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -85,6 +87,8 @@ struct World {
     delay: Duration,
     /// Whether workers are processes, which are handed the tasks behind the running one.
     hands_over: bool,
+    /// Whether anything has used a value store.
+    has_values: bool,
     last_id: u64,
 }
 
@@ -110,6 +114,7 @@ impl World {
             overtakes: false,
             delay: Duration::ZERO,
             hands_over: false,
+            has_values: false,
             last_id: 0,
         };
         world.start_server();
@@ -153,6 +158,7 @@ impl World {
 
     fn step(&mut self, elapsed: Duration) {
         self.now += elapsed;
+        self.step_value_stores();
         (0..self.owners.len()).for_each(|owner| self.step_owner(owner));
         (0..self.nodes.len()).for_each(|node| self.step_node(node));
         (0..self.servers.len()).for_each(|server| self.step_server(server));

@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{World, members::Process, ms, resources, streams::Stream, tasks::Running};
+use super::{World, members::Process, ms, resources, streams::Stream, tasks::Running, value_stores::Store};
 use crate::{
     agent::state::{Action, NodeState},
     model::{
-        DirectoryId, JobId, NodeId, NodeSpec, Resource, Time, limits,
+        DirectoryId, JobId, Location, NodeId, NodeSpec, Resource, Time, limits,
         messages::{FromNode, ToNode},
     },
     wire::api,
@@ -15,6 +15,7 @@ use crate::{
 pub struct Node {
     pub state: NodeState,
     pub spec: Arc<NodeSpec>,
+    pub values: Store,
     pub stream: Option<Stream<FromNode, ToNode>>,
     pub running: Vec<Running>,
     pub members: Vec<Process>,
@@ -53,6 +54,7 @@ impl World {
         self.nodes.push(Node {
             state: NodeState::new(NodeId(id), spec.clone(), drain_timeout),
             spec,
+            values: Store::default(),
             stream: None,
             running: Vec::new(),
             members: Vec::new(),
@@ -91,6 +93,7 @@ impl World {
         let (id, is_noticed) = (self.nodes[at].state.node(), self.random.bool());
         self.trace(format_args!("{id} has no stream"));
         self.nodes[at].state.disconnect();
+        self.nodes[at].values.disconnect();
         if let Some(stream) = self.nodes[at].stream.take().filter(|stream| stream.is_greeted && is_noticed)
             && let Some(server) = self.server(stream.server)
         {
@@ -123,9 +126,16 @@ impl World {
         }
         for message in node.stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
             if node.state.dismissal().is_none() {
+                match &message {
+                    ToNode::Welcome(_) => node.values.welcome(Location::Node(node.state.node())),
+                    ToNode::Values(message) => node.values.receive(message.clone()),
+                    ToNode::Dismissed(_) => node.values = Store::default(),
+                    _ => {}
+                }
                 node.state.receive(message, now);
             }
         }
+        node.state.set_keeps_values(node.values.keeps_any());
         let heartbeat = node.state.heartbeat();
         node.stream.take_if(|_| node.state.dismissal().is_some());
         let server =
@@ -153,13 +163,15 @@ impl World {
     }
 
     fn send_from_node(&mut self, at: usize) {
-        let (arrival, Node { state, stream, .. }) = (self.arrival(), &mut self.nodes[at]);
+        let (arrival, Node { state, values, stream, .. }) = (self.arrival(), &mut self.nodes[at]);
         let Some(Stream { said, is_greeted, .. }) = stream else { return };
         let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);
         let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
-        if state.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
+        state.set_keeps_values(values.keeps_any());
+        if state.has_urgent() || values.has_outgoing() || (has_beaten && self.heartbeats_carry_messages) {
             let messages = state.take_outgoing();
             let is_leaving = messages.iter().any(|message| matches!(message, FromNode::Goodbye));
+            said.add(values.take_outgoing().into_iter().map(FromNode::Values));
             said.add(messages);
             said.send(arrival);
             if is_leaving {
@@ -188,6 +200,7 @@ impl World {
             let (id, node) = (NodeId(self.next_id()), &mut self.nodes[at]);
             node.state = NodeState::new(id, node.spec.clone(), node.drain_timeout);
             node.state.set_kept_jobs(node.kept.iter().map(|(job, _)| *job).collect());
+            node.values = Store::default();
             node.drain_ends = None;
         }
         let node = &mut self.nodes[at];

@@ -7,11 +7,11 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{World, actors::Caller, job, streams::Stream, tasks::piece};
+use super::{World, actors::Caller, job, streams::Stream, tasks::piece, value_stores::Store};
 use crate::{
     client::{Event, owner::state::OwnerState},
     model::{
-        JobId, JobSpec, OwnerId, Parent, TaskResult, Time, limits,
+        JobId, JobSpec, Location, OwnerId, Parent, TaskResult, Time, limits,
         messages::{FromOwner, ToOwner},
     },
     wire::api,
@@ -30,6 +30,8 @@ pub enum Behaviour {
     /// Has a value of this many pieces.
     Return(u8),
     KillNode,
+    /// Combines its inputs. With 1, the result is a value.
+    Combine(u8),
 }
 
 /// What a task does, which is its payload.
@@ -58,6 +60,7 @@ impl Work {
             Behaviour::Parent(count) => (5, count),
             Behaviour::Return(count) => (6, count),
             Behaviour::KillNode => (7, 0),
+            Behaviour::Combine(count) => (8, count),
         };
         [self.millis.to_le_bytes(), [kind, count]].concat().into()
     }
@@ -76,6 +79,7 @@ impl Work {
             Behaviour::Parent(count),
             Behaviour::Return(count),
             Behaviour::KillNode,
+            Behaviour::Combine(count),
         ];
         Self { millis: u16::from_le_bytes([low, high]), behaviour: kinds[usize::from(kind)] }
     }
@@ -128,6 +132,7 @@ impl Job {
 pub struct Owner {
     pub id: OwnerId,
     pub state: OwnerState,
+    pub values: Store,
     pub stream: Option<Stream<FromOwner, ToOwner>>,
     pub jobs: BTreeMap<JobId, Job>,
     pub callers: BTreeMap<JobId, Caller>,
@@ -151,6 +156,7 @@ impl World {
         self.owners.push(Owner {
             id,
             state,
+            values: Store::default(),
             stream: None,
             jobs: BTreeMap::new(),
             callers: BTreeMap::new(),
@@ -194,6 +200,7 @@ impl World {
 
     pub(super) fn cut_owner(&mut self, at: usize) {
         self.owners[at].state.disconnect();
+        self.owners[at].values.disconnect();
         self.owners[at].stream = None;
     }
 
@@ -220,8 +227,13 @@ impl World {
         if owner.has_ended() || now < owner.frozen_until {
             return;
         }
-        let Owner { state, stream, jobs, callers, is_reading, .. } = owner;
+        let Owner { id, state, values, stream, jobs, callers, is_reading, .. } = owner;
         for message in stream.as_mut().and_then(|stream| stream.told.receive(now)).into_iter().flatten() {
+            match &message {
+                ToOwner::Welcome(_) => values.welcome(Location::Owner(*id)),
+                ToOwner::Values(message) => values.receive(message.clone()),
+                _ => {}
+            }
             state.receive(message);
         }
         for id in if *is_reading { state.take_jobs_with_events().collect() } else { Vec::new() } {
@@ -254,17 +266,18 @@ impl World {
     }
 
     pub(super) fn send_from_owner(&mut self, at: usize) {
-        let (arrival, Owner { state, stream, .. }) = (self.arrival(), &mut self.owners[at]);
+        let (arrival, Owner { state, values, stream, .. }) = (self.arrival(), &mut self.owners[at]);
         let Some(Stream { said, is_greeted, .. }) = stream else { return };
         let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);
         let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
-        if state.has_urgent() || (has_beaten && self.heartbeats_carry_messages) {
+        if state.has_urgent() || values.has_outgoing() || (has_beaten && self.heartbeats_carry_messages) {
             for message in state.take_outgoing() {
                 if self.overtakes && matches!(message, FromOwner::Cancel { .. }) {
                     said.add_early(message.clone());
                 }
                 said.add([message]);
             }
+            said.add(values.take_outgoing().into_iter().map(FromOwner::Values));
             said.send(arrival);
             state.check();
         }

@@ -1,16 +1,19 @@
 //! Workers that only pretend to run tasks, and the check that no task runs again without cause.
 
+use bytes::Bytes;
 use itertools::Itertools;
 
 use super::{
-    World, ms,
+    World,
+    futures::combine,
+    ms,
     nodes::Node,
     owners::{Behaviour, Work},
 };
 use crate::{
     agent::state::{Assignment, Outcome},
     model::{
-        Channel, FailureKind, JobId, LeaseId, NodeId, OutputChunk, Parent, Time,
+        Arguments, Channel, Failure, FailureKind, JobId, LeaseId, NodeId, OutputChunk, Parent, Time,
         messages::{Rank, ValuePiece},
     },
 };
@@ -36,6 +39,10 @@ pub struct Running {
     pieces_written: u8,
     pub child: Option<(usize, JobId)>,
     is_interrupted: bool,
+    inputs: Vec<Bytes>,
+    /// The inputs that it has opened, and the one that is lost.
+    opened: Vec<u64>,
+    lost: Option<(Failure, Bytes)>,
 }
 
 impl Running {
@@ -70,10 +77,12 @@ impl World {
     }
 
     fn end_task(&mut self, at: usize, running: Running) {
-        let Running { assignment, work, started, ends, child, is_interrupted, pieces_written } = running;
+        let Running { assignment, work, started, ends, child, is_interrupted, pieces_written, opened, lost, .. } =
+            running;
         let (lease, job) = (assignment.context.grant.lease, assignment.context.job.job);
         let failure = match work.behaviour {
             _ if self.nodes[at].is_broken => Some(FailureKind::Failed.because("no mount")),
+            Behaviour::Combine(_) => lost.as_ref().map(|(failure, _)| failure.clone()),
             Behaviour::Fail => Some(FailureKind::Failed.because("failed")),
             Behaviour::Crash => Some(FailureKind::Crashed.because("crashed")),
             Behaviour::Flaky => self.random.bool().then(|| FailureKind::Crashed.because("crashed")),
@@ -91,7 +100,15 @@ impl World {
             // A process that is gone has no tasks.
             self.nodes[at].state.confirm_recall(lease);
         }
-        let value = assignment.task.payload.clone();
+        let value = match (work.behaviour, lost) {
+            (_, Some((_, reference))) => reference,
+            (Behaviour::Combine(0), _) => combine(opened).to_be_bytes().to_vec().into(),
+            (Behaviour::Combine(_), _) => {
+                let id = self.next_id();
+                self.nodes[at].values.put(id, combine(opened)).unwrap_or_default()
+            }
+            _ => assignment.task.payload.clone(),
+        };
         let is_value =
             matches!(work.behaviour, Behaviour::Return(_)) && assignment.context.job.recipient.owner().is_some();
         let outcome = Outcome { failure, value, has_overflowed: pieces_written > 0 || is_value, ..Outcome::default() };
@@ -103,13 +120,21 @@ impl World {
 
     /// Returns whether the task is over.
     fn advance_task(&mut self, at: usize, position: usize) -> bool {
-        let Node { state, running, kept, .. } = &mut self.nodes[at];
-        let Running { assignment, work, ends, pieces_written, child, is_interrupted, .. } = &mut running[position];
+        let Node { state, values, running, kept, .. } = &mut self.nodes[at];
+        let Running { assignment, work, ends, pieces_written, child, is_interrupted, inputs, opened, lost, .. } =
+            &mut running[position];
         let (context, index, run) = (&assignment.context, assignment.task.index, assignment.run);
         if self.hands_over && self.random.bool() {
             match state.wants_recall(context.grant.lease) {
                 true => state.confirm_recall(context.grant.lease),
                 false => drop(state.hand_over(context.grant.lease)),
+            }
+        }
+        while let Some(input) = inputs.get(opened.len()).filter(|_| lost.is_none() && !*is_interrupted) {
+            match values.open(input) {
+                Some(Ok(number)) => opened.push(number),
+                Some(Err(failure)) => *lost = Some((failure, input.clone())),
+                None => return false,
             }
         }
         let pieces = if let Behaviour::Print(pieces) | Behaviour::Return(pieces) = work.behaviour { pieces } else { 0 };
@@ -153,13 +178,26 @@ impl World {
         if let Some(program) = context.job.root_owner.filter(|_| self.hands_over) {
             self.nodes[at].state.add_program(program);
         }
-        let work = Work::from_payload(&assignment.task.payload, &context.job.spec.context);
+        let plain = Arguments { payload: assignment.task.payload.clone(), inputs: Vec::new() };
+        let Arguments { payload, inputs } = Arguments::decode(&plain.payload).unwrap_or(plain);
+        let work = Work::from_payload(&payload, &context.job.spec.context);
         let child = match work.behaviour {
             Behaviour::Parent(children) => Some(self.spawn_children(parent, &context.job.spec, children)),
             _ => None,
         };
         let ends = now + if self.nodes[at].is_broken { ms(0) } else { ms(work.millis.into()) };
-        let running = Running { assignment, work, started: now, ends, pieces_written: 0, child, is_interrupted: false };
+        let running = Running {
+            assignment,
+            work,
+            started: now,
+            ends,
+            pieces_written: 0,
+            child,
+            is_interrupted: false,
+            inputs,
+            opened: Vec::new(),
+            lost: None,
+        };
         self.nodes[at].running.push(running);
     }
 

@@ -51,3 +51,12 @@ pub fn lock_directory(directory: &Path, role: &str, remedy: &str) -> io::Result<
         Err(TryLockError::Error(error)) => Err(error),
     }
 }
+
+/// Fails if writing this much more would leave under 1 GiB of the file's disk free, or a tenth of a small disk. That
+/// space is for the agent and for tasks' own files.
+pub fn check_free_space(file: &File, bytes: u64) -> anyhow::Result<()> {
+    let disk = rustix::fs::fstatvfs(file)?;
+    let wanted = (disk.f_blocks * disk.f_frsize / 10).min(1 << 30).saturating_add(bytes);
+    anyhow::ensure!(disk.f_bavail * disk.f_frsize >= wanted, "its disk has under {} free", bytesize::ByteSize(wanted));
+    Ok(())
+}

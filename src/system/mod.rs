@@ -1,10 +1,13 @@
-//! What servers, agents and clients all need of the machine: their files, and enough descriptors.
+//! What servers, agents and clients all need of the machine: files, descriptors and memory.
 
 mod files;
+mod memory;
+pub mod shortage;
 
-pub use files::{lock_directory, read_file, state_directory, write_private};
 use std::io;
 
+pub use files::{check_free_space, lock_directory, read_file, state_directory, write_private};
+pub use memory::usable_memory;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The limit is raised no higher than this, since tasks inherit it and some programs are slow with a huge one.

@@ -100,7 +100,7 @@ pub struct Connection {
     /// This machine's address toward the server.
     pub local_ip: IpAddr,
     address: Address,
-    uses_tls: bool,
+    pub uses_tls: bool,
     socket: std::net::TcpStream,
 }
 

@@ -1,14 +1,15 @@
-//! A server's side of TLS.
+//! TLS for the server's port, and for connections between value stores.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{net::TcpStream, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use tokio::{io::AsyncWriteExt, time::timeout};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
-        RootCertStore, ServerConfig,
-        crypto::ring,
+        ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+        crypto::{CryptoProvider, ring},
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
         server::WebPkiClientVerifier,
     },
@@ -19,6 +20,13 @@ use super::accepted::Accepted;
 use crate::system::read_file;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The name in the certificate that a data port makes for itself.
+const DATA_PORT_NAME: &str = "values.billet.invalid";
+
+#[expect(deprecated, reason = "the alternative, for its post-quantum key exchange, is far heavier to build")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
 
 fn certificates(what: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_slice_iter(&read_file(what, path)?).collect::<Result<Vec<_>, _>>()?;
@@ -28,8 +36,7 @@ fn certificates(what: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'s
 
 /// Sets up TLS. With `client_authority`, every client needs a certificate signed by that authority.
 pub fn acceptor(certificate: &Path, key: &Path, client_authority: Option<&Path>) -> anyhow::Result<TlsAcceptor> {
-    #[expect(deprecated, reason = "the alternative, for its post-quantum key exchange, is far heavier to build")]
-    let provider = Arc::new(ring::default_provider());
+    let provider = provider();
     let verifier = match client_authority {
         Some(path) => {
             let mut roots = RootCertStore::empty();
@@ -63,4 +70,32 @@ pub async fn shake_hands(acceptor: &TlsAcceptor, stream: Accepted) -> Option<Tls
         None
     };
     timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?
+}
+
+/// Makes a certificate for a data port. The server hands it to the stores that dial the port.
+pub fn self_signed() -> anyhow::Result<(Bytes, Arc<ServerConfig>)> {
+    let rcgen::CertifiedKey { cert, signing_key } = rcgen::generate_simple_self_signed([DATA_PORT_NAME.into()])?;
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let key = PrivateKeyDer::Pkcs8(signing_key.serialize_der().into());
+    let config = builder.with_no_client_auth().with_single_cert(vec![cert.der().clone()], key)?;
+    Ok((cert.der().to_vec().into(), config.into()))
+}
+
+pub fn accept(
+    socket: TcpStream,
+    config: Arc<ServerConfig>,
+) -> anyhow::Result<StreamOwned<ServerConnection, TcpStream>> {
+    Ok(StreamOwned::new(ServerConnection::new(config)?, socket))
+}
+
+/// Trusts only this certificate from [`self_signed`].
+pub fn connect_pinned(
+    socket: TcpStream,
+    certificate: &[u8],
+) -> anyhow::Result<StreamOwned<ClientConnection, TcpStream>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate.into())?;
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let config = builder.with_root_certificates(roots).with_no_client_auth();
+    Ok(StreamOwned::new(ClientConnection::new(config.into(), DATA_PORT_NAME.try_into()?)?, socket))
 }

@@ -99,6 +99,8 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
             ready_groups: status.ready_groups as u64,
             waiting_groups: (status.pending_groups + status.repairing_groups) as u64,
             actors: status.actors as u64,
+            values: status.values as u64,
+            value_bytes: status.value_bytes as u64,
             owners: status.owners as u64,
             jobs: status.jobs as u64,
             scheduling_keys: status.scheduling_keys as u64,

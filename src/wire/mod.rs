@@ -11,6 +11,7 @@ mod owner_messages;
 pub mod pieces;
 pub mod status;
 mod tasks;
+mod value_messages;
 pub mod values;
 pub mod worker_frames;
 
@@ -35,6 +36,9 @@ mod generated {
     pub mod store {
         tonic::include_proto!("billet.store");
     }
+    pub mod data {
+        tonic::include_proto!("billet.data");
+    }
     pub mod health {
         tonic::include_proto!("grpc.health.v1");
     }
@@ -43,7 +47,7 @@ mod generated {
     }
 }
 
-pub use generated::{etcd, health, store as stored, v1 as api};
+pub use generated::{data, etcd, health, store as stored, v1 as api};
 
 /// The encoded `FileDescriptorSet` of the API, for reflection and JSON.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"));

@@ -10,6 +10,7 @@ use super::{
     api::{self, from_node as from, from_node::gave_back, to_node as to},
     check_revision,
     tasks::{tasks_from, tasks_to},
+    value_messages::{from_value_store, to_value_store},
     values::*,
 };
 use crate::model::{
@@ -77,6 +78,7 @@ impl From<FromNode> for api::FromNode {
             FromNode::StartUp { lease, cost } => {
                 from::Message::StartUp(from::StartUp { lease: lease.0, cost: duration_to(Some(cost)) })
             }
+            FromNode::Values(message) => from::Message::Values(message.into()),
             FromNode::Draining => from::Message::Draining(from::Draining {}),
             FromNode::Goodbye => from::Message::Goodbye(from::Goodbye {}),
         };
@@ -136,6 +138,7 @@ impl Decode<FromNode> for api::FromNode {
             from::Message::StartUp(from::StartUp { lease, cost }) => {
                 FromNode::StartUp { lease: LeaseId(lease), cost: duration_from(cost, "cost")?.unwrap_or_default() }
             }
+            from::Message::Values(message) => return Ok(from_value_store(message)?.map(FromNode::Values)),
             from::Message::Draining(_) => FromNode::Draining,
             from::Message::Goodbye(_) => FromNode::Goodbye,
         }))
@@ -181,6 +184,7 @@ impl From<ToNode> for api::ToNode {
             ToNode::EndWorkers(owner) => to::Message::EndWorkers(owner.0),
             ToNode::Recall(lease) => to::Message::Recall(lease.0),
             ToNode::Actor(actor, message) => to::Message::Actor(to_actor(actor, message)),
+            ToNode::Values(message) => to::Message::Values(message.into()),
             ToNode::Drain => to::Message::Drain(to::Drain {}),
             ToNode::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
         };
@@ -242,6 +246,7 @@ impl Decode<ToNode> for api::ToNode {
                 let actor = ActorId(message.actor);
                 return Ok(message.decode()?.map(|message| ToNode::Actor(actor, message)));
             }
+            to::Message::Values(message) => return Ok(to_value_store(message)?.map(ToNode::Values)),
             to::Message::Drain(_) => ToNode::Drain,
             to::Message::Dismissed(dismissed) => ToNode::Dismissed(dismissed.reason),
         }))

@@ -8,6 +8,7 @@ use super::{
     api::{self, from_owner as from, to_owner as to},
     check_revision,
     tasks::{tasks_from, tasks_to},
+    value_messages::{from_value_store, to_value_store},
     values::*,
 };
 use crate::model::{
@@ -51,6 +52,7 @@ impl From<FromOwner> for api::FromOwner {
                 }
                 FromHandle::Close => from::Message::CloseHandle(handle),
             },
+            FromOwner::Values(message) => from::Message::Values(message.into()),
             FromOwner::Resumed => from::Message::Resumed(from::Resumed {}),
             FromOwner::Acknowledge(count) => from::Message::Acknowledge(count),
             FromOwner::Goodbye => from::Message::Goodbye(from::Goodbye {}),
@@ -92,6 +94,7 @@ impl Decode<FromOwner> for api::FromOwner {
                 FromOwner::Handle(JobId(handle), FromHandle::Requests { route, requests: requests_from(requests)? })
             }
             from::Message::CloseHandle(handle) => FromOwner::Handle(JobId(handle), FromHandle::Close),
+            from::Message::Values(message) => return Ok(from_value_store(message)?.map(FromOwner::Values)),
             from::Message::Resumed(_) => FromOwner::Resumed,
             from::Message::Acknowledge(count) => FromOwner::Acknowledge(count),
             from::Message::Goodbye(_) => FromOwner::Goodbye,
@@ -110,6 +113,7 @@ impl From<ToOwner> for api::ToOwner {
             }
             ToOwner::NodeAvoided(job, node_name) => to::Message::NodeAvoided(to::NodeAvoided { job: job.0, node_name }),
             ToOwner::Route(handle, route) => to::Message::Route(route_to(handle, route)),
+            ToOwner::Values(message) => to::Message::Values(message.into()),
             ToOwner::Dismissed(reason) => to::Message::Dismissed(api::Dismissed { reason }),
         };
         Self { message: Some(message) }
@@ -128,6 +132,7 @@ impl Decode<ToOwner> for api::ToOwner {
             }
             to::Message::NodeAvoided(to::NodeAvoided { job, node_name }) => ToOwner::NodeAvoided(JobId(job), node_name),
             to::Message::Route(route) => ToOwner::Route(JobId(route.handle), route.into()),
+            to::Message::Values(message) => return Ok(to_value_store(message)?.map(ToOwner::Values)),
             to::Message::Dismissed(dismissed) => ToOwner::Dismissed(dismissed.reason),
         }))
     }

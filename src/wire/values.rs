@@ -146,6 +146,7 @@ impl From<api::Failure> for Failure {
             Kind::CannotStart => FailureKind::CannotStart,
             Kind::Refused => FailureKind::Refused,
             Kind::ActorEnded => FailureKind::ActorEnded,
+            Kind::ValueLost => FailureKind::ValueLost,
         };
         Self { kind, message: failure.message, exit_code: Some(failure.exit_code).filter(|code| *code != 0) }
     }
@@ -164,6 +165,7 @@ impl From<Failure> for api::Failure {
             FailureKind::CannotStart => Kind::CannotStart,
             FailureKind::Refused => Kind::Refused,
             FailureKind::ActorEnded => Kind::ActorEnded,
+            FailureKind::ValueLost => Kind::ValueLost,
         };
         Self { kind: kind.into(), message: failure.message, exit_code: failure.exit_code.unwrap_or(0) }
     }

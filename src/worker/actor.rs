@@ -5,7 +5,11 @@ use std::{fmt::Display, io, net::Shutdown, os::unix::net::UnixStream};
 use bytes::Bytes;
 
 use super::{Flow, Step, Worker};
-use crate::wire::api::to_worker;
+use crate::{
+    model::{Arguments, FailureKind},
+    values::Values,
+    wire::api::to_worker,
+};
 
 /// An object that keeps its state between calls. They run one at a time.
 pub trait Actor {
@@ -21,7 +25,8 @@ pub trait Actor {
 /// One call, as an [`Actor`] sees it.
 pub struct Request<'a> {
     worker: &'a Worker,
-    call: to_worker::Call,
+    call: &'a to_worker::Call,
+    arguments: Arguments,
 }
 
 impl Request<'_> {
@@ -30,7 +35,12 @@ impl Request<'_> {
     }
 
     pub fn payload(&self) -> &Bytes {
-        &self.call.payload
+        &self.arguments.payload
+    }
+
+    /// The results of the futures that the call was spawned with.
+    pub fn inputs(&self) -> &[Bytes] {
+        &self.arguments.inputs
     }
 
     /// Sends an item, and waits while the caller is behind with reading. Returns false if it wants no more, or did not
@@ -61,14 +71,18 @@ pub fn host<A: Actor, E: Display>(socket: UnixStream, construct: impl FnOnce(Byt
         Ok(actor) => actor,
         Err(error) => return worker.fail_construction(Bytes::new(), format!("{error:#}")),
     };
+    let values = worker.values()?;
     worker.constructed(true)?;
     while let Some(step) = worker.next()? {
         match step {
             Step::Call(call) => {
-                let request = Request { worker, call };
-                match actor.call(&request) {
-                    Ok(value) => worker.finish_call(request.call.id, value, None)?,
-                    Err(error) => worker.finish_call(request.call.id, Bytes::new(), Some(format!("{error:#}")))?,
+                let outcome = values.run(&call.payload, |arguments| {
+                    let outcome = actor.call(&Request { worker, call: &call, arguments });
+                    outcome.map_err(|error| FailureKind::Failed.because(format!("{error:#}")))
+                });
+                match outcome {
+                    Ok(value) => worker.finish_call(call.id, value, None)?,
+                    Err((failure, value)) => worker.finish_call(call.id, value, Some(failure.message))?,
                 }
             }
             Step::Close => worker.finish(Bytes::new(), actor.close().err().map(|error| format!("{error:#}")))?,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{State, Step, Worker};
 use crate::{
-    model::limits,
+    model::{ValueRef, limits},
     wire::api::{from_worker, to_worker},
 };
 
@@ -84,7 +84,7 @@ impl Worker {
         check_value(&value)?;
         let mut state = self.0.state.lock();
         if let Some(stream) = state.streams.0.get_mut(&id) {
-            stream.sent += value.len() as u64 + limits::ITEM_OVERHEAD_BYTES;
+            stream.sent += ValueRef::size_of(&value) as u64 + limits::ITEM_OVERHEAD_BYTES;
             state.send(&self.0.socket, from_worker::Message::Item(from_worker::Item { id, value }))?;
         }
         Ok(state.flow(id))

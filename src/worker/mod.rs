@@ -22,6 +22,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use self::calls::Streams;
 use crate::{
     model::JobId,
+    values::ValueAccess,
     wire::{
         api::{self, from_worker, to_worker},
         pieces::Pieces,
@@ -84,6 +85,7 @@ struct State {
     streams: Streams,
     jobs_with_timeout: BTreeSet<JobId>,
     unsent: Pieces,
+    values: Option<Arc<ValueAccess>>,
 }
 
 impl Worker {
@@ -128,6 +130,12 @@ impl Worker {
     /// Returns the next step if it has been read already.
     pub fn next_if_ready(&self) -> Option<Step> {
         self.0.state.lock().take_step()
+    }
+
+    /// The node's value store. The worker has it once it has been sent a job or an actor.
+    #[doc(hidden)]
+    pub fn values(&self) -> io::Result<Arc<ValueAccess>> {
+        self.0.state.lock().values.clone().ok_or_else(|| io::Error::other("the agent is older than this worker"))
     }
 
     /// Tells the agent that set-up for a job begins or ends, such as loading its code. That time does not count toward
@@ -196,6 +204,12 @@ impl Shared {
 }
 
 impl State {
+    fn note_access(&mut self, access: &[u8]) {
+        if self.values.is_none() {
+            self.values = ValueAccess::new(access).map(Arc::new);
+        }
+    }
+
     fn take_step(&mut self) -> Option<Step> {
         let step = self.steps.pop_front()?;
         self.is_running = step.is_work();
@@ -207,7 +221,8 @@ impl State {
         let is_open = self.reader.receive(socket)?.is_some();
         while let Some(api::ToWorker { message }) = self.reader.next()? {
             match message {
-                Some(to_worker::Message::Define(to_worker::Define { job, context, has_timeout })) => {
+                Some(to_worker::Message::Define(to_worker::Define { job, context, has_timeout, value_access })) => {
+                    self.note_access(&value_access);
                     if has_timeout {
                         self.jobs_with_timeout.insert(JobId(job));
                     }
@@ -228,7 +243,10 @@ impl State {
                     self.steps.retain(|step| !step.is_work() || !std::mem::replace(&mut has_oldest, true));
                     self.send(socket, from_worker::Message::Recalled(from_worker::Recalled {}))?;
                 }
-                Some(to_worker::Message::Construct(construct)) => self.steps.push_back(Step::Construct(construct)),
+                Some(to_worker::Message::Construct(construct)) => {
+                    self.note_access(&construct.value_access);
+                    self.steps.push_back(Step::Construct(construct));
+                }
                 Some(to_worker::Message::Calls(to_worker::Calls { calls })) => self.add_calls(calls),
                 Some(to_worker::Message::Cancel(id)) => self.cancel(socket, id)?,
                 Some(to_worker::Message::Consumed(consumed)) => self.note_consumed(consumed),

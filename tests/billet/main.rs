@@ -20,3 +20,4 @@ mod slow_readers;
 mod storage;
 mod strain;
 mod trees;
+mod values;

@@ -10,6 +10,7 @@
 | `arguments`, `definitions` | both | What goes with the arguments of a call to an actor, and with its result |
 | `importer`, `namespace` | worker | Serves the modules, and takes each global when its version changes |
 | `pickling`, `functions`, `classes`, `exceptions` | both | Extends and corrects cloudpickle |
+| `parts`, `memory`, `tensors` | both | Keeps large buffers and futures out of a pickle |
 | `names`, `watching` | both | What travels by name, and whether an object has changed |
 
 The *caller* is the process that submits tasks, and the *script* is its `__main__`. An *own module* is one from outside

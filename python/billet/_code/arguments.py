@@ -11,7 +11,8 @@ from .context import Context
 from .importer import Code
 from .names import SCRIPT, Key
 from .namespace import Binding, Globals
-from .pickling import Call, Pickler, dumps
+from .parts import Call, wait_for
+from .pickling import Pickler
 from .snapshot import Snapshot
 
 # Only a pickle with this opcode names a class or a function.
@@ -45,19 +46,20 @@ class _Fingerprinter(Pickler):
 
 def digest(arguments: object) -> str:
     file = io.BytesIO()
-    _Fingerprinter(file).dump(arguments)
+    _Fingerprinter(file, on_future=wait_for).dump(arguments)
     return hashlib.sha256(file.getbuffer()).hexdigest()
 
 
-class ArgumentPickler:
+class Extras:
+    """Adds to a call's arguments the code and globals that they need and that the actor lacks."""
+
     def __init__(self, known: Known | None) -> None:
         self.known = known
         # For each set of keys, the pickle of what goes with it, and how to tell that this is still right.
         self._extras: dict[frozenset[Key], tuple[bytes | None, Watch, object]] = {}
 
-    def dumps(self, args: tuple[object, ...], kwargs: dict[str, object] | None = None) -> bytes:
-        payload, keys = dumps((args, kwargs))
-        if not keys and not (_STACK_GLOBAL in payload and self._may_lack_module(payload)):
+    def add_to(self, payload: bytes, keys: frozenset[Key], has_inputs: bool) -> bytes:
+        if not keys and not has_inputs and not (_STACK_GLOBAL in payload and self._may_lack_module(payload)):
             return payload
         extra = self._extra_for(keys)
         return pickle.dumps(Call(_load_with, (extra, payload)), pickle.HIGHEST_PROTOCOL) if extra else payload

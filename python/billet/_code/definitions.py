@@ -10,20 +10,22 @@ from functools import cache
 from .._native import mentions_main
 from . import namespace
 from .names import SCRIPT, Key
-from .pickling import Call, dumps, dumps_fully
+from .parts import Call, Parts, load_with_buffers
+from .pickling import dumps, dumps_fully
 
 # A larger global is data that a class's methods use. Sending it with each result would cost too much.
 _LARGEST_BYTES = 64 << 10
 
 
-def dumps_with_definitions(value: object) -> bytes:
-    pickled = b"" if isinstance(value, BaseException) else dumps(value, True)[0]
-    if pickled and not mentions_main(pickled):
+def dumps_with_definitions(value: object) -> Parts:
+    pickled = None if isinstance(value, BaseException) else dumps(value, is_result=True)[0]
+    if pickled and not mentions_main(pickled.chunks):
         return pickled
     pickled, keys = dumps_fully(value, is_result=True)
     if not (names := [key[1] for key in keys if key[0] == SCRIPT and key in namespace.wanted.bindings]):
         return pickled
-    return pickle.dumps(Call(_load, (names, _definitions(keys), pickled)), pickle.HIGHEST_PROTOCOL)
+    buffers = list(map(pickle.PickleBuffer, pickled.buffers))
+    return dumps(Call(_load, (names, _definitions(keys), pickled.stream(), buffers)), is_result=True)[0]
 
 
 @cache
@@ -40,9 +42,9 @@ def _definitions(keys: frozenset[Key]) -> bytes:
     return pickle.dumps({key: it for key, it in wanted.items() if len(it.pickled) <= _LARGEST_BYTES})
 
 
-def _load(names: list[str], definitions: bytes, pickled: bytes) -> object:
+def _load(names: list[str], definitions: bytes, stream: bytes, buffers: list[bytes | memoryview]) -> object:
     script = vars(sys.modules[SCRIPT])
     if any(name not in script for name in names):
         lacking = {key: it for key, it in pickle.loads(definitions).items() if key[1] not in script}
         namespace.use(namespace.wanted._replace(bindings=namespace.wanted.bindings | lacking))
-    return pickle.loads(pickled)
+    return load_with_buffers(stream, buffers)

@@ -4,6 +4,7 @@ Module-level functions and classes are pickled by name, even the script's. A pic
 globals that a worker must have before loading the pickle.
 """
 
+import copyreg
 import dataclasses
 import io
 import pickle
@@ -14,29 +15,26 @@ from collections.abc import Callable, Container
 from functools import _lru_cache_wrapper, cached_property
 from importlib import import_module
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 
 from .._native import mentions_main
-from . import classes, exceptions, functions, settings
+from . import classes, exceptions, functions, parts, settings, tensors
 from .names import SCRIPT, SCRIPT_NAMES, Key, module_of_globals, name_of, script_globals
+from .parts import Parts
 
 NO_KEYS: frozenset[Key] = frozenset()
+# Reduces a future that the pickler has met.
+OnFuture = Callable[[Any], Any]
 
 
 def find_global(module: str, name: str) -> object:
     return getattr(import_module(module), name)
 
 
-class Call:
-    """Unpickles as the result of the call."""
-
-    def __init__(self, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
-        self._reduction = (function, arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduction
+def call(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    return function(*args, **kwargs)
 
 
 def _reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
@@ -102,8 +100,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # The ids of objects that another global's pickle has.
     shared: Container[int] = ()
 
-    def __init__(self, file: IO[bytes], *, is_result: bool = False) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, file: Any, *, is_result: bool = False, on_future: OnFuture = parts.refuse) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, file.take_buffer if type(file) is Parts else None)
+        self._reducers = tensors.reducers() if type(file) is Parts else {}
+        self._on_future = on_future
         self._is_result = is_result
         self._cells: set[int] = set()
         self._exceptions: set[int] = set()
@@ -127,6 +127,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_method(value)
         if kind is object:
             return self._reduce_marker(value)
+        if kind in self._reducers:
+            return self._reducers[kind](value)
+        if issubclass(kind, _future_class("concurrent.futures._base")):
+            return self._on_future(value)
+        if issubclass(kind, _future_class("asyncio.futures")):
+            raise TypeError("a future of asyncio cannot be pickled; await it, and pass its result")
         if value is dataclasses.MISSING:
             return find_global, ("dataclasses", "MISSING")
         if issubclass(kind, BaseException) and exceptions.has_own_constructor(kind) and kind not in self.dispatch_table:
@@ -205,6 +211,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return True
 
 
+def _future_class(module: str) -> type | tuple[()]:
+    """A worker starts faster without these modules, and there are no such futures until they are imported."""
+    return getattr(sys.modules.get(module), "Future", ())
+
+
 def _reduce_method(method: Any) -> Any:
     """Pickles a bound method that a module exports by name, so that `random.gauss` does not copy its generator."""
     module = type(method.__self__).__module__
@@ -216,21 +227,27 @@ def _reduce_method(method: Any) -> Any:
     return NotImplemented
 
 
-def dumps_fully(value: object, *, is_result: bool = False) -> tuple[bytes, frozenset[Key]]:
-    file = io.BytesIO()
-    pickler = Pickler(file, is_result=is_result)
+def dumps_fully(
+    value: object, *, is_result: bool = False, on_future: OnFuture | None = parts.wait_for
+) -> tuple[Parts, frozenset[Key]]:
+    """With `on_future` as `None`, futures are kept aside, to be the inputs of a task."""
+    pickled = Parts()
+    pickler = Pickler(pickled, is_result=is_result, on_future=on_future or pickled.take_future)
     pickler.dump(value)
-    return file.getvalue(), frozenset(pickler.keys)
+    return pickled, frozenset(pickler.keys)
 
 
-def dumps(value: object, is_result: bool = False) -> tuple[bytes, frozenset[Key]]:
-    """Like `dumps_fully`, but tries plain `pickle` first, which is several times faster for a small value."""
+def dumps(value: object, *, is_result: bool = False, takes_futures: bool = False) -> tuple[Parts, frozenset[Key]]:
+    """Like `dumps_fully`, but tries plain `pickle` first, which is several times faster."""
     if not cloudpickle.list_registry_pickle_by_value():
+        pickled = Parts()
+        pickler = pickle.Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=pickled.take_buffer)
+        pickler.dispatch_table = copyreg.dispatch_table | pickled.reducers(takes_futures=takes_futures)
         try:
-            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            pickler.dump(value)
             # A result needs no keys, since the caller has all of the script's globals.
-            if is_result or not mentions_main(pickled):
+            if is_result or not mentions_main(pickled.chunks):
                 return pickled, NO_KEYS
         except (pickle.PicklingError, AttributeError, TypeError):
             pass
-    return dumps_fully(value, is_result=is_result)
+    return dumps_fully(value, is_result=is_result, on_future=None if takes_futures else parts.wait_for)

@@ -30,7 +30,8 @@ from .names import (
     script_globals,
 )
 from .namespace import Binding, Globals
-from .pickling import Call, find_global
+from .parts import Call
+from .pickling import find_global
 from .watching import attributes_of, is_reference, watch_on
 
 # The limits on a global that is more than plain data and that no task is known to need. The smaller is for one that

@@ -8,15 +8,12 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from .._methods import APPLY
-from .._native import LargePickle, Member, loads
+from .._native import LargePickle, Member, is_pickle, loads
 from .._outcomes import Outcome, exit_forked_child, forks, returned
 
 Payload = bytes | LargePickle
 Pack = Callable[[object], Outcome]
 Unpacked = tuple[Callable[..., Any], Any, dict[str, Any] | None, Pack]
-
-# Every pickle starts with this byte, and no JSON does.
-_PICKLE = b"\x80"
 
 
 def unpack(instance: object, name: str, payload: Payload) -> Unpacked:
@@ -31,7 +28,7 @@ def unpack(instance: object, name: str, payload: Payload) -> Unpacked:
         name = name or "__call__"
         if not callable(method := getattr(instance, name, None)):  # type: ignore[assignment]
             raise AttributeError(f"the actor's class, {type(instance).__name__}, has no method {name!r}")
-    if payload.startswith(_PICKLE):
+    if is_pickle(payload):
         args, kwargs = loads(payload)
         return method, args, kwargs, _pickled
     import json
@@ -49,17 +46,20 @@ def _apply(instance: object, function: Callable[..., object], /, *args: object, 
     return function(instance, *args, **kwargs)
 
 
-def _pickled(result: object) -> Outcome:
+def _refuse_generator(result: object, advice: str) -> None:
     if type(result) is GeneratorType or type(result) is AsyncGeneratorType:
-        raise TypeError(f"{result.__name__} is a generator; call it as {result.__name__}.stream(...)")
+        raise TypeError(f"{result.__name__} is a generator; {advice.format(result.__name__)}")
+
+
+def _pickled(result: object) -> Outcome:
+    _refuse_generator(result, "call it as {}.stream(...)")
     return returned(result)
 
 
 def _as_json(result: object) -> Outcome:
     import json
 
-    if type(result) is GeneratorType or type(result) is AsyncGeneratorType:
-        raise TypeError(f"{result.__name__} is a generator, so it can only be called as a stream")
+    _refuse_generator(result, "it can only be called as a stream")
     return json.dumps(result, ensure_ascii=False).encode(), None
 
 

@@ -17,13 +17,13 @@ use crate::{
     agent::{
         os::{
             child::{Child, OutputSink, Until, failure_of},
-            shortage::{self, Shortage},
             tree::Mark,
         },
         state::Outcome,
         task::{Call, TaskOutput},
     },
     model::{Failure, FailureKind, Program},
+    system::shortage::{self, Shortage},
     transport::variables,
 };
 

@@ -10,8 +10,11 @@ use self::{
     function::Function,
     process::{Assigned, IdleProcesses, Launch},
 };
-use super::{os::shortage::Shortage, state::Outcome, task::Call};
-use crate::model::{FailureKind, Program};
+use super::{state::Outcome, task::Call};
+use crate::{
+    model::{FailureKind, Program},
+    system::shortage::Shortage,
+};
 
 type ServeActor = Box<dyn Fn(&Call, UnixStream) + Send + Sync>;
 

@@ -19,11 +19,13 @@ use smallvec::SmallVec;
 
 use super::{
     guardian::{Guardian, Watch},
-    shortage,
     spawn::spawn,
     tree::{Mark, Tree},
 };
-use crate::model::{Channel, Failure, FailureKind, limits};
+use crate::{
+    model::{Channel, Failure, FailureKind, limits},
+    system::shortage,
+};
 
 /// How often to check whether signalled processes have ended.
 const POLL: Duration = Duration::from_millis(5);

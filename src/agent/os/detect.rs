@@ -1,12 +1,14 @@
 //! What this process may use: CPUs, memory and GPUs.
 
-use std::{env, fs, path::Path};
+use std::env;
 
 use anyhow::ensure;
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
-use procfs::process::Process;
 
-use crate::model::{Amount, Resource, Resources, limits};
+use crate::{
+    model::{Amount, Resource, Resources, limits},
+    system,
+};
 
 /// The variables that limit which GPUs a process sees. AMD's runtime reads both, and prefers the first.
 const VISIBLE_DEVICES: [&str; 2] = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
@@ -27,7 +29,7 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
         resources.set(Resource::Cpu, Amount::new(std::thread::available_parallelism()?.get() as f64)?);
     }
     if !given.names(&Resource::Memory) {
-        resources.set(Resource::Memory, Amount::new(memory() as f64)?);
+        resources.set(Resource::Memory, Amount::new(system::usable_memory() as f64)?);
     }
     let Gpus { names: mut gpus, are_in_bus_order } = match VISIBLE_DEVICES.iter().find_map(|name| env::var(name).ok()) {
         Some(list) => Gpus { names: listed_gpus(&list), are_in_bus_order: false },
@@ -47,29 +49,6 @@ pub fn offer(given: &Resources) -> anyhow::Result<(Resources, Gpus)> {
     }
     resources.set(Resource::Gpu, Amount::new(gpus.len() as f64)?);
     Ok((resources.trimmed(), Gpus { names: gpus, are_in_bus_order }))
-}
-
-/// The machine's memory, or the lowest limit of this process's cgroup and those above it.
-fn memory() -> u64 {
-    // An error is ignored, since some sandboxes have no list of cgroups.
-    let cgroups = Process::myself().and_then(|process| process.cgroups());
-    let limits = cgroups.into_iter().flatten().flat_map(|cgroup| {
-        let (root, file) = match cgroup.hierarchy {
-            0 => ("/sys/fs/cgroup", "memory.max"),
-            _ if cgroup.controllers.iter().any(|name| name == "memory") => {
-                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
-            }
-            _ => return Vec::new(),
-        };
-        Path::new(cgroup.pathname.trim_start_matches('/'))
-            .ancestors()
-            .map(|path| Path::new(root).join(path).join(file))
-            .collect()
-    });
-    // A cgroup with no limit has "max" there, or no such file.
-    let limits = limits.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    let machine = rustix::system::sysinfo();
-    limits.fold(machine.totalram * u64::from(machine.mem_unit), u64::min)
 }
 
 /// Parses the list as CUDA does: an invalid entry, such as -1, hides itself and all entries after it.

@@ -4,6 +4,5 @@ pub mod child;
 pub mod detect;
 pub mod guardian;
 pub mod port;
-pub mod shortage;
 pub mod spawn;
 pub mod tree;

@@ -9,7 +9,7 @@ use procfs::{
 };
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use super::shortage;
+use crate::system::shortage;
 
 /// A variable that every process of the tree inherits, with its value.
 #[derive(Clone)]

@@ -11,10 +11,10 @@ use super::{
 use crate::{
     agent::{
         exec,
-        os::shortage::Shortage,
         task::{Call, Interrupt},
     },
     model::LeaseId,
+    system::shortage::Shortage,
 };
 
 /// Handlers are ordinary code, so they get as much stack as a main thread has.
@@ -57,7 +57,7 @@ impl Node {
         while let Some(assignment) = locked.state.start(lease, now) {
             interrupt.clear();
             self.follow_up(locked);
-            let call = Call { assignment: &assignment, node: &self.setup, interrupt, control: self };
+            let call = Call { assignment: &assignment, node: &self.setup, interrupt, control: self, arguments: None };
             let outcome;
             (outcome, now) =
                 MutexGuard::unlocked(locked, || (exec::run(&call, &self.handlers, self, &mut process), self.now()));

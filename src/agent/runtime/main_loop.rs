@@ -14,6 +14,7 @@ impl Drop for StopGuard<'_> {
     fn drop(&mut self) {
         self.0.update(|state| state.receive(ToNode::Dismissed("the agent has stopped".into()), self.0.now()));
         self.0.locked.lock().threads.close();
+        self.0.setup.values.close();
     }
 }
 
@@ -25,6 +26,8 @@ impl Node {
             outcome = self.stay_connected() => outcome,
             () = self.tick_until_drained(&drain, &hurry) => Ok(()),
         };
+        // A Rust handler may be waiting for a value, and no server is left to say where that is.
+        self.setup.values.close();
         self.wait_for_running_tasks().await;
         let node = self.clone();
         tokio::task::spawn_blocking(move || node.end_all_processes()).await?;
@@ -74,6 +77,7 @@ impl Node {
 
     fn tick(&self, locked: &mut Locked) {
         let now = self.now();
+        locked.state.set_keeps_values(self.setup.values.keeps_any());
         locked.state.tick(now);
         locked.processes.retire_unwanted(&locked.state, now);
         while let Some(handler) = locked.processes.next_missing_spare(now) {

@@ -12,11 +12,11 @@ use crate::{
             Handler,
             process::{Heard, Host},
         },
-        os::shortage,
         state::{Assignment, NodeState, Patience},
         task::{Call, Interrupt},
     },
     model::{ActorId, Channel, Failure, FailureKind},
+    system::shortage,
 };
 
 impl Node {
@@ -46,14 +46,14 @@ impl Node {
 
     fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<(Host, BTreeMap<String, String>)> {
         let interrupt = Interrupt::new()?;
-        let call = Call { assignment, node: &self.setup, interrupt: &interrupt, control: &**self };
+        let call = Call { assignment, node: &self.setup, interrupt: &interrupt, control: &**self, arguments: None };
         call.wait_for_gpus();
         let name = assignment.context.job.spec.program.handler().unwrap_or_default();
         match self.handlers.get(name) {
             Some(Handler::Process(launch)) => Host::start(&call, name, launch, &**self),
             Some(Handler::Actor(_)) => {
                 let (ours, theirs) = UnixStream::pair()?;
-                let host = Host::of_thread(ours)?;
+                let host = Host::of_thread(ours, &self.setup)?;
                 let (node, assignment) = (self.clone(), assignment.clone());
                 let serve = move || node.serve_on_thread(&assignment, &interrupt, theirs);
                 thread::Builder::new().name("actor".into()).stack_size(STACK_BYTES).spawn(serve)?;
@@ -66,7 +66,7 @@ impl Node {
     fn serve_on_thread(&self, assignment: &Assignment, interrupt: &Interrupt, socket: UnixStream) {
         let name = assignment.context.job.spec.program.handler().unwrap_or_default();
         if let Some(Handler::Actor(serve)) = self.handlers.get(name) {
-            serve(&Call { assignment, node: &self.setup, interrupt, control: self }, socket);
+            serve(&Call { assignment, node: &self.setup, interrupt, control: self, arguments: None }, socket);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -18,11 +19,12 @@ use crate::{
             Handler,
             process::{Pool, Process},
         },
-        os::{port, shortage},
+        os::port,
         state::{Action, NodeState},
         task::NodeSetup,
     },
     model::{JobId, LeaseId, NodeId, OwnerId, Resource, Time, messages::FromNode},
+    system::shortage,
     transport::Token,
     wire::values::random_id,
 };
@@ -34,6 +36,9 @@ pub struct Options {
     pub handlers: BTreeMap<String, Handler>,
     pub drain_timeout: Duration,
     pub spare_interpreters: usize,
+    pub data_listen: Option<SocketAddr>,
+    /// The value store notifies this too.
+    pub wake_stream: Arc<Notify>,
     /// The node cancels this when a server has first welcomed it.
     pub joined: CancellationToken,
 }
@@ -42,6 +47,7 @@ pub struct Node {
     pub(super) setup: NodeSetup,
     pub(super) handlers: BTreeMap<String, Handler>,
     pub(super) drain_timeout: Duration,
+    pub(super) data_listen: Option<SocketAddr>,
     pub(super) joined: CancellationToken,
     pub(super) locked: Mutex<Locked>,
     /// This is notified when a report buffer may have room again, or a task is interrupted.
@@ -71,7 +77,7 @@ pub(super) struct Locked {
 impl Node {
     pub fn new(
         setup: NodeSetup,
-        Options { handlers, drain_timeout, spare_interpreters, joined }: Options,
+        Options { handlers, drain_timeout, spare_interpreters, data_listen, wake_stream, joined }: Options,
     ) -> Arc<Self> {
         let cpus = setup.spec.resources.get(&Resource::Cpu).ceiling();
         let pythons =
@@ -89,13 +95,14 @@ impl Node {
             setup,
             handlers,
             drain_timeout,
+            data_listen,
             joined,
             locked: Mutex::new(locked),
             room: Condvar::new(),
             process_exited: Condvar::new(),
             token: Mutex::new(None),
             started: Instant::now(),
-            wake_stream: Arc::default(),
+            wake_stream,
             wake_timer: Notify::new(),
             this: this.clone(),
             runtime: tokio::runtime::Handle::current(),

@@ -1,6 +1,10 @@
 //! A node's stream to the server, opened again for as long as the agent runs.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::Notify;
 
@@ -8,7 +12,7 @@ use super::node::Node;
 use crate::{
     agent::state::NodeState,
     model::{
-        ErrorKind, NodeId, Result,
+        ErrorKind, Location, NodeId, Result,
         messages::{FromNode, ToNode},
     },
     system,
@@ -50,8 +54,22 @@ impl Node {
     }
 
     async fn start_afresh(&self) {
+        self.setup.values.clear();
         self.wait_for_running_tasks().await;
         self.update(|state| *state = NodeState::new(NodeId(random_id()), self.setup.spec.clone(), self.drain_timeout));
+    }
+
+    fn open_data_port(&self, link: &Link) -> Result<()> {
+        let own = link.connection.local_ip;
+        let advertised = Some(self.setup.spec.advertise.clone()).filter(|host| !host.is_empty());
+        // An advertised host may belong to any of the machine's interfaces.
+        let any: IpAddr = if own.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let address = self.data_listen.unwrap_or(SocketAddr::new(if advertised.is_some() { any } else { own }, 0));
+        let host = address.ip().is_unspecified().then(|| advertised.unwrap_or(own.to_string()));
+        let may_be_plaintext = address.ip().is_loopback() || self.setup.settings.security.allow_plaintext;
+        let listening =
+            self.setup.values.listen(address, host.as_deref(), link.connection.uses_tls || !may_be_plaintext);
+        listening.map_err(|error| ErrorKind::Other.because(format!("cannot listen for values on {address}: {error}")))
     }
 }
 
@@ -78,6 +96,7 @@ impl Session for Node {
                 .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))?;
             *token = Some(link.token.clone());
         }
+        self.open_data_port(link)?;
         self.update(|state| {
             if self.setup.spec.advertise.is_empty() {
                 state.advertise(link.connection.local_ip.to_string());
@@ -89,7 +108,12 @@ impl Session for Node {
 
     fn take_outgoing(&self) -> Vec<FromNode> {
         let mut locked = self.locked.lock();
-        let messages = locked.state.take_outgoing();
+        if locked.state.is_draining() {
+            locked.state.set_keeps_values(self.setup.values.keeps_any());
+        }
+        let mut messages = locked.state.take_outgoing();
+        // The store's messages go first, since the server counts on knowing its values once it has the node's holdings.
+        messages.splice(..0, self.setup.values.take_outgoing().into_iter().map(FromNode::Values));
         locked.is_stream_awake = false;
         self.follow_up(&mut locked);
         self.room.notify_all();
@@ -108,9 +132,16 @@ impl Session for Node {
                     if state.epoch().is_none() {
                         state.set_kept_jobs(self.setup.kept_output.enter(welcome.epoch.cluster));
                     }
+                    self.setup.values.welcome(Location::Node(state.node()));
                     self.joined.cancel();
                 }
-                state.receive(message, now);
+                match message {
+                    ToNode::Values(message) => self.setup.values.receive(message),
+                    message => state.receive(message, now),
+                }
+            }
+            if state.is_draining() {
+                state.set_keeps_values(self.setup.values.keeps_any());
             }
             state.dismissal().is_none()
         })
@@ -122,5 +153,6 @@ impl Session for Node {
 
     fn end(&self) {
         self.update(NodeState::disconnect);
+        self.setup.values.disconnect();
     }
 }

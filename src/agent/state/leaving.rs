@@ -32,10 +32,15 @@ impl NodeState {
         matches!(self.phase, Phase::Draining(_) | Phase::Leaving(_))
     }
 
+    /// Records whether the node's value store has values that a drain must hand over.
+    pub fn set_keeps_values(&mut self, keeps_values: bool) {
+        self.keeps_values = keeps_values;
+    }
+
     /// Whether a drain has nothing left to wait for.
     pub fn may_leave(&self) -> bool {
         match self.phase {
-            Phase::Draining(_) => !self.holds_results(),
+            Phase::Draining(_) => !self.holds_results() && !self.keeps_values,
             Phase::Leaving(_) => !self.has_unsent_results(),
             Phase::Serving | Phase::Dismissed(_) => false,
         }

@@ -61,6 +61,7 @@ pub struct NodeState {
     drain_timeout: Duration,
     was_asked_to_leave: bool,
     has_said_goodbye: bool,
+    keeps_values: bool,
     jobs: BTreeMap<JobId, Arc<JobDefinition>>,
     pipelines: BTreeMap<LeaseId, Pipeline>,
     members: BTreeMap<LeaseId, Member>,
@@ -97,6 +98,7 @@ impl NodeState {
             drain_timeout,
             was_asked_to_leave: false,
             has_said_goodbye: false,
+            keeps_values: false,
             jobs: BTreeMap::new(),
             pipelines: BTreeMap::new(),
             members: BTreeMap::new(),
@@ -315,6 +317,8 @@ impl NodeState {
             }
             ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Requeue),
             ToNode::Actor(actor, message) => self.receive_for_actor(actor, message, now),
+            // The caller passes these to the value store.
+            ToNode::Values(_) => {}
             ToNode::Drain => self.drain(now),
             ToNode::Dismissed(reason) => self.dismiss(reason),
         }

@@ -13,13 +13,10 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 
 use crate::{
-    agent::os::shortage,
     model::{Channel, ClusterId, JobId, limits, messages::OutputRange},
+    system::{self, shortage},
 };
 
-/// Writing output fails once less than this is free, or a tenth of the disk if that is less. The space is left for the
-/// agent and for tasks' own files.
-const FREE_BYTES: u64 = 1 << 30;
 /// When a task goes past a limit, this much of each channel is kept. The rest is freed for other tasks.
 const EXCERPT_BYTES: u64 = 1 << 20;
 
@@ -108,10 +105,7 @@ impl KeptOutput {
             "the node keeps {} already, the agent's --max-kept-output; {remedy}",
             ByteSize(self.limit)
         );
-        let disk = rustix::fs::fstatvfs(&run.files[0])?;
-        let wanted = FREE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
-        ensure!(disk.f_bavail * disk.f_frsize >= wanted, "its disk has under {} free; {remedy}", ByteSize(wanted));
-        Ok(())
+        system::check_free_space(&run.files[0], 0).map_err(|error| anyhow!("{error}; {remedy}"))
     }
 
     fn release(&self, bytes: u64) {

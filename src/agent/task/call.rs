@@ -11,8 +11,9 @@ use crate::{
         state::Assignment,
         storage::{Directory, KeptOutput},
     },
-    model::{LeaseId, NodeSpec, Parent},
+    model::{Arguments, LeaseId, NodeSpec, Parent},
     transport::{Caller, Settings, TokenSource},
+    values::ValueStore,
 };
 
 /// What a node has from its start, and all of its tasks share.
@@ -23,6 +24,7 @@ pub struct NodeSetup {
     pub directory: Directory,
     pub kept_output: KeptOutput,
     pub guardian: Guardian,
+    pub values: Arc<ValueStore>,
 }
 
 /// One task, as its handler sees it.
@@ -31,11 +33,18 @@ pub struct Call<'a> {
     pub(in crate::agent) node: &'a NodeSetup,
     pub(in crate::agent) interrupt: &'a Interrupt,
     pub(in crate::agent) control: &'a dyn TaskControl,
+    /// The payload and the inputs, once they have been opened for a Rust handler.
+    pub(in crate::agent) arguments: Option<&'a Arguments>,
 }
 
 impl Call<'_> {
     pub fn payload(&self) -> &Bytes {
-        &self.assignment.task.payload
+        self.arguments.map_or(&self.assignment.task.payload, |arguments| &arguments.payload)
+    }
+
+    /// The results of the futures that the task was spawned with. Large ones are mapped, and not copied.
+    pub fn inputs(&self) -> &[Bytes] {
+        self.arguments.map_or(&[], |arguments| &arguments.inputs)
     }
 
     /// The data that all tasks of the job share.

@@ -4,11 +4,12 @@ use std::{collections::VecDeque, future::poll_fn, ops::Deref, sync::Arc, task::P
 
 use super::{
     connection::Lifetime,
+    future::Future,
     open_handle::OpenHandle,
     reply::{CallEvent, Reply},
 };
 use crate::{
-    model::{ActorId, Channel, HandleId, JobId, MethodCall, Result, limits},
+    model::{ActorId, Channel, Error, ErrorKind, HandleId, JobId, MethodCall, Result, ValueRef, limits},
     wire::values::random_id,
 };
 
@@ -26,20 +27,53 @@ pub struct CallSubmitter {
     lifetime: Arc<Lifetime>,
 }
 
+fn check(call: &MethodCall) -> Result<()> {
+    limits::check("bytes in a call's payloads", call.payload_bytes(), limits::PAYLOAD_BYTES)?;
+    limits::check_name("method's name", &call.method)
+}
+
 impl CallSubmitter {
     pub fn id(&self) -> HandleId {
         self.id
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut OpenHandle) -> T) -> Option<T> {
-        self.lifetime.0.update(|locked| locked.state.handles.change(self.id, change))
+        self.lifetime.0.update(|locked| locked.state.change_handle(self.id, change))
     }
 
     /// Adds a call and returns its number. It never waits.
     pub fn submit(&self, call: MethodCall) -> Result<u64> {
-        limits::check("bytes in a call's payloads", call.payload_bytes(), limits::PAYLOAD_BYTES)?;
-        limits::check_name("method's name", &call.method)?;
+        check(&call)?;
         Ok(self.change(|handle| handle.submit(call)).unwrap_or_default())
+    }
+
+    /// Adds a call to one object or rank that starts once its inputs are ready, and returns its future. Later calls wait
+    /// behind it. The actor, which must be written in Rust, finds the results in
+    /// [`Request::inputs`](crate::worker::Request::inputs).
+    pub fn spawn(&self, mut call: MethodCall, inputs: &[&Future]) -> Result<Future> {
+        let [payload] = call.payloads.as_mut_slice() else {
+            return Err(Error::invalid("a future has one result, so its call has one payload"));
+        };
+        *payload = self.lifetime.0.store(&[payload]).map_err(|it| ErrorKind::Exhausted.because(it.message))?;
+        check(&call)?;
+        let inputs = Future::ids(inputs, &self.lifetime)?;
+        let id = self.lifetime.0.update(|locked| locked.state.spawn_call(self.id, call, inputs))?;
+        Ok(Future::new(id, &self.lifetime))
+    }
+
+    /// Like `spawn`, but with inputs for each payload. It returns the call's number, and its reply comes as an event.
+    #[doc(hidden)]
+    pub fn submit_with_inputs(&self, call: MethodCall, inputs: &[Vec<&Future>]) -> Result<u64> {
+        check(&call)?;
+        let inputs = inputs.iter().map(|futures| Future::ids(futures, &self.lifetime)).collect::<Result<_>>()?;
+        Ok(self.lifetime.0.update(|locked| locked.state.call_with_inputs(self.id, call, inputs)).unwrap_or(0))
+    }
+
+    /// The future of an unfinished call to one member. If its result is a value, its reply then has empty bytes.
+    #[doc(hidden)]
+    pub fn future(&self, call: u64) -> Option<Future> {
+        let id = self.lifetime.0.update(|locked| locked.state.future_of((self.id, call)))?;
+        Some(Future::new(id, &self.lifetime))
     }
 
     /// Drops the call if it has not started. A running one is cancelled only if its actor can do that and keep its
@@ -78,7 +112,7 @@ impl ActorHandle {
     pub async fn next(&mut self) -> Result<CallEvent> {
         let event = self.next_held().await?;
         if let CallEvent::Item { call, value } = &event {
-            self.consume(*call, 1, value.len() as u64);
+            self.consume(*call, 1, ValueRef::size_of(value) as u64);
         }
         Ok(event)
     }

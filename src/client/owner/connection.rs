@@ -1,7 +1,7 @@
 //! Keeps an owner's stream going, and its state behind a lock that the owner's handles share.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -9,20 +9,22 @@ use std::{
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     time::Instant,
 };
 
-use super::state::OwnerState;
+use super::{claims::Claims, state::OwnerState};
 use crate::{
     model::{
-        Error, ErrorKind, JobId, OwnerId, Parent, Result,
+        Error, ErrorKind, JobId, Location, OwnerId, Parent, Result,
         messages::{FromOwner, ToOwner},
     },
+    system,
     transport::{
         Link, Settings,
         session::{self, Backoff, Session},
     },
+    values::{Budget, ValueStore, Values},
     wire::api,
 };
 
@@ -30,6 +32,8 @@ use crate::{
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a server that is reached but not ready gets to welcome a new owner.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How many values an owner fetches at once.
+const FETCHES: usize = 8;
 
 #[derive(Clone)]
 pub enum Status {
@@ -60,23 +64,47 @@ impl Locked {
 }
 
 pub struct Shared {
+    id: OwnerId,
     locked: Mutex<Locked>,
     wake: Arc<Notify>,
     pub status: watch::Sender<Status>,
     leaving: Notify,
+    pub(super) claims: Arc<Claims>,
+    /// The server's own owner has no value store.
+    pub(super) values: OnceLock<Arc<ValueStore>>,
+    pub(super) fetches: Semaphore,
 }
 
 impl Shared {
     /// The caller must connect it to a server, as `run` does.
     pub fn new(id: OwnerId, parent: Option<Parent>) -> Arc<Self> {
         let state = OwnerState::new(id, parent);
+        let claims = state.claims.clone();
         let locked = Mutex::new(Locked { state, readers: FxHashMap::default(), has_begun: false, end: None });
         Arc::new(Self {
+            id,
             locked,
-            wake: Arc::default(),
+            wake: claims.wake_stream.clone(),
             status: watch::Sender::new(Status::Starting),
             leaving: Notify::new(),
+            claims,
+            values: OnceLock::new(),
+            fetches: Semaphore::new(FETCHES),
         })
+    }
+
+    pub fn start_value_store(&self, settings: &Settings) -> std::io::Result<()> {
+        let budget = Budget {
+            memory_bytes: system::usable_memory() / 4,
+            disk_bytes: u64::MAX,
+            folder: std::env::temp_dir(),
+            title: "this program".into(),
+            remedy: "set TMPDIR to a larger disk",
+        };
+        let values = ValueStore::start(budget, settings.clone(), self.wake.clone())?;
+        self.values.get_or_init(|| values.clone());
+        self.locked.lock().state.put = Some(Box::new(move |parts| values.put(parts)));
+        Ok(())
     }
 
     /// Changes the state, and wakes whoever has something to do about it.
@@ -134,7 +162,9 @@ impl Shared {
         self.update(|locked| {
             locked.end = Some(error.clone());
             locked.readers.drain().for_each(|(_, reader)| reader.wake());
+            locked.state.wake_readers_of_futures();
         });
+        self.values.get().inspect(|values| values.close());
         self.status.send_replace(Status::Ended(error));
     }
 
@@ -164,13 +194,22 @@ impl Session for Shared {
     }
 
     fn take_outgoing(&self) -> Vec<FromOwner> {
-        self.locked.lock().state.take_outgoing()
+        // The store's messages are taken first and sent last, so that a value is claimed before it is asked for.
+        let of_store = self.values.get().map_or(Vec::new(), |values| values.take_outgoing());
+        let mut messages = self.update(|locked| locked.state.take_outgoing());
+        messages.extend(of_store.into_iter().map(FromOwner::Values));
+        messages
     }
 
     fn receive(&self, messages: Vec<ToOwner>) -> bool {
         let is_welcome = messages.iter().any(|message| matches!(message, ToOwner::Welcome(_)));
         let goes_on = self.update(|locked| {
             for message in messages {
+                match (&message, self.values.get()) {
+                    (ToOwner::Welcome(_), Some(values)) => values.welcome(Location::Owner(self.id)),
+                    (ToOwner::Values(message), Some(values)) => values.receive(message.clone()),
+                    _ => {}
+                }
                 locked.state.receive(message);
             }
             locked.state.dismissal().is_none()
@@ -187,6 +226,7 @@ impl Session for Shared {
 
     fn end(&self) {
         self.locked.lock().state.disconnect();
+        self.values.get().inspect(|values| values.disconnect());
     }
 }
 

@@ -1,9 +1,9 @@
 //! All of an owner's handles to actors, and which of them have something to send.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::open_handle::OpenHandle;
-use crate::model::{ActorId, HandleId, limits, messages::FromOwner};
+use super::{graph::Slot, open_handle::OpenHandle};
+use crate::model::{ActorId, HandleId, TaskResult, limits, messages::FromOwner};
 
 #[derive(Default)]
 pub struct Handles {
@@ -14,6 +14,8 @@ pub struct Handles {
     backlog_bytes: usize,
     unread_bytes: usize,
     with_events: Vec<HandleId>,
+    /// The results that the graph of futures has yet to see.
+    ended: VecDeque<(Slot, TaskResult)>,
 }
 
 impl Handles {
@@ -59,11 +61,18 @@ impl Handles {
         if handle.has_events() && !had_events {
             self.with_events.push(id);
         }
+        while let Some(result) = handle.next_followed() {
+            self.ended.push_back(((id, result.index), result));
+        }
         match handle.can_send() {
             true => self.sendable.insert(id),
             false => self.sendable.remove(&id),
         };
         Some(outcome)
+    }
+
+    pub fn next_ended(&mut self) -> Option<(Slot, TaskResult)> {
+        self.ended.pop_front()
     }
 
     pub fn can_send(&self) -> bool {

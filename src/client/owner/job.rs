@@ -10,10 +10,10 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{connection::Lifetime, open_job::Event};
+use super::{connection::Lifetime, future::Future, open_job::Event};
 use crate::{
     client::OutputAssembler,
-    model::{Channel, Detail, JobId, JobSpec, OutputChunk, Result, TaskResult, limits},
+    model::{Channel, Detail, ErrorKind, JobId, JobSpec, OutputChunk, Result, TaskResult, limits},
     wire::{api, values::random_id},
 };
 
@@ -56,6 +56,33 @@ impl Submitter {
         let payloads: Vec<Bytes> = payloads.into_iter().map(Into::into).collect();
         payloads.iter().try_for_each(check_payload)?;
         Ok(self.lifetime.0.update(|locked| locked.state.submit(self.id, payloads)))
+    }
+
+    /// Adds a task that runs once its inputs are ready, and returns its future. The job gets no event for its end.
+    ///
+    /// The handler, which must be written in Rust, finds the results in [`Call::inputs`](crate::Call::inputs). If an
+    /// input fails, so does the task, with the same cause. The payload and the result may have any size.
+    pub fn spawn(&self, payload: impl AsRef<[u8]>, inputs: &[&Future]) -> Result<Future> {
+        let payload =
+            self.lifetime.0.store(&[payload.as_ref()]).map_err(|it| ErrorKind::Exhausted.because(it.message))?;
+        let inputs = Future::ids(inputs, &self.lifetime)?;
+        let id = self.lifetime.0.update(|locked| locked.state.spawn(self.id, payload, inputs))?;
+        Ok(Future::new(id, &self.lifetime))
+    }
+
+    /// Like `spawn`, but returns the task's index, and its result comes as an event.
+    #[doc(hidden)]
+    pub fn submit_with_inputs(&self, payload: Bytes, inputs: &[&Future]) -> Result<u64> {
+        check_payload(&payload)?;
+        let inputs = Future::ids(inputs, &self.lifetime)?;
+        Ok(self.lifetime.0.update(|locked| locked.state.submit_with_inputs(self.id, payload, inputs)).unwrap_or(0))
+    }
+
+    /// The future of an unfinished task. If a result is a reference, the first caller still gets its future afterwards.
+    #[doc(hidden)]
+    pub fn future(&self, index: u64) -> Option<Future> {
+        let id = self.lifetime.0.update(|locked| locked.state.future_of((self.id, index)))?;
+        Some(Future::new(id, &self.lifetime))
     }
 
     /// Cancels one task. The task still gets a result, which is its real result if it had just finished.

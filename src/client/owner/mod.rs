@@ -1,8 +1,12 @@
 //! An owner, as a program uses it.
 
 mod actor_handle;
+mod claims;
 pub(crate) mod connection;
 mod credit;
+mod followed_calls;
+mod future;
+pub(crate) mod graph;
 mod handles;
 mod job;
 mod open_handle;
@@ -14,6 +18,8 @@ mod unfinished;
 use std::{sync::Arc, time::Duration};
 
 pub use actor_handle::{ActorHandle, CallSubmitter};
+use bytes::Bytes;
+pub use future::{Data, Future};
 pub use job::{Job, Submitter};
 pub use open_job::Event;
 pub use reply::{CallEvent, Reply};
@@ -21,7 +27,7 @@ pub use reply::{CallEvent, Reply};
 use self::connection::{Lifetime, Shared, Status};
 use super::Client;
 use crate::{
-    model::{ActorId, ActorRequest, ActorSpec, Error, GroupRequest, JobSpec, OwnerId, Result},
+    model::{ActorId, ActorRequest, ActorSpec, Error, ErrorKind, Failure, GroupRequest, JobSpec, OwnerId, Result},
     wire::{api, values::random_id},
 };
 
@@ -38,6 +44,9 @@ impl Owner {
     pub(super) async fn connect(client: Client) -> Result<Self> {
         let id = OwnerId(random_id());
         let shared = Shared::new(id, client.settings.caller.parent);
+        shared
+            .start_value_store(&client.settings)
+            .map_err(|error| ErrorKind::Other.because(format!("cannot open a socket for values: {error}")))?;
         tokio::spawn(shared.clone().run(client.settings.clone()));
         let owner = Self { id, client, lifetime: Arc::new(Lifetime(shared.clone())), shared };
         match owner.status_when(|status| !matches!(status, Status::Starting)).await {
@@ -81,6 +90,38 @@ impl Owner {
     /// Opens a handle to one object or a gang. A pool takes a job instead, from [`JobSpec::method`].
     pub fn handle(&self, actor: ActorId) -> ActorHandle {
         ActorHandle::open(self.lifetime.clone(), actor)
+    }
+
+    /// Returns a finished future, for data that many tasks share. Large data is copied once, and then travels once to
+    /// each node that needs it.
+    pub fn put(&self, data: &[u8]) -> Result<Future, Failure> {
+        let future = self.promise(false);
+        future.resolve(Ok(self.store(&[data])?));
+        Ok(future)
+    }
+
+    /// Returns a future that [`Future::resolve`] settles. With `is_argument`, its result counts toward the backlog.
+    #[doc(hidden)]
+    pub fn promise(&self, is_argument: bool) -> Future {
+        Future::new(self.shared.update(|locked| locked.state.promise(is_argument)), &self.lifetime)
+    }
+
+    /// Returns the parts as one piece of data, or if that is large a reference, whose bytes keep the value.
+    #[doc(hidden)]
+    pub fn store(&self, parts: &[&[u8]]) -> Result<Bytes, Failure> {
+        self.shared.store(parts)
+    }
+
+    /// Returns the data that the bytes of a reply or an item are or refer to.
+    #[doc(hidden)]
+    pub async fn open_value(&self, bytes: &Bytes) -> Result<Data, Failure> {
+        self.shared.open(bytes).await
+    }
+
+    /// Waits until one more value could be fetched at once.
+    #[doc(hidden)]
+    pub async fn wait_for_fetches(&self) {
+        _ = self.shared.fetches.acquire().await;
     }
 
     /// Waits until the server has been out of reach for this long, and returns the latest error.

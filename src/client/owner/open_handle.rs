@@ -11,9 +11,12 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
 
-use super::reply::{CallEvent, Replies, Reply};
+use super::{
+    followed_calls::{FollowedCalls, Interest},
+    reply::{CallEvent, Replies, Reply},
+};
 use crate::model::{
-    ActorId, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult, WaitingReason,
+    ActorId, Arguments, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult, WaitingReason,
     actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, split_reply_index},
     limits,
     messages::{FromOwner, ReportBody, ValuePiece},
@@ -40,6 +43,7 @@ pub struct OpenHandle {
     unread_bytes: usize,
     /// Whether it has been given a waiting reason since its route last opened.
     has_reason: bool,
+    followed: FollowedCalls,
 }
 
 struct Unfinished {
@@ -68,6 +72,7 @@ impl OpenHandle {
             events: VecDeque::new(),
             unread_bytes: 0,
             has_reason: false,
+            followed: FollowedCalls::default(),
         }
     }
 
@@ -88,7 +93,12 @@ impl OpenHandle {
         !self.events.is_empty()
     }
 
-    pub fn add_event(&mut self, event: CallEvent) {
+    pub fn add_event(&mut self, mut event: CallEvent) {
+        if let CallEvent::Finished(reply) = &mut event
+            && !self.followed.finish(reply)
+        {
+            return;
+        }
         self.unread_bytes += event.weight();
         self.events.push_back(event);
     }
@@ -110,6 +120,38 @@ impl OpenHandle {
             self.fail(number, failure.clone());
         }
         number
+    }
+
+    /// Adds a call that is not sent until `release`. Each payload will get this many inputs.
+    pub fn hold(&mut self, call: MethodCall, input_counts: Vec<usize>, interest: Interest) -> u64 {
+        self.followed.hold(self.next_number, input_counts, interest);
+        self.submit(call)
+    }
+
+    /// Divides the inputs of a held call among its payloads.
+    pub fn held_arguments(&self, number: u64, inputs: Vec<Bytes>) -> Option<Vec<Arguments>> {
+        self.followed.arguments(number, self.unfinished.get(&number)?.call.payloads.as_slice(), inputs)
+    }
+
+    pub fn release(&mut self, number: u64, payloads: Vec<Bytes>) {
+        let Some(Unfinished { call, .. }) = self.unfinished.get_mut(&number) else { return };
+        self.followed.release(number);
+        self.bytes -= call.weight();
+        call.payloads.as_mut_slice().clone_from_slice(&payloads);
+        self.bytes += call.weight();
+    }
+
+    /// Notes that the call's future is an input of other work. Returns false if the call has ended.
+    pub fn pass_on(&mut self, number: u64) -> bool {
+        let is_unfinished = self.unfinished.get(&number).is_some_and(|call| !call.replies.has_failed());
+        if is_unfinished {
+            self.followed.pass_on(number);
+        }
+        is_unfinished
+    }
+
+    pub fn next_followed(&mut self) -> Option<TaskResult> {
+        self.followed.next_ended()
     }
 
     fn may_have_arrived(&self, number: u64) -> bool {
@@ -152,13 +194,22 @@ impl OpenHandle {
     }
 
     fn fail(&mut self, number: u64, failure: Failure) {
+        self.fail_with(number, failure, Bytes::new());
+    }
+
+    pub fn fail_with(&mut self, number: u64, failure: Failure, value: Bytes) {
         if self.remove(number).is_some_and(|removed| !removed.replies.has_failed()) {
-            self.add_event(CallEvent::Finished(Reply::failed(number, failure, Bytes::new())));
+            self.add_event(CallEvent::Finished(Reply::failed(number, failure, value)));
         }
     }
 
     pub fn can_send(&self) -> bool {
-        let has_calls = self.bytes > self.sent_bytes && self.sent_bytes < limits::HANDLE_CREDIT_BYTES;
+        let has_calls = self.bytes > self.sent_bytes
+            && self.sent_bytes < limits::HANDLE_CREDIT_BYTES
+            && self
+                .followed
+                .first_held()
+                .is_none_or(|held| self.unfinished.range(self.next_to_send..held).next().is_some());
         matches!(self.route, RouteState::Open { .. }) && (has_calls || !self.signals.is_empty())
     }
 
@@ -169,7 +220,8 @@ impl OpenHandle {
         let mut refused = Vec::new();
         let before = self.sent_bytes;
         let most = (before + limits::BATCH_BYTES).min(limits::HANDLE_CREDIT_BYTES);
-        for (&number, unfinished) in self.unfinished.range_mut(self.next_to_send..) {
+        let held = self.followed.first_held().unwrap_or(u64::MAX);
+        for (&number, unfinished) in self.unfinished.range_mut(self.next_to_send..held) {
             if self.sent_bytes >= most {
                 break;
             }

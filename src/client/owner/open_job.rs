@@ -7,15 +7,17 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use rustc_hash::FxHashSet;
 
 use super::{
     credit::{self, Usage},
+    graph::TaskRecipe,
     unfinished::Unfinished,
 };
 use crate::client::OutputAssembler;
 use crate::model::{
-    Failure, FailureKind, JobId, JobSpec, OutcomeCounts, OutputChunk, Selection, Task, TaskResult, WaitingReason,
-    limits,
+    Arguments, Failure, FailureKind, JobId, JobSpec, OutcomeCounts, OutputChunk, Program, Selection, Task, TaskResult,
+    ValueRef, WaitingReason, limits,
     messages::{FromOwner, ReportBody, ValuePiece, batches, take_batch, take_task},
 };
 
@@ -35,6 +37,8 @@ pub enum Event {
 pub struct OpenJob {
     id: JobId,
     spec: Arc<JobSpec>,
+    /// Values in the context count in full, so that a flood of them waits in the client too.
+    context_bytes: usize,
     /// Whether the job has been sent to the server. It goes with its first tasks, so that its context waits for credit
     /// too.
     is_announced: bool,
@@ -53,12 +57,17 @@ pub struct OpenJob {
     values: OutputAssembler<BytesMut>,
     events: VecDeque<Event>,
     unread_bytes: usize,
+    /// The unfinished tasks that have futures.
+    followed: FxHashSet<u64>,
+    /// The results of those, and any that are values, with their tasks' payloads. They go to the graph of futures.
+    followed_results: VecDeque<(TaskResult, Bytes)>,
 }
 
 impl OpenJob {
     pub fn new(id: JobId, spec: Arc<JobSpec>) -> Self {
         Self {
             id,
+            context_bytes: Arguments::size_of(&spec.context),
             spec,
             is_announced: false,
             next_index: 0,
@@ -73,6 +82,8 @@ impl OpenJob {
             values: OutputAssembler::default(),
             events: VecDeque::new(),
             unread_bytes: 0,
+            followed: FxHashSet::default(),
+            followed_results: VecDeque::new(),
         }
     }
 
@@ -84,18 +95,30 @@ impl OpenJob {
         !self.unsent.is_empty()
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.unsent_bytes + self.unfinished_bytes == 0
+    }
+
+    pub fn takes_inputs(&self) -> bool {
+        self.spec.gang.is_none() && !matches!(self.spec.program, Program::Command { .. })
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled
+    }
+
     /// Whether sending its next tasks would send a large context too.
     pub fn brings_large_context(&self) -> bool {
-        !self.is_announced && credit::is_large(self.spec.context.len())
+        !self.is_announced && credit::is_large(self.context_bytes)
     }
 
     /// How many bytes wait for credit.
     pub fn backlog_bytes(&self) -> usize {
-        self.unsent_bytes + if self.has_unsent() && !self.is_announced { self.spec.context.len() } else { 0 }
+        self.unsent_bytes + if self.has_unsent() && !self.is_announced { self.context_bytes } else { 0 }
     }
 
     pub fn usage(&self) -> Usage {
-        let context = if self.unfinished_bytes > 0 { self.spec.context.len() } else { 0 };
+        let context = if self.unfinished_bytes > 0 { self.context_bytes } else { 0 };
         Usage { tasks: self.unfinished_bytes, context }
     }
 
@@ -107,15 +130,47 @@ impl OpenJob {
     pub fn submit(&mut self, payloads: impl IntoIterator<Item = Bytes>) -> Range<u64> {
         let first = self.next_index;
         for payload in payloads {
-            let task = Task::new(self.next_index, payload);
-            self.next_index += 1;
-            self.unsent_bytes += task.weight();
-            self.unsent.push_back(task);
+            let index = self.reserve();
+            self.push(Task::new(index, payload));
         }
         if self.is_cancelled {
             self.cancel_all_unsent();
         }
         first..self.next_index
+    }
+
+    /// Returns an index for a task that has a future. It can be sent under it only before any later task is added.
+    pub fn reserve(&mut self) -> u64 {
+        self.next_index += 1;
+        self.next_index - 1
+    }
+
+    pub fn submit_reserved(&mut self, index: u64, payload: Bytes) {
+        self.followed.insert(index);
+        self.push(Task::new(index, payload));
+    }
+
+    fn push(&mut self, task: Task) {
+        self.unsent_bytes += task.weight();
+        self.unsent.push_back(task);
+    }
+
+    /// Sends the task's result to the graph of futures. Returns false if the job does not have the task.
+    pub fn follow(&mut self, index: u64) -> bool {
+        let has_task =
+            self.unfinished.contains(index) || self.unsent.binary_search_by_key(&index, |it| it.index).is_ok();
+        if has_task {
+            self.followed.insert(index);
+        }
+        has_task
+    }
+
+    pub fn next_followed(&mut self) -> Option<(TaskResult, Bytes)> {
+        self.followed_results.pop_front()
+    }
+
+    pub fn recipe(&self, payload: Bytes) -> TaskRecipe {
+        TaskRecipe { job: self.id, spec: self.spec.clone(), payload, takes_inputs: false, reruns: 0 }
     }
 
     /// Sends the next batch of tasks, and returns how many bytes that is.
@@ -173,7 +228,7 @@ impl OpenJob {
     fn cancel_unsent(&mut self, index: u64) {
         let Some(task) = take_task(&mut self.unsent, index) else { return };
         self.unsent_bytes -= task.weight();
-        self.events.extend(TaskResult::all_failed([index], Failure::cancelled()).map(Event::Finished));
+        self.end_as_cancelled([index]);
         if self.spec.gang.is_some() {
             self.cancel_all_unsent();
         }
@@ -182,7 +237,16 @@ impl OpenJob {
     fn cancel_all_unsent(&mut self) {
         let indexes = std::mem::take(&mut self.unsent).into_iter().map(|task| task.index);
         self.unsent_bytes = 0;
-        self.events.extend(TaskResult::all_failed(indexes, Failure::cancelled()).map(Event::Finished));
+        self.end_as_cancelled(indexes);
+    }
+
+    fn end_as_cancelled(&mut self, indexes: impl IntoIterator<Item = u64>) {
+        for result in TaskResult::all_failed(indexes, Failure::cancelled()) {
+            match self.followed.remove(&result.index) {
+                true => self.followed_results.push_back((result, Bytes::new())),
+                false => self.events.push_back(Event::Finished(result)),
+            }
+        }
     }
 
     /// Sends the job, its unfinished tasks and its cancels again, on a new stream.
@@ -208,7 +272,15 @@ impl OpenJob {
         !self.events.is_empty()
     }
 
+    pub fn add_result(&mut self, result: TaskResult) {
+        self.unread_bytes += result.weight().max(ValueRef::size_of(&result.value));
+        self.events.push_back(Event::Finished(result));
+    }
+
     pub fn add_event(&mut self, event: Event) {
+        if let Event::Output(chunk) = &event {
+            self.unread_bytes += chunk.data.len() + limits::TASK_OVERHEAD_BYTES;
+        }
         self.events.push_back(event);
     }
 
@@ -231,8 +303,7 @@ impl OpenJob {
                 value.extend_from_slice(&data);
             }
             ReportBody::Output(chunk) if self.unfinished.contains(chunk.index) => {
-                self.unread_bytes += chunk.data.len() + limits::TASK_OVERHEAD_BYTES;
-                self.events.push_back(Event::Output(chunk));
+                self.add_event(Event::Output(chunk));
             }
             ReportBody::Value(_) | ReportBody::Output(_) | ReportBody::Items(_) | ReportBody::NotCancelled(_) => {}
         }
@@ -253,8 +324,10 @@ impl OpenJob {
             value.extend_from_slice(&result.value);
             result.value = value.freeze();
         }
-        self.unread_bytes += result.weight();
-        self.events.push_back(Event::Finished(result));
+        match (!self.followed.is_empty() && self.followed.remove(&result.index)) || result.stored().is_some() {
+            true => self.followed_results.push_back((result, task.payload)),
+            false => self.add_result(result),
+        }
     }
 
     #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use crate::model::{Channel, Failure, WaitingReason, limits};
+use crate::model::{Channel, Failure, ValueRef, WaitingReason, limits};
 
 /// What happens to a handle's calls. Each names its call by the number that `submit` returned.
 #[derive(Debug)]
@@ -57,7 +57,7 @@ impl CallEvent {
     pub fn weight(&self) -> usize {
         limits::TASK_OVERHEAD_BYTES
             + match self {
-                Self::Finished(reply) => reply.values.iter().map(Bytes::len).sum(),
+                Self::Finished(reply) => reply.values.iter().map(|value| ValueRef::size_of(value)).sum(),
                 Self::Item { value: data, .. } | Self::Output { data, .. } => data.len(),
                 Self::NotCancelled(_) | Self::Waiting(_) | Self::Ready => 0,
             }

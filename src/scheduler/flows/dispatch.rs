@@ -92,10 +92,11 @@ impl Scheduler {
         let wanted = self.leases.leases_needed(key);
         let precedence = (wanted > 0).then(|| entry.precedence());
         if pool.precedence(Waiter::Key(key)) != precedence {
+            let demand = self.demand_near_data(entry).unwrap_or_else(|| entry.demand.clone());
             let pool = self.pools.change(id).expect("the pool exists");
             match precedence {
                 Some(precedence) => {
-                    pool.request(Waiter::Key(key), entry.demand.clone(), precedence);
+                    pool.request(Waiter::Key(key), demand, precedence);
                     self.leases.queue_for_loan(key);
                 }
                 None => pool.withdraw(Waiter::Key(key)),

@@ -10,6 +10,7 @@
 //! | `submit`, `detached` | Jobs are admitted, and their tasks are queued |
 //! | `dispatch`, `loans`, `gangs` | Leases are booked, and tasks are sent to nodes |
 //! | `reports`, `delivery` | Tasks leave their pipelines, and results go to their owners |
+//! | `values` | Value stores find each other, and tasks go to their data |
 //! | `avoidance` | A job keeps away from nodes that fail its tasks |
 //! | `cancel`, `teardown` | Tasks are cancelled, and jobs and owners end |
 //! | `recovery` | The server finds out what was in flight after a broken stream or a restart |
@@ -35,5 +36,6 @@ mod reports;
 mod startup;
 mod submit;
 mod teardown;
+mod values;
 
 pub use teardown::Cleanup;

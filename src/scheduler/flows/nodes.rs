@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::peers::silent_for;
 use crate::{
     model::{
-        DirectoryId, ErrorKind, FailureKind, NodeId, NodeSpec, Result,
+        DirectoryId, ErrorKind, FailureKind, Location, NodeId, NodeSpec, Result,
         messages::{FromNode, NodeHello, ToNode},
         records::{Key, Record},
         views::{Loss, NodeView},
@@ -79,6 +79,7 @@ impl Scheduler {
             FromNode::HasWorkers(owner) => self.effects.send(node, ToNode::EndWorkers(owner)),
             FromNode::WorkersEnded(owner) => self.programs.workers_ended(owner, node, &mut self.effects),
             FromNode::StartUp { lease, cost } => self.leases.set_start_up(node, lease, cost),
+            FromNode::Values(message) => self.value_message(Location::Node(node), message),
             FromNode::Draining => self.start_drain(node),
             FromNode::Goodbye => {
                 self.remove_node(node, "its agent left", Departure::Left);
@@ -102,6 +103,7 @@ impl Scheduler {
         self.actors.close_routes_to(id);
         self.programs.node_disconnected(id, &mut self.effects);
         self.end_transfers_from(id);
+        self.values.disconnect(Location::Node(id));
         // The node may have missed definitions, and will say which it has.
         self.forget_definitions_on(id);
     }
@@ -123,6 +125,7 @@ impl Scheduler {
         self.change_node(id, NodeEvent::Draining);
         self.effects.send(id, ToNode::Drain);
         self.actors.review_on(id);
+        self.values.start_drain(Location::Node(id));
         // The agent leaves once its reports are acknowledged.
         for owner in self.owners.served_by(id) {
             self.request_acknowledgement(owner);
@@ -206,6 +209,7 @@ impl Scheduler {
         }
         self.actors.close_routes_to(id);
         self.actors.lose_members_on(id, &failure);
+        self.values.remove_store(Location::Node(id), &failure.message);
         self.forget_definitions_on(id);
         let orphans = self.nodes.take_unconfirmed_children(id);
         self.pools.remove_node(id, self.nodes[id].slot);

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::peers::silent_for;
 use crate::{
     model::{
-        JobId, OwnerId, Parent, Result, limits,
+        JobId, Location, OwnerId, Parent, Result, limits,
         messages::{FromOwner, OwnerHello, ToOwner},
         records::Record,
     },
@@ -34,6 +34,7 @@ impl Scheduler {
         }
         // `attach_to_parent` has ended the owner if its parent task is no longer running.
         if self.owners.contains(id) {
+            self.values.doubt_claims(id);
             self.owners.welcome(id, self.welcome(self.config.owner_timeout), &mut self.effects);
         }
         self.clean_up();
@@ -87,6 +88,7 @@ impl Scheduler {
             FromOwner::CancelUnstarted { job, indexes } if owns(job) => self.cancel_unstarted(job, indexes),
             FromOwner::Close(job) if owns(job) => self.close_job(job),
             FromOwner::Handle(handle, message) => self.handle_message(id, handle, message),
+            FromOwner::Values(message) => self.value_message(Location::Owner(id), message),
             FromOwner::Resumed => self.resume_owner(id),
             FromOwner::Acknowledge(count) => self.take_acknowledgement(id, count),
             FromOwner::Goodbye => self.end_owner(id, "it said goodbye"),
@@ -102,6 +104,7 @@ impl Scheduler {
     /// Closes the jobs and handles that the owner has not opened again on its new stream, and resumes the rest.
     fn resume_owner(&mut self, id: OwnerId) {
         let Some(reopened) = self.owners.resume(id, &mut self.effects) else { return };
+        self.values.release_unconfirmed(id);
         for job in self.jobs.of_owner(id).ids.clone() {
             if reopened.contains(&job) { self.try_finish_recovery(job) } else { self.close_job(job) }
         }

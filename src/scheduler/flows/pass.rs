@@ -25,6 +25,7 @@ impl Scheduler {
         }
         self.pools.wake(self.now);
         self.allocate();
+        self.review_values();
         // This comes last, so that only the jobs that still wait are explained.
         if is_tick_due {
             self.send_waiting_reasons();
@@ -51,6 +52,7 @@ impl Scheduler {
         self.close_idle_actors();
         self.expire_jobs();
         self.retry_loans();
+        self.values.tick(self.now);
         self.counters.sample(self.now);
         self.clean_up();
     }

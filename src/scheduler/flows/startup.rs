@@ -35,6 +35,7 @@ impl Scheduler {
             detached: Default::default(),
             pools: Default::default(),
             leases: LeaseManager::new(config),
+            values: Default::default(),
             cleanups: VecDeque::new(),
             counters: Default::default(),
             effects: Effects::default(),

@@ -5,7 +5,7 @@
 
 use crate::{
     model::{
-        Failure, JobId, OwnerId, Recipient, Selection,
+        Failure, JobId, Location, OwnerId, Recipient, Selection,
         messages::{ToNode, Urgency},
         records::Key,
     },
@@ -39,6 +39,9 @@ impl Scheduler {
         }
         let acknowledgements = self.owners.remove(id);
         self.leases.forget_owner(id);
+        self.values.doubt_claims(id);
+        self.values.release_unconfirmed(id);
+        self.values.remove_store(Location::Owner(id), "its owner has ended");
         // The groups' records are written first, since none may name an owner that is not stored.
         for group in self.groups.owned_by(id) {
             self.end_group(group);

@@ -88,6 +88,7 @@ impl Scheduler {
             group.wanted.iter().for_each(|index| unmet.add_all(&group.record.spec.bundles[*index].resources, 1));
         }
         totals.actors = self.actors.len();
+        (totals.values, totals.value_bytes) = self.values.totals();
         for actor in self.waiting_actors() {
             unmet.add_all(&actor.record.spec.job.resources, actor.members_wanted());
         }

@@ -24,7 +24,7 @@ use crate::{
     agent::{
         os::child::{OutputSink, Until},
         state::Patience,
-        task::Call,
+        task::{Call, NodeSetup},
     },
     model::{Channel, Failure, FailureKind},
     wire::{
@@ -122,8 +122,8 @@ impl Host {
     }
 
     /// `socket` is the other end of the one that a thread serves.
-    pub fn of_thread(socket: UnixStream) -> io::Result<Self> {
-        let socket = WorkerSocket::new(socket);
+    pub fn of_thread(socket: UnixStream, node: &NodeSetup) -> io::Result<Self> {
+        let socket = WorkerSocket::new(socket, node.values.producer());
         Ok(Self { readable: watch(&socket, Interest::READABLE)?, body: Body::Thread(socket.into()) })
     }
 

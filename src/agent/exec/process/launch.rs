@@ -55,7 +55,7 @@ impl Launch {
         }
         let child = Child::spawn(&mut command, mark, &node.guardian)?;
         let exit_grace = if self.is_python { limits::EXIT_GRACE } else { Duration::ZERO };
-        Ok(Process::new(id, child, WorkerSocket::new(ours), exit_grace, scratch))
+        Ok(Process::new(id, child, WorkerSocket::new(ours, node.values.producer()), exit_grace, scratch))
     }
 
     /// Starts an interpreter for whichever program comes next.

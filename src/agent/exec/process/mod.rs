@@ -26,14 +26,12 @@ pub use worker::Process;
 use self::worker::Breakdown;
 use crate::{
     agent::{
-        os::{
-            child::failure_of,
-            shortage::{self, Shortage},
-        },
+        os::child::failure_of,
         state::Outcome,
         task::{Call, TaskOutput},
     },
-    model::{Failure, FailureKind, OwnerId, messages::Grant, shorten},
+    model::{Failure, FailureKind, OwnerId, failure_kind_of, messages::Grant, shorten},
+    system::shortage::{self, Shortage},
 };
 
 /// The node's [`Pool`], as the thread of a task uses it.
@@ -75,7 +73,8 @@ pub fn run(
                 idle.report_start_up(&call.assignment.context.grant, cost);
             }
             *held = Some(assigned);
-            Ok(sink.finish_with(result.value, result.error.map(|error| FailureKind::Failed.because(error))))
+            let failure = result.error.map(|error| failure_kind_of(&result.value).because(error));
+            Ok(sink.finish_with(result.value, failure))
         }
         Err(breakdown) => {
             let status = process.child.end_tree(&mut sink);

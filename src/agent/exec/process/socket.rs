@@ -25,6 +25,7 @@ use crate::{
         JobId, LeaseId, Task,
         messages::{JobDefinition, batches},
     },
+    values::Producer,
     wire::{
         api::{self, from_worker, to_worker},
         pieces::Pieces,
@@ -55,10 +56,11 @@ pub struct WorkerSocket {
     place: Option<(LeaseId, JobId)>,
     /// The variables to send with a spare interpreter's first task. They were not known when the spare started.
     unsent_variables: BTreeMap<String, String>,
+    values: Producer,
 }
 
 impl WorkerSocket {
-    pub fn new(socket: UnixStream) -> Self {
+    pub fn new(socket: UnixStream, values: Producer) -> Self {
         Self {
             socket,
             reader: Reader::default(),
@@ -69,6 +71,7 @@ impl WorkerSocket {
             known: VecDeque::new(),
             place: None,
             unsent_variables: BTreeMap::new(),
+            values,
         }
     }
 
@@ -112,7 +115,12 @@ impl WorkerSocket {
         self.hello.is_some_and(|hello| hello.answers_recalls) && !self.is_recalling
     }
 
-    pub fn send(&mut self, message: to_worker::Message) {
+    pub fn send(&mut self, mut message: to_worker::Message) {
+        if let to_worker::Message::Define(to_worker::Define { value_access, .. })
+        | to_worker::Message::Construct(to_worker::Construct { value_access, .. }) = &mut message
+        {
+            *value_access = self.values.access();
+        }
         worker_frames::encode(&api::ToWorker { message: Some(message) }, &mut self.unsent);
     }
 
@@ -127,7 +135,12 @@ impl WorkerSocket {
             self.known.push_back((job.job, Arc::downgrade(job)));
             let context = call.context().clone();
             let has_timeout = job.spec.timeout.is_some();
-            self.send(to_worker::Message::Define(to_worker::Define { job: job.job.0, context, has_timeout }));
+            self.send(to_worker::Message::Define(to_worker::Define {
+                job: job.job.0,
+                context,
+                has_timeout,
+                ..Default::default()
+            }));
         }
         self.send_tasks(call, vec![call.assignment.task.clone()]);
     }
@@ -189,7 +202,14 @@ impl WorkerSocket {
 
     /// Returns the next message that has been read whole, whether or not it is due.
     pub fn next_unchecked(&mut self) -> io::Result<Option<from_worker::Message>> {
-        while let Some(api::FromWorker { message }) = self.reader.next()? {
+        while let Some(api::FromWorker { mut message }) = self.reader.next()? {
+            if let Some(
+                from_worker::Message::Result(TaskResult { value, .. })
+                | from_worker::Message::Item(from_worker::Item { value, .. }),
+            ) = &mut message
+            {
+                self.values.pin(value);
+            }
             if message.is_some() {
                 return Ok(message);
             }

@@ -220,6 +220,7 @@ impl Member {
                     arguments: self.spec.job.context.clone(),
                     concurrency: self.spec.concurrency,
                     env: std::mem::take(&mut self.variables),
+                    ..Default::default()
                 }));
             }
             (Phase::Starting, Message::Hello(_)) => {

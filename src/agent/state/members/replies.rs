@@ -8,7 +8,8 @@ use super::Member;
 use crate::{
     agent::state::reports::{Batched, ReportBuffers},
     model::{
-        Channel, Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, OwnerId, Recipient, TaskResult, limits,
+        Channel, Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, OwnerId, Recipient, TaskResult,
+        failure_kind_of, limits,
         messages::{ReportBody, ValuePiece},
         shorten,
     },
@@ -42,7 +43,7 @@ pub fn outcome_of(
     if let Err(error) = limits::check("bytes in the call's value", value.len(), limits::PAYLOAD_BYTES) {
         return (Bytes::new(), Some(FailureKind::Failed.because(error.message)));
     }
-    let failure = error.map(|error| FailureKind::Failed.because(shorten(&error, limits::MESSAGE_BYTES)));
+    let failure = error.map(|error| failure_kind_of(&value).because(shorten(&error, limits::MESSAGE_BYTES)));
     (value, failure.or_else(|| cancelled.then(Failure::cancelled)))
 }
 

@@ -1,5 +1,8 @@
 //! An owner's state, with no I/O: what to send and when, what to send again, and which reports it has had before.
 
+mod futures;
+mod stand_ins;
+
 use std::{
     collections::{BTreeMap, VecDeque},
     ops::Range,
@@ -10,16 +13,22 @@ use std::{
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
+pub use self::futures::Put;
+use self::stand_ins::StandIns;
 use super::{
+    claims::Claims,
     credit::Credit,
+    graph::{Graph, Slot, TaskRecipe},
     handles::Handles,
+    open_handle::OpenHandle,
     open_job::{Event, OpenJob},
 };
 use crate::model::{
-    ActorId, HandleId, JobId, JobSpec, NodeId, OwnerId, Parent, Selection,
+    ActorId, HandleId, JobId, JobSpec, NodeId, OwnerId, Parent, Selection, TaskResult,
     actor_messages::FromHandle,
     limits,
     messages::{ClusterEpoch, FromOwner, OwnerHello, Report, ToOwner},
+    value_messages::ToValueStore,
 };
 
 pub struct OwnerState {
@@ -48,6 +57,13 @@ pub struct OwnerState {
     owes_acknowledgement: bool,
     unread_bytes: usize,
     jobs_with_events: Vec<JobId>,
+    pub claims: Arc<Claims>,
+    graph: Graph,
+    stand_ins: StandIns,
+    /// The results that the graph has yet to see.
+    ended: VecDeque<(Slot, TaskResult, Option<TaskRecipe>)>,
+    /// This is `None` for an owner without a value store.
+    pub put: Option<Put>,
 }
 
 impl OwnerState {
@@ -72,6 +88,11 @@ impl OwnerState {
             owes_acknowledgement: false,
             unread_bytes: 0,
             jobs_with_events: Vec::new(),
+            claims: Arc::default(),
+            graph: Graph::default(),
+            stand_ins: StandIns::default(),
+            ended: VecDeque::new(),
+            put: None,
         }
     }
 
@@ -127,6 +148,9 @@ impl OwnerState {
         if job.has_events() && !had_events {
             self.jobs_with_events.push(id);
         }
+        while let Some((result, payload)) = job.next_followed() {
+            self.ended.push_back(((id, result.index), result, Some(job.recipe(payload))));
+        }
         Some(outcome)
     }
 
@@ -139,15 +163,19 @@ impl OwnerState {
 
     /// Returns the indexes of the new tasks.
     pub fn submit(&mut self, id: JobId, payloads: impl IntoIterator<Item = Bytes>) -> Range<u64> {
-        let submitted = self.change(id, |job, _| {
+        self.queue(id, |job| job.submit(payloads)).unwrap_or_default()
+    }
+
+    /// Adds tasks to a job, and gives it a turn at sending.
+    fn queue<T>(&mut self, id: JobId, add: impl FnOnce(&mut OpenJob) -> T) -> Option<T> {
+        let (outcome, needs_turn, is_large) = self.change(id, |job, _| {
             let had_unsent = job.has_unsent();
-            (job.submit(payloads), job.has_unsent() && !had_unsent, job.brings_large_context())
-        });
-        let Some((indexes, needs_turn, is_large)) = submitted else { return 0..0 };
+            (add(job), job.has_unsent() && !had_unsent, job.brings_large_context())
+        })?;
         if needs_turn {
             if is_large { &mut self.large_jobs } else { &mut self.backlog }.push_back(id);
         }
-        indexes
+        Some(outcome)
     }
 
     /// Cancels the whole job, with any tasks that are submitted later.
@@ -155,9 +183,21 @@ impl OwnerState {
         if self.change(id, |job, _| job.cancel_all()) == Some(true) {
             self.send(FromOwner::Cancel { job: id, tasks: Selection::All });
         }
+        self.advance_futures();
+        for index in self.graph.indexes_of(id) {
+            self.cancel(id, index);
+        }
     }
 
     pub fn cancel(&mut self, id: JobId, index: u64) {
+        match self.graph.sent_as((id, index)) {
+            Some((id, index)) => self.cancel_sent(id, index),
+            None => self.graph.abandon((id, index)),
+        }
+        self.advance_futures();
+    }
+
+    fn cancel_sent(&mut self, id: JobId, index: u64) {
         if self.change(id, |job, _| job.cancel(index)) != Some(true) {
             return;
         }
@@ -169,15 +209,32 @@ impl OwnerState {
     }
 
     pub fn cancel_unstarted(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
-        let sent = self.change(id, |job, _| {
-            indexes.into_iter().filter(|index| job.cancel_unless_started(*index)).collect::<Vec<_>>()
-        });
-        if let Some(indexes) = sent.filter(|sent| !sent.is_empty()) {
-            self.send(FromOwner::CancelUnstarted { job: id, indexes });
+        let mut by_job = BTreeMap::<JobId, Vec<u64>>::new();
+        for index in indexes {
+            match self.graph.sent_as((id, index)) {
+                Some((job, index)) => by_job.entry(job).or_default().push(index),
+                None => self.graph.abandon((id, index)),
+            }
         }
+        for (id, mut indexes) in by_job {
+            self.change(id, |job, _| indexes.retain(|index| job.cancel_unless_started(*index)));
+            if !indexes.is_empty() && self.jobs.contains_key(&id) {
+                self.send(FromOwner::CancelUnstarted { job: id, indexes });
+            }
+        }
+        self.advance_futures();
     }
 
     pub fn close(&mut self, id: JobId) {
+        self.abandon_futures(id);
+        self.close_job(id);
+        if let Some(stand_in) = self.stand_ins.get(id) {
+            self.close_stand_in_if_done(stand_in);
+        }
+        self.advance_futures();
+    }
+
+    fn close_job(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.jobs_with_events.retain(|job| *job != id);
         self.credit.release(job.usage());
@@ -188,14 +245,23 @@ impl OwnerState {
         }
     }
 
+    /// Changes a handle, and lets the futures of its calls follow.
+    pub fn change_handle<T>(&mut self, id: HandleId, change: impl FnOnce(&mut OpenHandle) -> T) -> Option<T> {
+        let outcome = self.handles.change(id, change);
+        self.advance_futures();
+        outcome
+    }
+
     pub fn open_handle(&mut self, id: HandleId, actor: ActorId) {
         let opening = self.handles.open(id, actor);
         self.send(opening);
     }
 
     pub fn close_handle(&mut self, id: HandleId) {
+        self.abandon_futures(id);
         self.handles.close(id);
         self.send(FromOwner::Handle(id, FromHandle::Close));
+        self.advance_futures();
     }
 
     pub fn leave(&mut self) {
@@ -208,9 +274,11 @@ impl OwnerState {
         self.change(id, |job, _| job.take_events(events));
     }
 
-    /// Whether at least this many bytes of tasks, calls and contexts are waiting for credit.
+    /// Whether at least this many bytes of tasks, calls and contexts are waiting for credit. Large arguments take no
+    /// credit, and count from their own limit on.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
-        self.backlog_bytes + self.handles.backlog_bytes() >= bytes.max(1)
+        let arguments = self.graph.argument_bytes().saturating_sub(limits::ARGUMENT_BYTES);
+        self.backlog_bytes + self.handles.backlog_bytes() + arguments >= bytes.max(1)
     }
 
     /// An owner that is behind with reading holds its acknowledgements back, which pauses its tasks on their nodes.
@@ -228,11 +296,16 @@ impl OwnerState {
             && (!self.backlog.is_empty() || self.can_start_large_job())
     }
 
+    fn can_send_claims(&self) -> bool {
+        self.claims.has_outgoing() && self.heartbeat.is_some()
+    }
+
     /// Whether `take_outgoing` has something that should not wait for the next heartbeat.
     pub fn has_urgent(&self) -> bool {
         !self.outgoing.is_empty()
             || self.can_submit()
             || self.handles.can_send()
+            || self.can_send_claims()
             || (self.owes_acknowledgement && self.can_acknowledge())
     }
 
@@ -255,6 +328,11 @@ impl OwnerState {
             }
         }
         self.handles.send(&mut self.outgoing);
+        self.advance_futures();
+        // Claims go first. The server frees a value that is unclaimed when its report is acknowledged.
+        if self.can_send_claims() {
+            self.outgoing.splice(..0, self.claims.take_outgoing().into_iter().map(FromOwner::Values));
+        }
         std::mem::take(&mut self.outgoing)
     }
 
@@ -273,12 +351,16 @@ impl OwnerState {
             }
             ToOwner::Waiting(id, reason) => self.add_event(id, Event::Waiting(reason)),
             ToOwner::NodeAvoided(id, name) => self.add_event(id, Event::NodeAvoided(name)),
+            ToOwner::Values(ToValueStore::Lost(id, why)) => self.graph.lose(id, |value| value.lost(&why)),
+            ToOwner::Values(_) => {}
             ToOwner::Dismissed(reason) => self.dismissal = Some(reason),
         }
+        self.advance_futures();
     }
 
     fn add_event(&mut self, id: JobId, event: Event) {
         self.change(id, |job, _| job.add_event(event));
+        self.pass_on_events(id);
     }
 
     /// Sends the open jobs and their unfinished tasks again. This precedes any acknowledgement, or a node could drop a
@@ -287,12 +369,13 @@ impl OwnerState {
         if self.is_leaving {
             return self.send(FromOwner::Goodbye);
         }
+        self.claims.restate();
         self.jobs.values().for_each(|job| job.resume(&mut self.outgoing));
         self.outgoing.extend(self.handles.openings());
         self.outgoing.push(FromOwner::Resumed);
     }
 
-    fn take_report(&mut self, Report { job: id, node, sequence, acknowledge_now, body }: Report) {
+    fn take_report(&mut self, Report { job: id, node, sequence, acknowledge_now, mut body }: Report) {
         self.received += 1;
         self.owes_acknowledgement |= acknowledge_now;
         let is_repeat = node.is_some_and(|node| {
@@ -302,11 +385,18 @@ impl OwnerState {
         if is_repeat {
             return;
         }
+        self.claim_values(&mut body);
         if self.handles.contains(id) {
             self.handles.change(id, |handle| handle.take(body));
         } else {
             self.change(id, |job, _| job.take(body));
+            self.pass_on_events(id);
         }
+    }
+
+    #[cfg(test)]
+    pub fn has_futures(&self) -> bool {
+        !self.graph.is_empty()
     }
 
     #[cfg(test)]
