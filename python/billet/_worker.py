@@ -3,10 +3,8 @@
 import atexit
 import builtins
 import gc
-import importlib
 import io
 import os
-import site
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +12,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import _environment, _native
+from . import _environment, _fork_server, _native
 from ._code import importer, imports, namespace
 from ._code.context import Context
 from ._code.names import SCRIPT, SCRIPT_NAMES
@@ -26,11 +24,6 @@ _Pickle = bytes | LargePickle
 _Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object] | None]
 
 
-def _site_versions() -> dict[str, int]:
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    return {folder: os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder) and folder in sys.path}
-
-
 class _Runner:
     def __init__(self, worker: _native.Worker) -> None:
         self._worker = worker
@@ -38,21 +31,11 @@ class _Runner:
         self.jobs: dict[int, Any] = {}
         self._home = os.getcwd()
         self._directory = ""
-        self._site_versions = _site_versions()
         self._context: Context | None = None
         self._function: Callable[..., object] | None = None
 
-    def _see_new_packages(self) -> None:
-        """Rescans `site-packages`, since a spare interpreter may have started before a package was installed."""
-        importlib.invalidate_caches()
-        for folder, version in _site_versions().items():
-            if self._site_versions.get(folder) != version:
-                site.addsitedir(folder)
-
     def _enter(self, context: Context) -> None:
         self._context = self._function = None
-        if not importer.installed:
-            self._see_new_packages()
         if context.directory != self._directory:
             # On a node that does not have the caller's directory, tasks start in the agent's.
             self._directory = context.directory if os.path.isdir(context.directory) else self._home
@@ -112,6 +95,8 @@ def _flush_files() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:] == ["fork-server"]:
+        _fork_server.serve()
     worker = _native.Worker()
     runner, streams = _Runner(worker), Streams(worker.restore_outputs)
     _environment.take_over()

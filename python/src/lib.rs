@@ -5,6 +5,7 @@ mod calls;
 mod client;
 mod conversions;
 mod events;
+mod fork_server;
 mod handoff;
 mod input;
 mod layout;
@@ -30,6 +31,7 @@ mod _native {
     use crate::{
         calls::Calls,
         client::Client,
+        fork_server::serve_forks,
         input::Input,
         local::Local,
         member::Member,

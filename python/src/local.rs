@@ -63,8 +63,6 @@ impl Local {
         let mut agent = Agent::new(settings.clone());
         agent.resources = resources;
         agent.data_dir = Some(directory.path().join("agent"));
-        // A local cluster serves only this program, so it needs no spare interpreters.
-        agent.spare_interpreters = 0;
         agent.python(Interpreter { program, handler });
         let mut serving = runtime.spawn(server.run(CancellationToken::new()));
         let agent = runtime.spawn(agent.run(signals.clone()));

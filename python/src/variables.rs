@@ -8,7 +8,7 @@ use pyo3::{
     types::{PyBytes, PyDict},
 };
 
-pub const PREFIX: &str = "BILLET_";
+const PREFIX: &str = "BILLET_";
 
 pub struct Variables {
     /// The dictionary behind `os.environ`.

@@ -23,7 +23,7 @@ use crate::{
     layout::Parts,
     member::Member,
     pickles::{Pickle, shared},
-    variables::{PREFIX, Variables},
+    variables::Variables,
 };
 
 pyo3::import_exception!(billet._errors, ValueFailure);
@@ -81,23 +81,13 @@ impl Worker {
         }
     }
 
-    fn enter(&mut self, py: Python, job: JobId, mut variables: BTreeMap<String, String>) -> PyResult<()> {
+    fn enter(&mut self, py: Python, job: JobId, mut variables: BTreeMap<String, String>) {
         self.job = job.0;
         self.parent = variables.remove(PARENT).unwrap_or_default();
         self.attempt = 0;
-        self.set_variables(py, variables)
-    }
-
-    fn set_variables(&mut self, py: Python, variables: BTreeMap<String, String>) -> PyResult<()> {
         for (name, value) in variables {
-            if name.starts_with(PREFIX) {
-                self.variables.set(py, &name, &value);
-            } else {
-                // A spare interpreter gets these once, before any library has read them.
-                py.import("os")?.getattr("environ")?.set_item(name, value)?;
-            }
+            self.variables.set(py, &name, &value);
         }
-        Ok(())
     }
 }
 
@@ -132,7 +122,7 @@ impl Worker {
             match step {
                 Step::Define(job, context) => jobs.set_item(job.0, Pickle::from(context))?,
                 Step::Forget(job) => jobs.del_item(job.0)?,
-                Step::Enter(job, variables) => self.enter(py, job, variables)?,
+                Step::Enter(job, variables) => self.enter(py, job, variables),
                 Step::Run(task) => {
                     let index = task.index.to_string();
                     self.variables.set(py, TASK, &index);
@@ -145,8 +135,6 @@ impl Worker {
                     return Ok(Some((Work::Job(self.job), Pickle::from(task.payload))));
                 }
                 Step::Construct(construct) => {
-                    self.set_variables(py, construct.env)?;
-                    self.variables.apply(py)?;
                     let member = Member { worker: self.worker.clone(), concurrency: construct.concurrency };
                     return Ok(Some((Work::Actor(member), Pickle::from(construct.arguments))));
                 }

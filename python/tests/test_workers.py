@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import billet
@@ -34,19 +33,26 @@ def test_a_new_program_gets_new_workers_with_the_present_files_and_packages(clus
         assert cluster.run(sys.executable, cluster.write("main.py", script)) == f"{version} {version} None\n"
 
 
-def test_a_new_program_takes_an_interpreter_that_has_already_started(cluster):
+def test_workers_are_forked_from_an_interpreter_that_is_replaced_when_it_dies(cluster):
     agent = cluster.add_agent("a")
 
-    def spares():
-        children = " ".join(path.read_text() for path in Path(f"/proc/{agent.pid}/task").glob("*/children")).split()
-        return {int(child) for child in children if b"_worker" in Path(f"/proc/{child}/cmdline").read_bytes()}
-
-    for _ in range(2):
-        waiting = until(spares)
+    def parent_of_new_worker():
         with cluster.connect() as executor:
-            assert executor.submit(os.getpid).result() in waiting
             assert executor.submit(os.getenv, "OMP_NUM_THREADS").result() == "1"
             assert executor.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == ""
+            return executor.submit(os.getppid).result()
+
+    def fork_server():
+        return until(lambda: (parent := parent_of_new_worker()) != agent.pid and parent)
+
+    first = fork_server()
+    assert parent_of_new_worker() == first
+    with cluster.connect() as executor:
+        worker = executor.submit(os.getpid).result()
+        os.kill(first, signal.SIGKILL)
+        assert executor.submit(os.getpid).result() == worker
+        assert executor.options(retries=0).submit(os._exit, 1).exception().kind == "Crashed"
+    assert fork_server() != first and not is_running(worker)
 
 
 @pytest.mark.parametrize("start", ["connect", "local"])

@@ -76,8 +76,6 @@ pub struct Agent {
     pub data_listen: Option<SocketAddr>,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
-    /// How many interpreters of each Python are started in advance. The number is capped at one for each CPU.
-    pub spare_interpreters: usize,
     handlers: BTreeMap<String, Handler>,
 }
 
@@ -108,7 +106,6 @@ impl Agent {
             max_value_disk: None,
             data_listen: None,
             probe_listen: None,
-            spare_interpreters: 4,
             handlers: BTreeMap::new(),
         }
     }
@@ -145,10 +142,8 @@ impl Agent {
     /// Offers a program for jobs to name as their handler. It must speak the protocol of
     /// `proto/billet/v1/worker.proto`, as [`Worker`](crate::worker::Worker) does.
     pub fn worker(&mut self, name: &str, args: impl IntoIterator<Item = impl Into<OsString>>) -> &mut Self {
-        self.handlers.insert(
-            name.into(),
-            Handler::Process(Launch { args: args.into_iter().map(Into::into).collect(), is_python: false }),
-        );
+        self.handlers
+            .insert(name.into(), Handler::Process(Launch::new(args.into_iter().map(Into::into).collect(), false)));
         self
     }
 
@@ -196,7 +191,6 @@ impl Agent {
         let options = Options {
             handlers: self.handlers,
             drain_timeout: self.drain_timeout,
-            spare_interpreters: self.spare_interpreters,
             data_listen: self.data_listen,
             wake_stream,
             joined: signals.joined,

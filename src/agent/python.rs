@@ -47,7 +47,7 @@ impl Agent {
     pub fn python(&mut self, Python { program, handler }: Python) -> &mut Self {
         let script = format!("{PRELUDE}; {MOVE_SOCKET}; from billet._worker import main; main()");
         let args = vec![OsString::from(program), "-c".into(), script.into()];
-        self.handlers.insert(handler, Handler::Process(Launch { args, is_python: true }));
+        self.handlers.insert(handler, Handler::Process(Launch::new(args, true)));
         self
     }
 }

@@ -17,7 +17,7 @@ pub struct Contact {
 #[derive(Clone, Debug, PartialEq)]
 pub enum FromValueStore {
     Contact(Contact),
-    Claim(ValueRef),
+    Need(ValueRef),
     Release(ValueId),
     Holds { value: ValueRef, is_kept: bool },
     Lacks(ValueId),

@@ -47,7 +47,7 @@ impl World {
         let reference = self.owners[owner].values.put(number, number)?;
         let state = &mut self.owners[owner].state;
         let id = state.promise(false);
-        state.resolve(id, Ok(state.claims.claim(reference)));
+        state.resolve(id, Ok(state.needs.add(reference)));
         Some(Expected { owner, id, number })
     }
 

@@ -45,7 +45,7 @@ fn result(id: u64, value: Bytes, cancelled: bool) -> from_worker::Message {
 impl Process {
     pub fn start(member: &Assignment, state: &mut NodeState, now: Time) -> Self {
         let lease = member.context.grant.lease;
-        state.member_started(lease, 1, BTreeMap::new(), now);
+        state.member_started(lease, 1, now);
         Self {
             actor: ActorId(member.context.job.job.0),
             lease,

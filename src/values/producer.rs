@@ -1,7 +1,7 @@
 //! Keeps a new value from being freed before its owner has heard of it.
 //!
 //! The reference in a task's result pins the value. The node keeps that result until the owner has acknowledged it, or
-//! until it no longer counts. Only then is the server told of the value, and it frees one that nobody has claimed.
+//! until it no longer counts. Only then is the server told of the value, and it frees one that nobody needs.
 
 use std::{fs::File, sync::Arc};
 

@@ -39,7 +39,7 @@ impl From<FromValueStore> for api::FromValueStore {
     fn from(message: FromValueStore) -> Self {
         let message = match message {
             FromValueStore::Contact(contact) => from::Message::Contact(contact_to(contact)),
-            FromValueStore::Claim(value) => from::Message::Claim(value.encode()),
+            FromValueStore::Need(value) => from::Message::Need(value.encode()),
             FromValueStore::Release(value) => from::Message::Release(value.0),
             FromValueStore::Holds { value, is_kept } => {
                 from::Message::Holds(from::Holds { reference: value.encode(), is_kept })
@@ -58,7 +58,7 @@ pub fn from_value_store(message: api::FromValueStore) -> Result<Option<FromValue
     let Some(message) = message.message else { return Ok(None) };
     Ok(Some(match message {
         from::Message::Contact(contact) => FromValueStore::Contact(contact_from(Some(contact))?),
-        from::Message::Claim(reference) => FromValueStore::Claim(reference_from(&reference)?),
+        from::Message::Need(reference) => FromValueStore::Need(reference_from(&reference)?),
         from::Message::Release(value) => FromValueStore::Release(ValueId(value)),
         from::Message::Holds(from::Holds { reference, is_kept }) => {
             FromValueStore::Holds { value: reference_from(&reference)?, is_kept }

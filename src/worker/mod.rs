@@ -3,6 +3,8 @@
 
 mod actor;
 mod calls;
+#[doc(hidden)]
+pub mod fork_server;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},

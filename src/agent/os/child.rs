@@ -1,7 +1,7 @@
 //! A child process with its output pipes: waiting on it, and ending its whole tree.
 
 use std::{
-    io,
+    io::{self, PipeWriter},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::process::ExitStatusExt,
@@ -62,31 +62,65 @@ pub struct Child {
     _watch: Watch,
 }
 
-struct Unreaped(std::process::Child, Mark);
+/// A process whose status the agent can take: its own child, or one that was forked for it.
+pub trait Reap: Send + Sync {
+    fn pid(&self) -> Pid;
+    fn try_wait(&mut self) -> io::Result<Option<ExitStatus>>;
+    fn wait(&mut self) -> io::Result<ExitStatus>;
+}
+
+impl Reap for std::process::Child {
+    fn pid(&self) -> Pid {
+        Pid::from_child(self)
+    }
+
+    fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.try_wait()
+    }
+
+    fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.wait()
+    }
+}
+
+struct Unreaped(Box<dyn Reap>, Mark);
 
 impl Unreaped {
     fn tree(&self) -> Tree {
-        Tree::new(Pid::from_child(&self.0), self.1.clone())
+        Tree::new(self.0.pid(), self.1.clone())
     }
 }
 
 impl Drop for Unreaped {
     fn drop(&mut self) {
-        if let Ok(None) = self.0.try_wait() {
+        if !matches!(self.0.try_wait(), Ok(Some(_))) {
             self.tree().signal(Signal::KILL);
             _ = self.0.wait();
         }
     }
 }
 
+/// Starts the command with these pipes as its standard output and error. It keeps them open until it is dropped.
+pub fn spawn_with(command: &mut Command, [stdout, stderr]: [PipeWriter; 2]) -> io::Result<Box<dyn Reap>> {
+    Ok(Box::new(spawn(command.stdout(stdout).stderr(stderr))?))
+}
+
 impl Child {
-    /// Starts the command in a new process group. `command` keeps the pipes' writing ends open until it is dropped.
     pub fn spawn(command: &mut Command, mark: Mark, guardian: &Guardian) -> io::Result<Self> {
+        Self::start(|outputs| spawn_with(command, outputs), mark, guardian)
+    }
+
+    /// `start` gets the pipes for standard output and error, and must start the leader of a new process group.
+    pub fn start(
+        start: impl FnOnce([PipeWriter; 2]) -> io::Result<Box<dyn Reap>>,
+        mark: Mark,
+        guardian: &Guardian,
+    ) -> io::Result<Self> {
         let (stdout, to_stdout) = io::pipe()?;
         let (stderr, to_stderr) = io::pipe()?;
         let watch = guardian.reserve()?;
-        let process = Unreaped(spawn(command.stdout(to_stdout).stderr(to_stderr))?, mark);
-        let group = Pid::from_child(&process.0);
+        let process = Unreaped(start([to_stdout, to_stderr])?, mark);
+        let group = process.0.pid();
         let exit = shortage::wait_out(|| watch.set(group).and_then(|()| Ok(pidfd_open(group, PidfdFlags::empty())?)));
         // The process may have run by now, so the error must not look like a shortage that kept it from starting.
         let exit = exit.map_err(io::Error::other)?;
@@ -94,7 +128,7 @@ impl Child {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.0.id()
+        self.process.0.pid().as_raw_nonzero().get() as u32
     }
 
     /// Returns a descriptor that becomes readable each time that the process prints, and when it exits.
@@ -117,7 +151,7 @@ impl Child {
     /// Whether any process is left in the child's group. This takes one system call, while finding the child's tree
     /// reads all of `/proc`.
     pub fn has_group(&self) -> bool {
-        rustix::process::test_kill_process_group(Pid::from_child(&self.process.0)).is_ok()
+        rustix::process::test_kill_process_group(self.process.0.pid()).is_ok()
     }
 
     /// Sends TERM, and KILL after a grace period. Then passes on what is left in the pipes.
@@ -126,7 +160,7 @@ impl Child {
         let started = Instant::now();
         tree.signal(Signal::TERM);
         while started.elapsed() < limits::STOP_GRACE && !tree.has_ended() {
-            let exit = self.status()?.is_none();
+            let exit = matches!(self.status(), Ok(None));
             self.wait_and_forward(Until { exit, ..Until::after(POLL) }, sink)?;
         }
         // The wait has a limit, since this user may not be allowed to signal some process.

@@ -101,10 +101,6 @@ impl IdleProcesses for Node {
         self.locked.lock().processes.take(key)
     }
 
-    fn take_spare(&self, handler: &str) -> Option<Process> {
-        self.locked.lock().processes.take_spare(handler, self.now())
-    }
-
     fn add_program(&self, program: OwnerId) {
         self.update(|state| state.add_program(program));
     }

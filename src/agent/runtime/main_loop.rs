@@ -5,7 +5,10 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::node::{Locked, Node};
-use crate::{agent::exec::Handler, model::messages::ToNode};
+use crate::{
+    agent::exec::{Handler, process::Launch},
+    model::messages::ToNode,
+};
 
 /// Ends the tasks and their threads when it is dropped. It is dropped too if the agent's future is cancelled.
 struct StopGuard<'a>(&'a Node);
@@ -22,6 +25,7 @@ impl Node {
     /// Cancelling `drain` starts a drain, and cancelling `hurry` cuts it short.
     pub async fn run(self: Arc<Self>, drain: CancellationToken, hurry: CancellationToken) -> anyhow::Result<()> {
         let _guard = StopGuard(&self);
+        self.launches().for_each(|launch| launch.prepare(&self.setup));
         let outcome = tokio::select! {
             outcome = self.stay_connected() => outcome,
             () = self.tick_until_drained(&drain, &hurry) => Ok(()),
@@ -80,16 +84,12 @@ impl Node {
         locked.state.set_keeps_values(self.setup.values.keeps_any());
         locked.state.tick(now);
         locked.processes.retire_unwanted(&locked.state, now);
-        while let Some(handler) = locked.processes.next_missing_spare(now) {
-            self.spawn_blocking(move |node| node.start_spare(&handler));
-        }
     }
 
-    fn start_spare(&self, handler: &str) {
-        let Some(Handler::Process(launch)) = self.handlers.get(handler) else { return };
-        // A task that finds no spare starts its own interpreter, and reports why that fails.
-        let spare = launch.start_spare(&self.setup).ok();
-        self.locked.lock().processes.add_spare(handler, spare, self.now());
+    fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.handlers
+            .values()
+            .filter_map(|handler| if let Handler::Process(launch) = handler { Some(launch) } else { None })
     }
 
     fn end_all_processes(&self) {
@@ -98,5 +98,7 @@ impl Node {
         locked.processes.close(&locked.state, self.now());
         self.follow_up(locked);
         self.process_exited.wait_while(&mut guard, |locked| !locked.processes.is_empty());
+        drop(guard);
+        self.launches().for_each(Launch::close);
     }
 }

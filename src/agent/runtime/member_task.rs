@@ -1,6 +1,6 @@
 //! The tokio task that starts one member of an actor, talks to its host, and ends it.
 
-use std::{collections::BTreeMap, io, os::unix::net::UnixStream, sync::Arc, thread};
+use std::{io, os::unix::net::UnixStream, sync::Arc, thread};
 
 use bytes::Bytes;
 use tokio::{sync::Notify, task::spawn_blocking};
@@ -29,8 +29,8 @@ impl Node {
             move || shortage::wait_out(|| node.start_host(&assignment))
         };
         let exit = match spawn_blocking(start).await.unwrap_or_else(|error| Err(error.into())) {
-            Ok((mut host, variables)) => {
-                self.update(|state| state.member_started(lease, host.pid(), variables, self.now()));
+            Ok(mut host) => {
+                self.update(|state| state.member_started(lease, host.pid(), self.now()));
                 let outcome = self.talk(&assignment, &mut host, &wake).await;
                 let node = self.clone();
                 let end = move || node.end_host(&assignment, host, outcome);
@@ -44,20 +44,20 @@ impl Node {
         self.follow_up(locked);
     }
 
-    fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<(Host, BTreeMap<String, String>)> {
+    fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<Host> {
         let interrupt = Interrupt::new()?;
         let call = Call { assignment, node: &self.setup, interrupt: &interrupt, control: &**self, arguments: None };
         call.wait_for_gpus();
         let name = assignment.context.job.spec.program.handler().unwrap_or_default();
         match self.handlers.get(name) {
-            Some(Handler::Process(launch)) => Host::start(&call, name, launch, &**self),
+            Some(Handler::Process(launch)) => Host::start(&call, launch),
             Some(Handler::Actor(_)) => {
                 let (ours, theirs) = UnixStream::pair()?;
                 let host = Host::of_thread(ours, &self.setup)?;
                 let (node, assignment) = (self.clone(), assignment.clone());
                 let serve = move || node.serve_on_thread(&assignment, &interrupt, theirs);
                 thread::Builder::new().name("actor".into()).stack_size(STACK_BYTES).spawn(serve)?;
-                Ok((host, BTreeMap::new()))
+                Ok(host)
             }
             Some(Handler::Function(_)) | None => Err(io::Error::other(format!("the handler {name:?} is not an actor"))),
         }

@@ -35,7 +35,6 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct Options {
     pub handlers: BTreeMap<String, Handler>,
     pub drain_timeout: Duration,
-    pub spare_interpreters: usize,
     pub data_listen: Option<SocketAddr>,
     /// The value store notifies this too.
     pub wake_stream: Arc<Notify>,
@@ -77,16 +76,13 @@ pub(super) struct Locked {
 impl Node {
     pub fn new(
         setup: NodeSetup,
-        Options { handlers, drain_timeout, spare_interpreters, data_listen, wake_stream, joined }: Options,
+        Options { handlers, drain_timeout, data_listen, wake_stream, joined }: Options,
     ) -> Arc<Self> {
         let cpus = setup.spec.resources.get(&Resource::Cpu).ceiling();
-        let pythons =
-            handlers.iter().filter(|(_, handler)| matches!(handler, Handler::Process(launch) if launch.is_python));
-        let spares = pythons.map(|(name, _)| (name.clone(), spare_interpreters.min(cpus)));
         let locked = Locked {
             state: NodeState::new(NodeId(random_id()), setup.spec.clone(), drain_timeout),
             threads: Threads::default(),
-            processes: Pool::new(cpus, setup.spec.gpus.len(), spares),
+            processes: Pool::new(cpus, setup.spec.gpus.len()),
             member_wakes: FxHashMap::default(),
             alarm: Time::ZERO,
             is_stream_awake: false,
@@ -224,8 +220,6 @@ impl Node {
     fn report_if_ended(&self, program: OwnerId, locked: &mut Locked) {
         if !locked.state.has_program(program) && !locked.processes.is_exiting_for(program) {
             locked.state.send(FromNode::WorkersEnded(program));
-            locked.processes.refill_now();
-            self.wake_timer.notify_one();
         }
     }
 

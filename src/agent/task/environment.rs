@@ -7,8 +7,6 @@ use itertools::Itertools;
 use super::Call;
 use crate::{agent::os::guardian, model::Resource, transport::variables};
 
-pub const HIP_DEVICES: &str = "HIP_VISIBLE_DEVICES";
-
 impl Call<'_> {
     /// The variables that this task would get as a command, such as `CUDA_VISIBLE_DEVICES` and a gang's `RANK`. `None`
     /// means that a variable inherited from the agent must be removed. A later entry overrides an earlier one.
@@ -27,7 +25,7 @@ impl Call<'_> {
             ("OMP_NUM_THREADS", env::var_os("OMP_NUM_THREADS").or_else(|| text(&self.threads()))),
             ("CUDA_VISIBLE_DEVICES", text(&gpus.join(","))),
             // This is removed, since AMD's runtime would prefer the agent's value to `CUDA_VISIBLE_DEVICES`.
-            (HIP_DEVICES, None),
+            ("HIP_VISIBLE_DEVICES", None),
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
             (variables::TASK, text(&self.index())),
@@ -84,17 +82,11 @@ impl Call<'_> {
         }
     }
 
-    /// Returns the variables for a spare interpreter, or `None` if the task needs some that must be set at the start.
-    pub(in crate::agent) fn variables_for_spare(&self) -> Option<BTreeMap<String, String>> {
-        let context = &self.assignment.context;
+    /// Whether its worker can take its variables after the interpreter has started. Python and the C library read some,
+    /// such as `PYTHONPATH` and `LD_PRELOAD`, only at the start.
+    pub(in crate::agent) fn can_be_forked(&self) -> bool {
         let spec = &self.assignment.context.job.spec;
-        if context.rank.is_some() || spec.workdir.is_some() || spec.env.keys().any(|name| !name.starts_with("BILLET_"))
-        {
-            return None;
-        }
-        // A spare starts without `HIP_DEVICES`, and sending an empty value would set it.
-        let all = self.environment().into_iter().filter(|(name, _)| *name != HIP_DEVICES);
-        all.map(|(name, value)| Some((name.into(), value.unwrap_or_default().into_string().ok()?))).collect()
+        spec.workdir.is_none() && spec.env.keys().all(|name| name.starts_with("BILLET_"))
     }
 
     /// The variables that can differ between the jobs and leases of one worker process. As the worker protocol asks, an

@@ -8,6 +8,5 @@ mod output;
 
 pub use call::{Call, NodeSetup};
 pub use control::{Pipelined, TaskControl};
-pub use environment::HIP_DEVICES;
 pub use interrupt::Interrupt;
 pub use output::TaskOutput;

@@ -13,7 +13,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{claims::Claims, state::OwnerState};
+use super::{needs::Needs, state::OwnerState};
 use crate::{
     model::{
         Error, ErrorKind, JobId, Location, OwnerId, Parent, Result,
@@ -69,7 +69,7 @@ pub struct Shared {
     wake: Arc<Notify>,
     pub status: watch::Sender<Status>,
     leaving: Notify,
-    pub(super) claims: Arc<Claims>,
+    pub(super) needs: Arc<Needs>,
     /// The server's own owner has no value store.
     pub(super) values: OnceLock<Arc<ValueStore>>,
     pub(super) fetches: Semaphore,
@@ -79,15 +79,15 @@ impl Shared {
     /// The caller must connect it to a server, as `run` does.
     pub fn new(id: OwnerId, parent: Option<Parent>) -> Arc<Self> {
         let state = OwnerState::new(id, parent);
-        let claims = state.claims.clone();
+        let needs = state.needs.clone();
         let locked = Mutex::new(Locked { state, readers: FxHashMap::default(), has_begun: false, end: None });
         Arc::new(Self {
             id,
             locked,
-            wake: claims.wake_stream.clone(),
+            wake: needs.wake_stream.clone(),
             status: watch::Sender::new(Status::Starting),
             leaving: Notify::new(),
-            claims,
+            needs,
             values: OnceLock::new(),
             fetches: Semaphore::new(FETCHES),
         })
@@ -194,7 +194,7 @@ impl Session for Shared {
     }
 
     fn take_outgoing(&self) -> Vec<FromOwner> {
-        // The store's messages are taken first and sent last, so that a value is claimed before it is asked for.
+        // The store's messages are taken first and sent last, so that the server knows a value before it is asked for it.
         let of_store = self.values.get().map_or(Vec::new(), |values| values.take_outgoing());
         let mut messages = self.update(|locked| locked.state.take_outgoing());
         messages.extend(of_store.into_iter().map(FromOwner::Values));

@@ -98,11 +98,11 @@ impl Drop for Future {
 }
 
 impl Shared {
-    /// Returns the parts as one piece of data, or a claimed reference to that if it is large.
+    /// Returns the parts as one piece of data, or if that is large a reference that keeps it.
     pub(super) fn store(&self, parts: &[&[u8]]) -> Result<Bytes, Failure> {
         let is_large = parts.iter().map(|part| part.len()).sum::<usize>() >= limits::VALUE_BYTES;
         match self.values.get().filter(|_| is_large) {
-            Some(values) => values.put(parts).map(|reference| self.claims.claim(reference)),
+            Some(values) => values.put(parts).map(|reference| self.needs.add(reference)),
             None => Ok(parts.concat().into()),
         }
     }

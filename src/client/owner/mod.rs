@@ -1,7 +1,6 @@
 //! An owner, as a program uses it.
 
 mod actor_handle;
-mod claims;
 pub(crate) mod connection;
 mod credit;
 mod followed_calls;
@@ -9,6 +8,7 @@ mod future;
 pub(crate) mod graph;
 mod handles;
 mod job;
+mod needs;
 mod open_handle;
 mod open_job;
 mod reply;

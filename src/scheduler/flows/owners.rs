@@ -34,7 +34,7 @@ impl Scheduler {
         }
         // `attach_to_parent` has ended the owner if its parent task is no longer running.
         if self.owners.contains(id) {
-            self.values.doubt_claims(id);
+            self.values.doubt_needs(id);
             self.owners.welcome(id, self.welcome(self.config.owner_timeout), &mut self.effects);
         }
         self.clean_up();

@@ -39,7 +39,7 @@ impl Scheduler {
         }
         let acknowledgements = self.owners.remove(id);
         self.leases.forget_owner(id);
-        self.values.doubt_claims(id);
+        self.values.doubt_needs(id);
         self.values.release_unconfirmed(id);
         self.values.remove_store(Location::Owner(id), "its owner has ended");
         // The groups' records are written first, since none may name an owner that is not stored.

@@ -33,7 +33,7 @@ pub trait Cluster {
 pub struct Awaited {
     /// They may have copies, so no value is lost yet.
     pub nodes: bool,
-    /// They may have claims, so no value is unwanted yet.
+    /// They may need any value, so none is freed yet.
     pub owners: bool,
 }
 
@@ -50,8 +50,8 @@ pub struct ValueTable {
     /// The stores that have a stream.
     contacts: BTreeMap<Location, Contact>,
     by_location: BTreeSet<(Location, ValueId)>,
-    /// Each claim, and whether the owner has made it on its present stream.
-    claims: BTreeMap<(OwnerId, ValueId), bool>,
+    /// Each need, and whether the owner has stated it on its present stream.
+    needs: BTreeMap<(OwnerId, ValueId), bool>,
     /// When to ask again for each value that no lasting store keeps.
     without_keeper: BTreeMap<ValueId, Time>,
     due: BTreeSet<ValueId>,
@@ -64,7 +64,7 @@ impl Default for ValueTable {
             values: BTreeMap::new(),
             contacts: BTreeMap::new(),
             by_location: BTreeSet::new(),
-            claims: BTreeMap::new(),
+            needs: BTreeMap::new(),
             without_keeper: BTreeMap::new(),
             due: BTreeSet::new(),
             awaited: Awaited { nodes: true, owners: true },
@@ -100,9 +100,9 @@ impl ValueTable {
     pub fn receive(&mut self, from: Location, message: FromValueStore, cluster: &impl Cluster, effects: &mut Effects) {
         match (message, from) {
             (FromValueStore::Contact(contact), _) => _ = self.contacts.insert(from, contact),
-            (FromValueStore::Claim(value), Location::Owner(owner)) => self.claim(owner, value, cluster),
+            (FromValueStore::Need(value), Location::Owner(owner)) => self.need(owner, value, cluster),
             (FromValueStore::Release(id), Location::Owner(owner)) => self.release(owner, id),
-            (FromValueStore::Claim(_) | FromValueStore::Release(_), Location::Node(_)) => {}
+            (FromValueStore::Need(_) | FromValueStore::Release(_), Location::Node(_)) => {}
             (FromValueStore::Holds { value, is_kept }, _) => {
                 self.add(value);
                 self.set_copy(from, value.id, if is_kept { Copy::Kept } else { Copy::Spare });
@@ -124,11 +124,11 @@ impl ValueTable {
         self.values.entry(reference.id).or_insert_with(new)
     }
 
-    fn claim(&mut self, owner: OwnerId, reference: ValueRef, cluster: &impl Cluster) {
+    fn need(&mut self, owner: OwnerId, reference: ValueRef, cluster: &impl Cluster) {
         let value = self.add(reference);
         let is_new = value.owner.is_none();
         if *value.owner.get_or_insert(owner) == owner {
-            self.claims.insert((owner, reference.id), true);
+            self.needs.insert((owner, reference.id), true);
         }
         // The origin does not announce a value while it keeps the report. If it lacks the value, it says so when asked.
         if is_new && cluster.exists(reference.origin) {
@@ -137,8 +137,8 @@ impl ValueTable {
     }
 
     fn release(&mut self, owner: OwnerId, id: ValueId) {
-        if self.claims.remove(&(owner, id)).is_some() {
-            self.values.get_mut(&id).expect("each claim has a value").owner = None;
+        if self.needs.remove(&(owner, id)).is_some() {
+            self.values.get_mut(&id).expect("each need has a value").owner = None;
             self.due.insert(id);
         }
     }
@@ -196,16 +196,16 @@ impl ValueTable {
         }
     }
 
-    /// The owner has a new stream, or has ended. Its claims stand until `release_unconfirmed`.
-    pub fn doubt_claims(&mut self, owner: OwnerId) {
-        for (_, is_confirmed) in self.claims.range_mut((owner, ALL[0])..=(owner, ALL[1])) {
+    /// The owner has a new stream, or has ended. Its needs stand until `release_unconfirmed`.
+    pub fn doubt_needs(&mut self, owner: OwnerId) {
+        for (_, is_confirmed) in self.needs.range_mut((owner, ALL[0])..=(owner, ALL[1])) {
             *is_confirmed = false;
         }
     }
 
     pub fn release_unconfirmed(&mut self, owner: OwnerId) {
-        let claims = self.claims.range((owner, ALL[0])..=(owner, ALL[1]));
-        for id in claims.filter(|(_, is_confirmed)| !**is_confirmed).map(|((_, id), _)| *id).collect::<Vec<_>>() {
+        let needs = self.needs.range((owner, ALL[0])..=(owner, ALL[1]));
+        for id in needs.filter(|(_, is_confirmed)| !**is_confirmed).map(|((_, id), _)| *id).collect::<Vec<_>>() {
             self.release(owner, id);
         }
     }
@@ -254,7 +254,7 @@ impl ValueTable {
             // The choice changes with the time, in case the last store that was asked had no room.
             let other_node = || cluster.some_open_node(id.0.rotate_left(now.as_secs() as u32));
             let keeper = copies.at(Copy::Spare).find(lasts).or_else(other_node).or(owner.map(Location::Owner));
-            send(effects, keeper.expect("the value is claimed"), ToValueStore::Keep(*reference));
+            send(effects, keeper.expect("the value is needed"), ToValueStore::Keep(*reference));
             asked.insert(now + KEEP_TIMEOUT);
         }
     }
@@ -264,9 +264,9 @@ impl ValueTable {
         let copies = self.values.iter().flat_map(|(id, value)| value.copies.0.keys().map(|location| (*location, *id)));
         assert_eq!(copies.collect::<BTreeSet<_>>(), self.by_location);
         assert!(self.by_location.iter().all(|(location, _)| cluster.exists(*location)), "a lost store has a copy");
-        let claims = self.values.iter().filter_map(|(id, value)| Some((value.owner?, *id)));
-        assert_eq!(claims.collect::<BTreeSet<_>>(), self.claims.keys().copied().collect());
-        assert!(self.claims.keys().all(|(owner, _)| cluster.exists(Location::Owner(*owner))), "a claim has no owner");
+        let needs = self.values.iter().filter_map(|(id, value)| Some((value.owner?, *id)));
+        assert_eq!(needs.collect::<BTreeSet<_>>(), self.needs.keys().copied().collect());
+        assert!(self.needs.keys().all(|(owner, _)| cluster.exists(Location::Owner(*owner))), "a need has no owner");
     }
 }
 

@@ -4,7 +4,6 @@
 //! thread, and a call passes through no more threads than it must.
 
 use std::{
-    collections::BTreeMap,
     future::pending,
     io,
     os::{fd::OwnedFd, unix::net::UnixStream},
@@ -15,9 +14,8 @@ use bytes::Bytes;
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{
-    IdleProcesses, Launch, explain,
+    Launch, explain,
     socket::WorkerSocket,
-    take_spare,
     worker::{Breakdown, Process},
 };
 use crate::{
@@ -105,20 +103,11 @@ fn watch(socket: &WorkerSocket, interest: Interest) -> io::Result<AsyncFd<OwnedF
 }
 
 impl Host {
-    /// Takes a spare interpreter, or else starts a process. Also returns the variables that it has yet to be sent.
-    pub fn start(
-        call: &Call,
-        handler: &str,
-        launch: &Launch,
-        idle: &impl IdleProcesses,
-    ) -> io::Result<(Self, BTreeMap<String, String>)> {
-        let (process, variables) = match take_spare(call, handler, idle) {
-            Some(spare) => spare,
-            None => (launch.start(|command| call.configure(command), call.node)?, BTreeMap::new()),
-        };
+    pub fn start(call: &Call, launch: &Launch) -> io::Result<Self> {
+        let process = launch.start(call)?;
         let readable = watch(&process.socket, Interest::READABLE)?;
         let events = register(process.child.events()?, Interest::READABLE)?;
-        Ok((Self { readable, body: Body::Process(process.into(), events) }, variables))
+        Ok(Self { readable, body: Body::Process(process.into(), events) })
     }
 
     /// `socket` is the other end of the one that a thread serves.

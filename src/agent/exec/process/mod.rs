@@ -1,5 +1,6 @@
 //! Runs a task in a worker process, which stays warm for the next.
 
+mod fork_server;
 mod host;
 mod key;
 mod launch;
@@ -9,7 +10,6 @@ mod start_up;
 mod worker;
 
 use std::{
-    collections::BTreeMap,
     io,
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
@@ -37,8 +37,6 @@ use crate::{
 /// The node's [`Pool`], as the thread of a task uses it.
 pub trait IdleProcesses {
     fn take_warm(&self, key: &WorkerKey) -> Option<Process>;
-
-    fn take_spare(&self, handler: &str) -> Option<Process>;
 
     /// Records that the program is about to have a process on this node. The process must end when the program does.
     fn add_program(&self, program: OwnerId);
@@ -128,24 +126,13 @@ fn find(
     Ok(Box::new(Assigned { process, key }))
 }
 
-/// Takes a spare interpreter, or else starts a process.
 fn start(call: &Call, launch: &Launch, idle: &impl IdleProcesses, key: &WorkerKey) -> io::Result<Process> {
     call.wait_for_gpus();
     if let Some(program) = key.program {
         idle.add_program(program);
     }
-    let spare = take_spare(call, &key.handler, idle).map(|(mut spare, variables)| {
-        spare.socket.send_with_first_task(variables);
-        spare
-    });
-    let start_new = || launch.start(|command| call.configure(command), call.node);
-    let mut process = spare.map_or_else(start_new, Ok)?;
+    call.control.set_timeout_paused(call.lease(), true);
+    let mut process = launch.start(call)?;
     process.note_set_up(call, true);
     Ok(process)
-}
-
-/// Returns a live spare and the variables to send it, if the call can use one.
-fn take_spare(call: &Call, handler: &str, idle: &impl IdleProcesses) -> Option<(Process, BTreeMap<String, String>)> {
-    let variables = call.variables_for_spare()?;
-    Some((std::iter::from_fn(|| idle.take_spare(handler)).find_map(Process::if_alive)?, variables))
 }

@@ -1,5 +1,4 @@
-//! Worker processes that have no task: warm ones, spares, and those that are exiting. A spare is a Python interpreter
-//! that is started in advance, and has run no task yet.
+//! Worker processes that have no task: warm ones, and those that are exiting.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,8 +12,6 @@ use crate::{
 const SHARED_TIMEOUT: Duration = Duration::from_secs(60);
 /// An idle process beyond the number kept warm is ended after this long. Its lease may be about to send more tasks.
 const SURPLUS_TIMEOUT: Duration = Duration::from_secs(1);
-/// A spare that was taken is replaced this much later, so as not to slow the start of the program that took it.
-const REFILL_DELAY: Duration = Duration::from_secs(1);
 
 /// A process that has run a task, and so serves one kind of work.
 pub struct Assigned {
@@ -29,20 +26,10 @@ struct Idle {
     since: Time,
 }
 
-#[derive(Default)]
-struct Spares {
-    ready: Vec<Process>,
-    /// How many more to start.
-    missing: usize,
-}
-
 pub struct Pool {
     /// The one that has been idle the longest comes first.
     idle: Vec<Idle>,
     kept_warm: usize,
-    /// The spares of each handler, by its name.
-    spares: BTreeMap<String, Spares>,
-    refill_at: Time,
     /// The processes that the caller has yet to end.
     retired: Vec<Process>,
     /// The GPUs and the program of each retired process that is not yet gone, by its id.
@@ -51,13 +38,10 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `spares` says how many interpreters to keep ready for each handler.
-    pub fn new(cpus: usize, gpus: usize, spares: impl Iterator<Item = (String, usize)>) -> Self {
+    pub fn new(cpus: usize, gpus: usize) -> Self {
         Self {
             idle: Vec::new(),
             kept_warm: (2 * cpus).max(8) + gpus,
-            spares: spares.map(|(handler, missing)| (handler, Spares { ready: Vec::new(), missing })).collect(),
-            refill_at: Time::ZERO,
             retired: Vec::new(),
             exiting: BTreeMap::new(),
             is_closed: false,
@@ -77,36 +61,6 @@ impl Pool {
     /// Whether a process that fell idle now would push another out.
     pub fn is_full(&self) -> bool {
         self.idle.len() >= self.kept_warm
-    }
-
-    pub fn take_spare(&mut self, handler: &str, now: Time) -> Option<Process> {
-        let spares = self.spares.get_mut(handler)?;
-        let spare = spares.ready.pop()?;
-        spares.missing += 1;
-        self.refill_at = now + REFILL_DELAY;
-        Some(spare)
-    }
-
-    /// A handler for which a spare should start now. The caller must then call `add_spare`.
-    pub fn next_missing_spare(&mut self, now: Time) -> Option<String> {
-        if self.is_closed || now < self.refill_at {
-            return None;
-        }
-        let (handler, spares) = self.spares.iter_mut().find(|(_, spares)| spares.missing > 0)?;
-        spares.missing -= 1;
-        Some(handler.clone())
-    }
-
-    /// `spare` is `None` if it could not be started. Another is then tried later.
-    pub fn add_spare(&mut self, handler: &str, spare: Option<Process>, now: Time) {
-        let Some(spares) = self.spares.get_mut(handler) else { return };
-        match spare {
-            Some(spare) => spares.ready.push(spare),
-            None => {
-                spares.missing += 1;
-                self.refill_at = now + REFILL_DELAY;
-            }
-        }
     }
 
     fn retire(&mut self, position: usize) {
@@ -163,15 +117,9 @@ impl Pool {
         self.exiting.values().any(|(_, served)| *served == Some(program))
     }
 
-    /// Replaces missing spares without the usual delay, since a program has ended and the next may follow at once.
-    pub fn refill_now(&mut self) {
-        self.refill_at = Time::ZERO;
-    }
-
-    /// Retires every process. Spares have nothing to save, and are killed.
+    /// Retires every process.
     pub fn close(&mut self, state: &NodeState, now: Time) {
         self.is_closed = true;
-        self.spares.clear();
         self.retire_unwanted(state, now);
     }
 

@@ -54,8 +54,6 @@ pub struct WorkerSocket {
     known: VecDeque<(JobId, Weak<JobDefinition>)>,
     /// The lease and the job whose variables were last sent to the process.
     place: Option<(LeaseId, JobId)>,
-    /// The variables to send with a spare interpreter's first task. They were not known when the spare started.
-    unsent_variables: BTreeMap<String, String>,
     values: Producer,
 }
 
@@ -70,13 +68,8 @@ impl WorkerSocket {
             is_closed: false,
             known: VecDeque::new(),
             place: None,
-            unsent_variables: BTreeMap::new(),
             values,
         }
-    }
-
-    pub fn send_with_first_task(&mut self, variables: BTreeMap<String, String>) {
-        self.unsent_variables = variables;
     }
 
     /// Tells the process to exit.
@@ -155,10 +148,7 @@ impl WorkerSocket {
         let job = call.assignment.context.job.job;
         for batch in batches(tasks, Task::weight) {
             let has_moved = self.place.replace((lease, job)) != Some((lease, job));
-            let mut env = std::mem::take(&mut self.unsent_variables);
-            if has_moved {
-                env.extend(call.changing_variables());
-            }
+            let env = if has_moved { call.changing_variables() } else { BTreeMap::new() };
             let tasks = batch.into_iter().map(|Task { index, attempt, payload, .. }| to_worker::Task {
                 index,
                 attempt,

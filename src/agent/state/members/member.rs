@@ -1,6 +1,6 @@
 //! One member's life on its node, from the start of its process to its exit.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use itertools::Itertools;
@@ -57,7 +57,6 @@ pub struct Member {
     pub(super) is_forgotten: bool,
     spec: Arc<ActorSpec>,
     pid: u32,
-    variables: BTreeMap<String, String>,
     started: Time,
     must_close: bool,
     ending: MemberEnd,
@@ -84,7 +83,6 @@ impl Member {
             is_forgotten: false,
             spec,
             pid: 0,
-            variables: BTreeMap::new(),
             started: now,
             must_close: false,
             ending: MemberEnd::default(),
@@ -139,9 +137,8 @@ impl Member {
         running.dedup().chain(self.pool.running().map(|call| call.owner))
     }
 
-    pub(super) fn note_start(&mut self, pid: u32, variables: BTreeMap<String, String>, now: Time) {
+    pub(super) fn note_start(&mut self, pid: u32, now: Time) {
         self.pid = pid;
-        self.variables = variables;
         self.started = now;
     }
 
@@ -219,7 +216,6 @@ impl Member {
                 self.unsent.push(to_worker::Message::Construct(to_worker::Construct {
                     arguments: self.spec.job.context.clone(),
                     concurrency: self.spec.concurrency,
-                    env: std::mem::take(&mut self.variables),
                     ..Default::default()
                 }));
             }

@@ -8,7 +8,7 @@ mod member;
 mod pool_calls;
 mod replies;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use itertools::Itertools;
@@ -147,9 +147,8 @@ impl NodeState {
         }
     }
 
-    /// `variables` are those that the process could not be started with.
-    pub fn member_started(&mut self, lease: LeaseId, pid: u32, variables: BTreeMap<String, String>, now: Time) {
-        self.member_mut(lease).note_start(pid, variables, now);
+    pub fn member_started(&mut self, lease: LeaseId, pid: u32, now: Time) {
+        self.member_mut(lease).note_start(pid, now);
     }
 
     pub fn member_orders(&mut self, lease: LeaseId, now: Time) -> Orders {

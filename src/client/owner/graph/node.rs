@@ -22,7 +22,7 @@ pub enum State {
     Running(Slot),
     /// The program will give the result.
     Promised,
-    /// The data, or a claimed reference to it.
+    /// The data, or a reference that keeps it.
     Ready(Bytes),
     Failed(Failed),
     /// The value was freed or lost. The failure applies if it is needed again, and cannot be made again.

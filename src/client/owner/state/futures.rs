@@ -88,7 +88,7 @@ impl OwnerState {
     fn store_if_large(&self, payload: Bytes) -> Result<Bytes, Failure> {
         match &self.put {
             Some(put) if payload.len() > limits::FRAME_BYTES && Arguments::decode(&payload).is_some() => {
-                put(&[&payload]).map(|reference| keeping(self.claims.claim(reference), vec![payload]))
+                put(&[&payload]).map(|reference| keeping(self.needs.add(reference), vec![payload]))
             }
             _ => Ok(payload),
         }
@@ -125,13 +125,13 @@ impl OwnerState {
         }
     }
 
-    /// Claims the values that a report refers to, before it is acknowledged.
-    pub(super) fn claim_values(&self, body: &mut ReportBody) {
+    /// Notes that the values which a report refers to are needed, before it is acknowledged.
+    pub(super) fn need_values(&self, body: &mut ReportBody) {
         let (ReportBody::Results(results) | ReportBody::Items(results)) = body else { return };
         if results.iter().any(|result| result.stored().is_some()) {
             for result in Arc::make_mut(results).iter_mut().filter(|result| result.stored().is_some()) {
                 // The reference is copied, so that the frame that it came in is not kept.
-                result.value = self.claims.claim(Bytes::copy_from_slice(&result.value));
+                result.value = self.needs.add(Bytes::copy_from_slice(&result.value));
             }
         }
     }

@@ -16,10 +16,10 @@ use rustc_hash::FxHashMap;
 pub use self::futures::Put;
 use self::stand_ins::StandIns;
 use super::{
-    claims::Claims,
     credit::Credit,
     graph::{Graph, Slot, TaskRecipe},
     handles::Handles,
+    needs::Needs,
     open_handle::OpenHandle,
     open_job::{Event, OpenJob},
 };
@@ -57,7 +57,7 @@ pub struct OwnerState {
     owes_acknowledgement: bool,
     unread_bytes: usize,
     jobs_with_events: Vec<JobId>,
-    pub claims: Arc<Claims>,
+    pub needs: Arc<Needs>,
     graph: Graph,
     stand_ins: StandIns,
     /// The results that the graph has yet to see.
@@ -88,7 +88,7 @@ impl OwnerState {
             owes_acknowledgement: false,
             unread_bytes: 0,
             jobs_with_events: Vec::new(),
-            claims: Arc::default(),
+            needs: Arc::default(),
             graph: Graph::default(),
             stand_ins: StandIns::default(),
             ended: VecDeque::new(),
@@ -296,8 +296,8 @@ impl OwnerState {
             && (!self.backlog.is_empty() || self.can_start_large_job())
     }
 
-    fn can_send_claims(&self) -> bool {
-        self.claims.has_outgoing() && self.heartbeat.is_some()
+    fn can_send_needs(&self) -> bool {
+        self.needs.has_outgoing() && self.heartbeat.is_some()
     }
 
     /// Whether `take_outgoing` has something that should not wait for the next heartbeat.
@@ -305,7 +305,7 @@ impl OwnerState {
         !self.outgoing.is_empty()
             || self.can_submit()
             || self.handles.can_send()
-            || self.can_send_claims()
+            || self.can_send_needs()
             || (self.owes_acknowledgement && self.can_acknowledge())
     }
 
@@ -329,9 +329,9 @@ impl OwnerState {
         }
         self.handles.send(&mut self.outgoing);
         self.advance_futures();
-        // Claims go first. The server frees a value that is unclaimed when its report is acknowledged.
-        if self.can_send_claims() {
-            self.outgoing.splice(..0, self.claims.take_outgoing().into_iter().map(FromOwner::Values));
+        // Needs go first. The server frees a value that nobody needs when its report is acknowledged.
+        if self.can_send_needs() {
+            self.outgoing.splice(..0, self.needs.take_outgoing().into_iter().map(FromOwner::Values));
         }
         std::mem::take(&mut self.outgoing)
     }
@@ -369,7 +369,7 @@ impl OwnerState {
         if self.is_leaving {
             return self.send(FromOwner::Goodbye);
         }
-        self.claims.restate();
+        self.needs.restate();
         self.jobs.values().for_each(|job| job.resume(&mut self.outgoing));
         self.outgoing.extend(self.handles.openings());
         self.outgoing.push(FromOwner::Resumed);
@@ -385,7 +385,7 @@ impl OwnerState {
         if is_repeat {
             return;
         }
-        self.claim_values(&mut body);
+        self.need_values(&mut body);
         if self.handles.contains(id) {
             self.handles.change(id, |handle| handle.take(body));
         } else {

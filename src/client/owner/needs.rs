@@ -1,4 +1,4 @@
-//! The values that an owner needs. A claim lasts as long as the bytes of its reference do, so whatever holds those keeps
+//! The values that an owner needs. A need lasts as long as the bytes of its reference do, so whatever holds those keeps
 //! the value: a future, an unfinished task, a job's context or an unread event.
 
 use std::{
@@ -17,7 +17,7 @@ use crate::model::{ValueId, ValueRef, value_messages::FromValueStore};
 
 /// It has a lock of its own, since references are dropped both with and without the owner's.
 #[derive(Default)]
-pub struct Claims {
+pub struct Needs {
     table: Mutex<Table>,
     has_outgoing: AtomicBool,
     pub wake_stream: Arc<Notify>,
@@ -25,32 +25,32 @@ pub struct Claims {
 
 #[derive(Default)]
 struct Table {
-    claimed: BTreeMap<ValueId, ValueRef>,
+    needed: BTreeMap<ValueId, ValueRef>,
     outgoing: Vec<FromValueStore>,
 }
 
-struct Claim {
+struct Need {
     reference: Bytes,
     id: ValueId,
-    claims: Arc<Claims>,
+    needs: Arc<Needs>,
 }
 
-impl AsRef<[u8]> for Claim {
+impl AsRef<[u8]> for Need {
     fn as_ref(&self) -> &[u8] {
         &self.reference
     }
 }
 
-impl Drop for Claim {
+impl Drop for Need {
     fn drop(&mut self) {
-        self.claims.change(|table| {
-            table.claimed.remove(&self.id);
+        self.needs.change(|table| {
+            table.needed.remove(&self.id);
             table.outgoing.push(FromValueStore::Release(self.id));
         });
     }
 }
 
-impl Claims {
+impl Needs {
     fn change(&self, change: impl FnOnce(&mut Table)) {
         let mut table = self.table.lock();
         change(&mut table);
@@ -60,19 +60,19 @@ impl Claims {
         }
     }
 
-    /// Returns the same bytes, with a claim if they are a reference. Each value reaches its owner only once.
-    pub fn claim(self: &Arc<Self>, reference: Bytes) -> Bytes {
+    /// Returns the same bytes, which count as a need if they are a reference. Each value reaches its owner only once.
+    pub fn add(self: &Arc<Self>, reference: Bytes) -> Bytes {
         let Some(value) = ValueRef::decode(&reference) else { return reference };
         self.change(|table| {
-            table.claimed.insert(value.id, value);
-            table.outgoing.push(FromValueStore::Claim(value));
+            table.needed.insert(value.id, value);
+            table.outgoing.push(FromValueStore::Need(value));
         });
-        Bytes::from_owner(Claim { reference, id: value.id, claims: self.clone() })
+        Bytes::from_owner(Need { reference, id: value.id, needs: self.clone() })
     }
 
-    /// Makes all claims again, for a new stream.
+    /// States all needs again, for a new stream.
     pub fn restate(&self) {
-        self.change(|table| table.outgoing = table.claimed.values().copied().map(FromValueStore::Claim).collect());
+        self.change(|table| table.outgoing = table.needed.values().copied().map(FromValueStore::Need).collect());
     }
 
     pub fn has_outgoing(&self) -> bool {
