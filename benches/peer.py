@@ -278,7 +278,9 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     # The time from start to first result leaves out the import, which favours the peers.
     name = sys.argv[1]
-    __import__({"billet": "billet._connect", "dask": "distributed", "pool": "os"}.get(family := name.split("-")[0], family))
+    __import__(
+        {"billet": "billet._connect", "dask": "distributed", "pool": "os"}.get(family := name.split("-")[0], family)
+    )
     started = time.perf_counter()
     system = start(name)
     system.submit_each(echo, [1])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import billet
@@ -48,6 +49,22 @@ def hold(path):
 def holder(path):
     until(path.exists)
     return int(path.read_text())
+
+
+def is_mapped(address):
+    """Whether the address lies in a value, and not in a copy."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(number, 16) for number in line.split()[0].split("-"))
+        if start <= address < end:
+            return "billet-value" in line
+
+
+def values_held_by(process, least_bytes=4 << 20):
+    count = 0
+    for path in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            count += "billet-value" in os.readlink(path) and path.stat().st_size >= least_bytes
+    return count
 
 
 def namespace(cluster, *prefix):

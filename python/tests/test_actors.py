@@ -375,6 +375,11 @@ def test_an_idle_time_out_closes_only_an_idle_actor(executor, tmp_path):
     assert call.result() is None and billet.ended(busy).result() == "it was idle for too long"
 
 
+def count_descendants(pid):
+    children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
+    return sum(1 + count_descendants(child) for child in children)
+
+
 def test_many_actors_start_side_by_side_with_one_process_each(cluster, tmp_path):
     class Meeting:
         def __init__(self, folder):
@@ -393,8 +398,9 @@ def test_many_actors_start_side_by_side_with_one_process_each(cluster, tmp_path)
         until(lambda: len(os.listdir(folder)) == 200)
         until(lambda: "waiting for its constructor" in (calls[0].waiting_reason or ""))
         fcntl.flock(gate, fcntl.LOCK_UN)
-        parents = [int(Path(f"/proc/{call.result()}/stat").read_text().split()[3]) for call in calls]
-        assert [parents.count(agent.pid) for agent in agents] == [100, 100]
+        assert len({call.result() for call in calls}) == 200
+        # Each agent also has a guardian and a fork server.
+        assert [count_descendants(agent.pid) for agent in agents] == [102, 102]
 
 
 def test_a_call_brings_only_the_globals_that_it_uses_and_a_result_brings_its_class(cluster):

@@ -1,7 +1,6 @@
 """Values between machines, which are network namespaces on one bridge."""
 
 import json
-import os
 import re
 import socket
 import sys
@@ -9,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import BILLET, enter, namespace, until
+from harness import BILLET, enter, namespace, until, values_held_by
 
 MIB = 1 << 20
 PRELUDE = """
@@ -176,8 +175,7 @@ def test_a_transfer_outlasts_a_death(cluster, victim):
     source = until(lambda: next((name for name in "ac" if network.mebibytes(name)[0] > before[name] + 1), None))
     if victim == "owner":
         program.kill()
-        descriptors = Path(f"/proc/{agents['b'].pid}/fd")
-        until(lambda: not any("billet-value" in os.path.realpath(path) for path in descriptors.iterdir()))
+        until(lambda: not any(map(values_held_by, agents.values())))
         return
     network.start_server() if victim == "server" else agents[source].kill()
     assert network.finish(program) == ("ValueLost\n" if victim == "only holder" else "whole\n")

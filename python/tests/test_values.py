@@ -3,28 +3,20 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import billet
 import numpy
 import pandas
 import pyarrow
 import pytest
-from harness import BILLET, ROOT, hold, holder, until
+from harness import BILLET, ROOT, hold, holder, is_mapped, until, values_held_by
 
 MIB = 1 << 20
 
 
-def is_mapped(address):
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(number, 16) for number in line.split()[0].split("-"))
-        if start <= address < end:
-            return "billet-value" in line
-
-
-def values_held_by(process):
-    descriptors = [path for path in Path(f"/proc/{process.pid}/fd").iterdir() if os.path.lexists(path)]
-    return sum("billet-value" in os.path.realpath(path) for path in descriptors)
+def large_values(cluster):
+    """Counts in units of 8 MiB. The tests' own code is a small value too."""
+    return int(cluster.json("status").get("valueBytes", 0)) // (8 * MIB)
 
 
 def keep_on_node(executor, function, *args):
@@ -115,16 +107,16 @@ def test_a_value_outlives_its_maker_and_an_array_that_was_kept_outlives_the_valu
 def test_values_are_freed_when_nobody_needs_them(cluster, tmp_path):
     agent = cluster.add_agent("a")
     with cluster.connect() as executor:
-        kept = keep_on_node(executor, bytes, MIB)
-        put = executor.put(bytes(MIB))
-        assert executor.submit(lambda *all: all[0], put, kept, bytes(MIB)).result() == bytes(MIB)
-        until(lambda: cluster.json("status").get("values") == "2" and values_held_by(agent) == 2)
+        kept = keep_on_node(executor, bytes, 8 * MIB)
+        put = executor.put(bytes(8 * MIB))
+        assert executor.submit(lambda *all: all[0], put, kept, bytes(8 * MIB)).result() == bytes(8 * MIB)
+        until(lambda: large_values(cluster) == 2 and values_held_by(agent) == 2)
         running = executor.submit(lambda *_: hold(tmp_path / "held"), put)
         holder(tmp_path / "held")
         del kept, put
         until(lambda: values_held_by(agent) == 1)
         running.cancel()
-        until(lambda: values_held_by(agent) == 0 and "values" not in cluster.json("status"))
+        until(lambda: values_held_by(agent) == 0 and large_values(cluster) == 0)
 
 
 def test_all_values_of_a_killed_owner_are_freed(cluster):
@@ -140,9 +132,9 @@ def test_all_values_of_a_killed_owner_are_freed(cluster):
         sys.stdin.read()
     """
     owner = cluster.background(sys.executable, cluster.write("owner.py", script), stdin=-1)
-    assert owner.stdout.readline() == "1000\n" and min(map(values_held_by, agents)) > 0
+    assert owner.stdout.readline() == "1000\n" and all(values_held_by(it, least_bytes=1) for it in agents)
     owner.kill()
-    until(lambda: sum(map(values_held_by, agents)) == 0)
+    until(lambda: not any(values_held_by(it, least_bytes=1) for it in agents))
 
 
 def test_more_values_than_descriptors_or_memory_go_to_disk_and_leave_no_file(cluster):
@@ -160,7 +152,7 @@ def test_more_values_than_descriptors_or_memory_go_to_disk_and_leave_no_file(clu
             print(made[0].result()[0], puts[1].result()[0])
     """
     assert cluster.run(*limited, sys.executable, cluster.write("many.py", script)) == "1 1\n"
-    until(lambda: values_held_by(agent) == 0)
+    until(lambda: values_held_by(agent, least_bytes=1) == 0)
     assert sum(path.stat().st_size for path in (cluster.home / "agent").rglob("*") if path.is_file()) < MIB
 
 
@@ -177,7 +169,7 @@ def test_a_full_disk_gives_one_clear_error_and_a_small_dev_shm_none(cluster):
                 kept.append(keep_on_node(executor, bytes, 8 * MIB))
         assert [executor.submit(len, future).result() for future in kept] == [8 * MIB] * 4
         kept.clear()
-        until(lambda: "values" not in cluster.json("status"))
+        until(lambda: large_values(cluster) == 0)
         assert len(keep_on_node(executor, bytes, 8 * MIB).result()) == 8 * MIB
     agent.terminate()
     assert agent.stderr.read() == ""
@@ -230,7 +222,7 @@ def test_the_shuffle_example_equals_pandas_though_an_agent_is_killed(cluster):
     cluster.start_server("--node-timeout=2s")
     agents = [cluster.add_agent(name, "--max-value-memory=16MiB") for name in "abc"]
     example = cluster.background(sys.executable, ROOT / "examples/shuffle.py", "--files=24", "--rows=100000", "trips")
-    until(lambda: values_held_by(agents[0]) > 4)
+    until(lambda: values_held_by(agents[0], least_bytes=1) > 4)
     agents[0].kill()
     assert example.poll() is None
     stdout, stderr = example.communicate()
