@@ -75,7 +75,8 @@ def _input_for(session: Session, future: "concurrent.futures.Future[Any]") -> _K
 def _pass_on(session: Session, future: "concurrent.futures.Future[Any]") -> _Known | None:
     """Lets Rust take the result straight from the task, unless it is on its way here or is another connection's."""
     job = vars(future).get("_job")
-    if not isinstance(future, Future) or not job or not session.has(job) or future.done():
+    # Calling `done` would give the future a lock, which costs more than all the rest.
+    if not isinstance(future, Future) or not job or not session.has(job) or future._state != "PENDING":
         return None
     with passing_lock:
         input = vars(future).get("_input") or job.pass_on(future)

@@ -38,7 +38,7 @@ mod _native {
         options::Options,
         owner::{Job, Owner, Stored},
         pickles::{LargePickle, is_pickle, load_input, loads, mentions_main},
-        simple::dumps_if_simple,
+        simple::{dumps_if_simple, is_simple},
         watch::Watch,
         worker::{Worker, store_result},
     };

@@ -15,7 +15,12 @@ const MOST_BYTES: usize = 32 << 10;
 pub fn dumps_if_simple<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let dumps = || DUMPS.import(value.py(), "_pickle", "dumps")?.call1((value, 5));
-    room_after(value, MOST_BYTES).map(|_| dumps()).transpose()
+    is_simple(value).then(dumps).transpose()
+}
+
+#[pyfunction]
+pub fn is_simple(value: &Bound<PyAny>) -> bool {
+    room_after(value, MOST_BYTES).is_some()
 }
 
 fn room_after(value: &Bound<PyAny>, room: usize) -> Option<usize> {

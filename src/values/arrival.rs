@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     io::{self, Read},
-    os::unix::fs::FileExt,
     sync::{Arc, mpsc},
 };
 
@@ -61,16 +60,12 @@ impl Arrival {
         progress.outcome.clone().expect("it was waited for")
     }
 
-    /// Waits until these bytes have come, and reads them.
-    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    /// Waits until this many bytes have come, and returns the memory that they are in.
+    pub fn wait_for(&self, wanted: u64) -> io::Result<Arc<File>> {
         let mut progress = self.progress.lock();
         loop {
             match &*progress {
-                Progress { filled: Some((memory, bytes)), .. } if *bytes >= offset + buffer.len() as u64 => {
-                    let memory = memory.clone();
-                    drop(progress);
-                    return memory.read_exact_at(buffer, offset);
-                }
+                Progress { filled: Some((memory, bytes)), .. } if *bytes >= wanted => return Ok(memory.clone()),
                 Progress { outcome: Some(_), .. } => return Err(io::Error::other("the value did not arrive here")),
                 _ => self.changed.wait(&mut progress),
             }

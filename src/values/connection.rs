@@ -13,12 +13,14 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixStream},
     },
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
 use prost::Message;
 use ring::hmac;
 use rustix::{
+    fs::sendfile,
     io::retry_on_intr,
     net::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -26,6 +28,7 @@ use rustix::{
     },
 };
 
+use super::source::Piece;
 use crate::{model::StoreKey, wire::values::random};
 
 /// A peer that neither sends nor takes a byte for this long is given up.
@@ -39,7 +42,8 @@ impl<S: Read + Write + Send> Stream for S {}
 
 pub enum Connection {
     Local(UnixStream),
-    Remote(Box<dyn Stream>),
+    Plain(TcpStream),
+    Tls(Box<dyn Stream>),
 }
 
 fn sign(key: StoreKey, purpose: &str, nonces: &[u8]) -> hmac::Tag {
@@ -51,6 +55,27 @@ pub fn local_address(key: StoreKey) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("billet-values-{}", hex::encode(&sign(key, "name", &[]).as_ref()[..8])))
 }
 
+impl Read for Connection {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream().read(buffer)
+    }
+}
+
+/// Starts a thread that may send values. `sendfile` raises SIGPIPE if the peer has gone, and a program that does not
+/// ignore that signal would end.
+#[expect(unsafe_code, reason = "the standard library cannot block a signal")]
+pub fn spawn_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
+    thread::Builder::new().name("values".into()).spawn(|| {
+        // SAFETY: all zeros is the empty set, and the calls change only that set and this thread's mask.
+        unsafe {
+            let mut signals = std::mem::zeroed();
+            libc::sigaddset(&mut signals, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+        }
+        work()
+    })
+}
+
 pub fn configure(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(STALL_TIMEOUT))?;
@@ -58,11 +83,25 @@ pub fn configure(socket: &TcpStream) -> io::Result<()> {
 }
 
 impl Connection {
-    pub fn stream(&mut self) -> &mut dyn Stream {
+    fn stream(&mut self) -> &mut dyn Stream {
         match self {
             Self::Local(socket) => socket,
-            Self::Remote(stream) => stream,
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => stream,
         }
+    }
+
+    /// Sends a piece of a value. Its memory never changes, so without TLS the kernel can send its very pages.
+    pub fn send_piece(&mut self, piece: &Piece) -> io::Result<()> {
+        let (Self::Plain(socket), true) = (&*self, piece.is_in_memory) else { return self.write(&piece.read()?) };
+        let (mut offset, end) = (piece.offset, piece.offset + piece.length as u64);
+        while offset < end {
+            let left = (end - offset) as usize;
+            if retry_on_intr(|| sendfile(socket, &piece.file, Some(&mut offset), left))? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
     }
 
     fn write(&mut self, data: &[u8]) -> io::Result<()> {
@@ -70,13 +109,13 @@ impl Connection {
         self.stream().flush()
     }
 
-    fn read<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+    fn next_bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
         self.stream().read_exact(&mut bytes).map(|()| bytes)
     }
 
     fn expect(&mut self, proof: hmac::Tag) -> io::Result<()> {
-        let given = self.read::<32>()?;
+        let given = self.next_bytes::<32>()?;
         match subtle::ConstantTimeEq::ct_eq(&given[..], proof.as_ref()).into() {
             true => Ok(()),
             false => Err(io::Error::other("the other end does not know the value store's key")),
@@ -87,7 +126,7 @@ impl Connection {
     pub fn greet(mut self, key: StoreKey) -> io::Result<Self> {
         let ours = random::<16>();
         self.write(&ours)?;
-        let nonces = [ours, self.read()?].concat();
+        let nonces = [ours, self.next_bytes()?].concat();
         self.expect(sign(key, "listener", &nonces))?;
         self.write(sign(key, "dialer", &nonces).as_ref())?;
         Ok(self)
@@ -96,7 +135,7 @@ impl Connection {
     /// The listening end of the proof.
     pub fn admit(mut self, key: StoreKey) -> io::Result<Self> {
         let ours = random::<16>();
-        let nonces = [self.read()?, ours].concat();
+        let nonces = [self.next_bytes()?, ours].concat();
         self.write(&[&ours, sign(key, "listener", &nonces).as_ref()].concat())?;
         self.expect(sign(key, "dialer", &nonces))?;
         Ok(self)
@@ -118,7 +157,7 @@ impl Connection {
         let mut length = [0; 4];
         let (read, memory) = match self {
             Self::Local(socket) => receive_with_descriptor(socket, &mut length)?,
-            Self::Remote(_) => (0, None),
+            Self::Plain(_) | Self::Tls(_) => (0, None),
         };
         self.stream().read_exact(&mut length[read..])?;
         let length = u32::from_be_bytes(length) as usize;

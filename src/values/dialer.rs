@@ -113,10 +113,10 @@ fn dial(store: &Contact, address: &str) -> io::Result<Connection> {
     let target = address.to_socket_addrs()?.next().ok_or(io::ErrorKind::HostUnreachable)?;
     let socket = TcpStream::connect_timeout(&target, CONNECT_TIMEOUT)?;
     connection::configure(&socket)?;
-    let connection = Connection::Remote(match &store.certificate {
-        Some(certificate) => Box::new(tls::connect_pinned(socket, certificate).map_err(io::Error::other)?),
-        None => Box::new(socket),
-    });
+    let connection = match &store.certificate {
+        Some(pinned) => Connection::Tls(Box::new(tls::connect_pinned(socket, pinned).map_err(io::Error::other)?)),
+        None => Connection::Plain(socket),
+    };
     connection.greet(store.key)
 }
 

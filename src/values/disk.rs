@@ -33,9 +33,9 @@ pub struct Disk {
 
 /// One value on the disk. Its space is freed when this is dropped.
 pub struct Extent {
-    file: Arc<File>,
-    offset: u64,
-    size: u64,
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub size: u64,
     used: Arc<AtomicU64>,
 }
 
@@ -78,11 +78,11 @@ impl Extent {
     pub fn restore(&self) -> io::Result<Arc<File>> {
         let memory = memory::allocate(self.size)?;
         let mut writer = Writer::new(memory.clone(), self.size);
-        memory::copy(self.size, 0, |buffer, offset| self.read_exact_at(buffer, offset), &mut writer).map(|()| memory)
-    }
-
-    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, self.offset + offset)
+        while (writer.position() as u64) < self.size {
+            let offset = self.offset + writer.position() as u64;
+            writer.fill_piece(|piece| self.file.read_exact_at(piece, offset))?;
+        }
+        Ok(memory)
     }
 }
 

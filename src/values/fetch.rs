@@ -3,7 +3,7 @@
 
 use std::{
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Read},
     sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
@@ -11,7 +11,7 @@ use std::{
 use super::{
     arrival::{Arrival, Notice},
     dialer::Answer,
-    memory::{self, PIECE_BYTES, Writer},
+    memory::{self, Writer},
     store::ValueStore,
 };
 use crate::{
@@ -86,7 +86,7 @@ impl<'a> Fetch<'a> {
         let Ok(Answer { reply, mut connection, .. }) = self.store.dialer.ask_remotely(source, request) else {
             return self.have_supplied();
         };
-        let memory = reply.error.map_or_else(|| self.receive(connection.stream()), |why| Err(io::Error::other(why)))?;
+        let memory = reply.error.map_or_else(|| self.receive(&mut connection), |why| Err(io::Error::other(why)))?;
         self.store.dialer.keep(source.key, connection);
         Ok(memory)
     }
@@ -116,12 +116,9 @@ impl<'a> Fetch<'a> {
             Some(memory) => memory,
             none => none.insert(memory::allocate(size).map(|file| (file.clone(), Writer::new(file, size)))?),
         };
-        let mut buffer = vec![0; PIECE_BYTES.min(size as usize)];
         while self.received < size {
-            let piece = &mut buffer[..PIECE_BYTES.min((size - self.received) as usize)];
-            data.read_exact(piece)?;
-            writer.write_all(piece)?;
-            self.received += piece.len() as u64;
+            writer.fill_piece(|piece| data.read_exact(piece))?;
+            self.received = writer.position() as u64;
             self.arrival.advance(memory, self.received);
         }
         Ok(memory.clone())

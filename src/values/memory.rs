@@ -3,7 +3,7 @@
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io,
     os::unix::fs::FileExt,
     ptr::null_mut,
     sync::{
@@ -140,24 +140,44 @@ impl Writer {
         // SAFETY: the advice changes how the page is backed, and not what is in it.
         (unsafe { libc::madvise(page.start.cast(), page.length, MADV_COLLAPSE) } == 0).then_some(page)
     }
-}
 
-impl Write for Writer {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// How many bytes the next step may have at most. It stays within one huge page.
+    fn begin_step(&mut self) -> usize {
         let within = self.position % HUGE_PAGE_BYTES;
         if within == 0 {
             self.page = (self.position + HUGE_PAGE_BYTES <= self.end).then(|| self.new_huge_page()).flatten();
         }
-        let data = &data[..data.len().min(HUGE_PAGE_BYTES - within).min(self.end - self.position)];
-        match &mut self.page {
-            Some(page) => page.as_mut()[within..][..data.len()].copy_from_slice(data),
-            None => self.file.write_all_at(data, self.position as u64)?,
-        }
-        self.position += data.len();
-        Ok(data.len())
+        (HUGE_PAGE_BYTES - within).min(self.end - self.position)
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    fn write(&mut self, mut data: &[u8]) -> io::Result<()> {
+        while !data.is_empty() {
+            let step = data.split_off(..data.len().min(self.begin_step())).expect("the range is within the data");
+            match &mut self.page {
+                Some(page) => page.as_mut()[self.position % HUGE_PAGE_BYTES..][..step.len()].copy_from_slice(step),
+                None => self.file.write_all_at(step, self.position as u64)?,
+            }
+            self.position += step.len();
+        }
+        Ok(())
+    }
+
+    /// Has `read` fill in the next piece. After an error, that piece can be tried again.
+    pub fn fill_piece(&mut self, read: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<()> {
+        let length = self.begin_step().min(PIECE_BYTES);
+        match &mut self.page {
+            Some(page) => read(&mut page.as_mut()[self.position % HUGE_PAGE_BYTES..][..length])?,
+            None => {
+                let mut piece = vec![0; length];
+                read(&mut piece)?;
+                self.file.write_all_at(&piece, self.position as u64)?;
+            }
+        }
+        self.position += length;
         Ok(())
     }
 }
@@ -181,7 +201,7 @@ pub fn create(parts: &[&[u8]]) -> io::Result<Arc<File>> {
         let mut start = 0;
         for part in parts {
             let [from, to] = [position, writer.end].map(|limit| limit.saturating_sub(start).min(part.len()));
-            writer.write_all(&part[from..to])?;
+            writer.write(&part[from..to])?;
             start += part.len();
         }
     };
@@ -193,22 +213,6 @@ pub fn create(parts: &[&[u8]]) -> io::Result<Arc<File>> {
         helpers.into_iter().try_for_each(|helper| helper.join().expect("copying does not panic"))
     })?;
     Ok(file)
-}
-
-/// Writes a value of this size from an offset on. `read` fills a buffer with the bytes at an offset.
-pub fn copy(
-    size: u64,
-    offset: u64,
-    read: impl Fn(&mut [u8], u64) -> io::Result<()>,
-    target: &mut dyn Write,
-) -> io::Result<()> {
-    let mut buffer = vec![0; PIECE_BYTES.min(size as usize)];
-    for position in (offset..size).step_by(PIECE_BYTES) {
-        let piece = &mut buffer[..PIECE_BYTES.min((size - position) as usize)];
-        read(piece, position)?;
-        target.write_all(piece)?;
-    }
-    target.flush()
 }
 
 #[cfg(test)]

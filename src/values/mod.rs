@@ -8,7 +8,7 @@
 //! | `memory`, `disk` | A value's bytes: in a memfd, or spilled to an unlinked file |
 //! | `contents` | Which values a store has, and which goes first when it needs room |
 //! | `store` | The store itself, and its talk with the server |
-//! | `arrival`, `fetch` | Getting a value, and passing it on meanwhile |
+//! | `fetch`, `arrival`, `source` | Getting a value, and sending one, even while it arrives |
 //! | `connection`, `dialer`, `serve` | Connections between stores, and from workers |
 //! | `relay` | Transfers through the server, where no connection can be made |
 //! | `producer`, `access` | The agent's and the worker's end of a worker's values |
@@ -26,6 +26,7 @@ mod memory;
 mod producer;
 mod relay;
 mod serve;
+mod source;
 mod store;
 
 pub use access::ValueAccess;

@@ -1,7 +1,7 @@
 //! Transfers through the server. They share a connection of their own, so that they delay no task.
 
 use std::{
-    io::{self, Read, Write},
+    io::{self, Read},
     sync::Arc,
 };
 
@@ -97,13 +97,8 @@ impl Read for Download {
     }
 }
 
-impl Write for Upload {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(data.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+impl Upload {
+    pub fn send(&self, piece: Bytes) -> io::Result<()> {
+        self.0.blocking_send(piece).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }

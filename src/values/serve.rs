@@ -3,9 +3,8 @@
 use std::{
     io,
     net::{SocketAddr, TcpListener},
-    os::unix::{fs::FileExt, net::UnixListener},
+    os::unix::net::UnixListener,
     sync::Arc,
-    thread,
     time::Duration,
 };
 
@@ -17,7 +16,7 @@ use super::{
     arrival::Notice,
     connection::{self, Connection, STALL_TIMEOUT},
     contents::Entry,
-    memory::copy,
+    source::Source,
     store::ValueStore,
 };
 use crate::{
@@ -28,9 +27,6 @@ use crate::{
 
 /// So many connections may have yet to prove the key. More wait, so strangers cannot use up the process's threads.
 const MOST_STRANGERS: usize = 64;
-
-/// A value's size, and a function that reads its bytes at an offset.
-type Source = (u64, Box<dyn Fn(&mut [u8], u64) -> io::Result<()>>);
 
 fn reply_with(outcome: Result<Bytes, Failure>) -> Reply {
     match outcome {
@@ -78,10 +74,10 @@ impl ValueStore {
             let socket = listener.accept().await?.0.into_std()?;
             socket.set_nonblocking(false)?;
             connection::configure(&socket)?;
-            Ok(Connection::Remote(match &config {
-                Some(config) => Box::new(tls::accept(socket, config.clone()).map_err(io::Error::other)?),
-                None => Box::new(socket),
-            }))
+            Ok(match config.clone() {
+                Some(config) => Connection::Tls(Box::new(tls::accept(socket, config).map_err(io::Error::other)?)),
+                None => Connection::Plain(socket),
+            })
         };
         state.listeners.push(AbortOnDropHandle::new(tokio::spawn(self.clone().accept_all(accept))));
         Ok(())
@@ -92,7 +88,7 @@ impl ValueStore {
         while let Ok(stranger) = strangers.clone().acquire_owned().await {
             let store = self.clone();
             let serve = |connection: Connection| {
-                thread::Builder::new().name("values".into()).spawn(move || {
+                connection::spawn_thread(move || {
                     let connection = connection.admit(store.key)?;
                     drop(stranger);
                     store.serve(connection)
@@ -120,17 +116,15 @@ impl ValueStore {
                 }
                 (Some(request::Message::Read(request::Read { value, offset })), _) => match self.source(ValueId(value))
                 {
-                    Some((size, read)) => {
+                    Some(source) => {
                         connection.send(&Reply::default(), None)?;
-                        copy(size, offset, read, connection.stream())?;
+                        source.send_from(offset, |piece| connection.send_piece(piece))?;
                     }
                     None => connection.send(&reply_with(Err(FailureKind::ValueLost.because("it is gone"))), None)?,
                 },
                 (Some(request::Message::Supply(request::Supply { value, transfer })), _) => {
                     connection.send(&Reply::default(), None)?;
-                    if let Connection::Remote(data) = connection {
-                        self.tell_arrival(ValueId(value), Notice::Supplied(transfer, data));
-                    }
+                    self.tell_arrival(ValueId(value), Notice::Supplied(transfer, Box::new(connection)));
                     return Ok(());
                 }
                 _ => return Err(io::ErrorKind::InvalidData.into()),
@@ -141,15 +135,9 @@ impl ValueStore {
     fn source(&self, id: ValueId) -> Option<Source> {
         let mut state = self.state.lock();
         match (state.contents.get(id).cloned(), state.arrivals.get(&id).cloned()) {
-            (Some(Entry { value, memory: Some(memory), .. }), _) => {
-                Some((value.size, Box::new(move |buffer, offset| memory.read_exact_at(buffer, offset))))
-            }
-            (Some(Entry { value, extent: Some(extent), .. }), _) => {
-                Some((value.size, Box::new(move |buffer, offset| extent.read_exact_at(buffer, offset))))
-            }
-            (_, Some(arrival)) => {
-                Some((arrival.size, Box::new(move |buffer, offset| arrival.read_exact_at(buffer, offset))))
-            }
+            (Some(Entry { value, memory: Some(memory), .. }), _) => Some(Source::Memory(memory, value.size)),
+            (Some(Entry { extent: Some(extent), .. }), _) => Some(Source::Disk(extent)),
+            (_, Some(arrival)) => Some(Source::Arriving(arrival)),
             _ => {
                 state.report_lack(id);
                 None
@@ -159,10 +147,13 @@ impl ValueStore {
 
     /// Sends a value to a store that cannot dial this one.
     pub(super) fn supply(&self, value: ValueId, transfer: u64, offset: u64, to: &Contact) -> io::Result<()> {
-        let (size, read) = self.source(value).ok_or(io::ErrorKind::NotFound)?;
+        let source = self.source(value).ok_or(io::ErrorKind::NotFound)?;
         match self.dialer.ask_remotely(to, request::Message::Supply(request::Supply { value: value.0, transfer })) {
-            Ok(mut answer) => copy(size, offset, read, answer.connection.stream()),
-            Err(_) => copy(size, offset, read, &mut self.relay.upload(transfer)),
+            Ok(mut answer) => source.send_from(offset, |piece| answer.connection.send_piece(piece)),
+            Err(_) => {
+                let upload = self.relay.upload(transfer);
+                source.send_from(offset, |piece| upload.send(piece.read()?.into()))
+            }
         }
     }
 }

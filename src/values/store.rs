@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     arrival::{Arrival, Notice},
-    connection::STALL_TIMEOUT,
+    connection::{STALL_TIMEOUT, spawn_thread},
     contents::{Contents, Entry, Role},
     dialer::Dialer,
     disk::Disk,
@@ -193,7 +193,7 @@ impl ValueStore {
     /// Returns false if the process is short of threads. Whoever asked for the work asks again.
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> bool {
         let store = self.clone();
-        thread::Builder::new().name("values".into()).spawn(move || work(&store)).is_ok()
+        spawn_thread(move || work(&store)).is_ok()
     }
 
     pub(super) fn tell_arrival(&self, id: ValueId, notice: Notice) {

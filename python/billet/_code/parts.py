@@ -62,6 +62,11 @@ class Parts:
         return len(view) < _BUFFER_BYTES
 
     def take_future(self, future: "Future[Any]") -> Any:
+        attributes = vars(future)
+        # A small result that has come goes along as any argument would, and the task has no input to wait for.
+        has_result = attributes.get("_state") == "FINISHED" and attributes.get("_exception") is None
+        if has_result and "_input" not in attributes and _native.is_simple(result := attributes.get("_result")):
+            return _result_of, (result,)
         self.futures.append(future)
         return load_input, (len(self.futures) - 1,)
 
