@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from . import _actors, _inputs, _map, _native
 from ._actors import Actor
-from ._code.context import Extras, capture
+from ._code.context import ItemExtras, capture
 from ._code.parts import UnexpectedFuture, wait_for
 from ._code.pickling import NO_KEYS, call
 from ._functions import Functions
@@ -149,7 +149,7 @@ class Executor(concurrent.futures.Executor):
         self._session.wait_for_room(context.size())
         job = self._session.open(MapJob, self._options[1], context)
         self._track(job.future)
-        pack = partial(_inputs.pack_with, self._session, Extras(context, keys).add_to)
+        pack = partial(_inputs.pack_with, self._session, ItemExtras(context, keys).add_to)
         return job, chain([payload for payload, _ in packed], map(pack, calls))
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:

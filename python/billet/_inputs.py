@@ -37,11 +37,12 @@ def pack(
         if not its_keys <= keys:
             keys |= its_keys
     if pickled.size() < VALUE_BYTES:
-        return WithInputs(pickled.whole(), inputs) if inputs else pickled.whole(), keys
-    session.wait_for_room(pickled.size())
-    inputs.append(session.owner.promise(True))
+        return WithInputs(pickled.whole(), inputs, has_futures=True) if inputs else pickled.whole(), keys
+    session.wait_while(session.owner.has_backlog_of_arguments)
+    inputs.append(session.owner.promise(is_argument=True))
     session.owner.resolve(inputs[-1], pickled)
-    return WithInputs(pickle.dumps(Call(load_input, (len(inputs) - 1,))), inputs), keys
+    loader = pickle.dumps(Call(load_input, (len(inputs) - 1,)))
+    return WithInputs(loader, inputs, has_futures=bool(pickled.futures)), keys
 
 
 def pack_with(
@@ -52,12 +53,13 @@ def pack_with(
     payload, keys = pack(session, args, kwargs)
     if isinstance(payload, bytes):
         return add_extras(payload, keys, False)
-    return WithInputs(add_extras(payload.pickle, keys, True), payload.inputs)
+    payload.pickle = add_extras(payload.pickle, keys, True)
+    return payload
 
 
 def put(session: Session, value: T) -> Future[T]:
     pickled, keys = dumps(value)
-    input = session.owner.promise(False)
+    input = session.owner.promise(is_argument=False)
     session.owner.resolve(input, pickled.whole_if_small())
     future: Future[Any] = Future()
     vars(future).update(_input=input, _passed={session: (input, keys)})
@@ -66,6 +68,7 @@ def put(session: Session, value: T) -> Future[T]:
 
 
 def _input_for(session: Session, future: "concurrent.futures.Future[Any]") -> _Known:
+    # Any future gets this attribute, so that its result becomes an input only once for each connection.
     passed: dict[Session, _Known] = vars(future).setdefault("_passed", {})
     if session not in passed:
         passed.setdefault(session, _pass_on(session, future) or _copy_result(session, future))
@@ -87,7 +90,7 @@ def _pass_on(session: Session, future: "concurrent.futures.Future[Any]") -> _Kno
 
 
 def _copy_result(session: Session, future: "concurrent.futures.Future[Any]") -> _Known:
-    input = session.owner.promise(False)
+    input = session.owner.promise(is_argument=False)
     if future.done():
         return input, _settle(session, input, future)
     future.add_done_callback(partial(_settle, session, input))

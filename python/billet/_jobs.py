@@ -1,6 +1,8 @@
 """The three ways in which a job's results reach a caller: as futures, as an iterator, and as one future for a gang."""
 
 import concurrent.futures
+import os
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -27,13 +29,14 @@ callback_threads: set[int] = set()
 ON_NODE: Any = object()
 # This is held while a future is given its `_input`, since its result may come meanwhile.
 passing_lock = threading.Lock()
+os.register_at_fork(after_in_child=lambda: passing_lock.release() if passing_lock.locked() else None)
 
 
 class WithInputs:
     """Pickled arguments that name inputs."""
 
-    def __init__(self, pickle: bytes, inputs: list[_native.Input]) -> None:
-        self.pickle, self.inputs = pickle, inputs
+    def __init__(self, pickle: bytes, inputs: list[_native.Input], *, has_futures: bool) -> None:
+        self.pickle, self.inputs, self.has_futures = pickle, inputs, has_futures
 
     def __len__(self) -> int:
         return len(self.pickle)
@@ -48,15 +51,31 @@ class Future(LightFuture[T]):
     _job: "Job"
     _index: int
     _input: _native.Input
-    _has_inputs = False
+    _has_futures = False
 
     def __init_subclass__(cls) -> None:
         future_classes.append(cls)
 
     def __await__(self) -> Generator[Any, None, T]:
+        return self._wait_in_loop().__await__()
+
+    async def _wait_in_loop(self) -> T:
         import asyncio
 
-        return asyncio.wrap_future(self).__await__()
+        # A plain future tells the loop of the end, since asyncio would fetch a value on the loop's own thread.
+        ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        ended.add_done_callback(lambda _: ended.cancelled() and self.cancel())
+        self.add_done_callback(lambda _: ended.set_result(None) if ended.set_running_or_notify_cancel() else None)
+        await asyncio.wrap_future(ended)
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return await asyncio.to_thread(self.result) if self._result is ON_NODE else self.result()
+
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """This is how asyncio reads a future from Python 3.15 on."""
+        if self._result is ON_NODE and (error := self._fetch_or_error()):
+            return True, False, None, error
+        return super()._get_snapshot()  # type: ignore[misc, no-any-return]
 
     def __reduce__(self) -> NoReturn:
         raise UnexpectedFuture
@@ -84,17 +103,29 @@ class Future(LightFuture[T]):
             raise self._exception
         return self._fetch(timeout) if result is ON_NODE else result
 
+    def _fetch_or_error(self) -> BaseException | None:
+        try:
+            self._fetch(None)
+        except Exception as error:
+            return error
+        return None
+
     def _fetch(self, timeout: float | None) -> T:
+        """A time-out of 0 asks only whether the future is done, which it is."""
         with passing_lock:
             input = self._input
-        value, failure = input.fetch(timeout)
+        value, failure = input.fetch(timeout or None)
         result: T = load_ending(_errors.from_failure(*failure, value) if failure else value)
         vars(self)["_result"] = result
         return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         try:
-            return super().exception(timeout)
+            error = super().exception(timeout)
+            # asyncio counts on `result` not to raise after this, and would wait for ever if it did.
+            if self._result is ON_NODE and (loops := sys.modules.get("asyncio")) and loops._get_running_loop():
+                return self._fetch_or_error()
+            return error
         except KeyboardInterrupt:
             self.cancel()
             raise
@@ -235,7 +266,7 @@ class FutureJob(Job):
                 future._index = index = self.native.submit(payload)
             else:
                 future._index = index = self.native.submit_with_inputs(payload.pickle, payload.inputs)
-                future._has_inputs = True
+                future._has_futures = payload.has_futures
             self._futures[index] = future
         return future
 
@@ -255,7 +286,7 @@ class FutureJob(Job):
                     if type(value) is _errors.TaskError and value.kind in ("Cancelled", "GroupRemoved", "Refused"):
                         self.is_open = False
                     # The cancel of an input cancels the task too.
-                    if future._has_inputs and _is_cancel(value):
+                    if future._has_futures and _is_cancel(value):
                         future.cancel()
                     settle_future(future, value)
         finally:

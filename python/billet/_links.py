@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _inputs, _map
 from ._calls import CallJob
-from ._code.arguments import Extras, Known
+from ._code.arguments import CallExtras, Known
 from ._deadlines import Deadlines
 from ._jobs import Future, FutureJob, Job, MapJob, Payload
 from ._session import Session
@@ -29,7 +29,7 @@ _lock = threading.RLock()
 class Link:
     def __init__(self, session: Session, actor: "_Actor", known: Known | None) -> None:
         self.session, self.actor = session, actor
-        self.pack = partial(_inputs.pack_with, session, Extras(known).add_to)
+        self.pack = partial(_inputs.pack_with, session, CallExtras(known).add_to)
         self.is_open = True
         self._is_pool = actor["pool_size"] is not None
         self._is_gang = actor["gang_size"] is not None

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from . import _environment, _errors, _native
@@ -83,10 +84,13 @@ class Session:
         if self._unchecked_bytes < _UNCHECKED_BYTES:
             return
         self._unchecked_bytes = 0
+        self.wait_while(partial(self.owner.has_backlog_of, _BACKLOG_BYTES))
+
+    def wait_while(self, has_backlog: Callable[[], bool]) -> None:
         if self.refusal:
             raise self.refusal.with_traceback(None)
         # A callback must not wait, since its own thread is the one that makes room.
-        while self.owner.has_backlog_of(_BACKLOG_BYTES) and threading.get_ident() not in callback_threads:
+        while has_backlog() and threading.get_ident() not in callback_threads:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
             time.sleep(0.002)

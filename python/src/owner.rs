@@ -118,6 +118,10 @@ impl Owner {
         self.owner.has_backlog_of(bytes)
     }
 
+    fn has_backlog_of_arguments(&self) -> bool {
+        self.owner.has_backlog_of_arguments()
+    }
+
     fn close(&self, py: Python) -> PyResult<()> {
         wait(py, self.owner.close())
     }

@@ -181,3 +181,14 @@ def test_a_result_that_stayed_on_its_node_is_gone_with_the_connection(tmp_path):
     with pytest.raises(billet.TaskError, match="before closing") as raised:
         kept.result()
     assert raised.value.kind == "ValueLost"
+
+
+def test_asyncio_gets_a_result_that_is_on_a_node_or_its_error():
+    async def read(future):
+        return await asyncio.gather(future, asyncio.wrap_future(future), return_exceptions=True)
+
+    with billet.local({"CPU": 1}) as cluster:
+        assert asyncio.run(read(cluster.put(bytes(LARGE)))) == [bytes(LARGE)] * 2
+        assert cluster.put(bytes(LARGE)).result(timeout=0) == bytes(LARGE)
+        unread = cluster.put(bytes(LARGE))
+    assert [error.kind for error in asyncio.run(read(unread))] == ["ValueLost"] * 2

@@ -45,8 +45,6 @@ pub const PAYLOAD_BYTES: usize = 256 * MIB;
 pub const VALUE_BYTES: usize = 128 * KIB;
 /// What an owner remembers in order to make lost values again: the payloads and inputs of finished tasks.
 pub const LINEAGE_BYTES: usize = 256 * MIB;
-/// The large arguments of an owner's unfinished tasks, beyond which it has a backlog.
-pub const ARGUMENT_BYTES: usize = 1024 * MIB;
 /// A detached task's payload, which must fit one record.
 pub const DETACHED_PAYLOAD_BYTES: usize = 512 * KIB;
 /// Tasks in one detached job, which with their results must fit the store's budget.

@@ -35,7 +35,7 @@ pub use reason::{Holder, Shortage, WaitingKind, WaitingReason};
 pub use reference::Reference;
 pub use resources::{Amount, Devices, Resource, Resources};
 pub use selector::{Labels, Selector, check_label};
-pub use task::{Blame, Channel, Detail, Failure, FailureKind, OutputChunk, Task, TaskResult};
+pub use task::{Blame, Channel, Detail, Failed, Failure, FailureKind, OutputChunk, Task, TaskResult};
 pub(crate) use task::{OutcomeCounts, Selection};
 pub use value::{Arguments, Location, StoreKey, ValueRef};
 pub(crate) use value::{failure_kind_of, keeping};

@@ -110,6 +110,9 @@ pub struct Failure {
     pub exit_code: Option<i32>,
 }
 
+/// A failure, with the bytes that its task returned beside it.
+pub type Failed = (Failure, Bytes);
+
 impl Failure {
     pub fn cancelled() -> Self {
         FailureKind::Cancelled.because("cancelled")

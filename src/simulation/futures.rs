@@ -253,3 +253,16 @@ fn a_failure_runs_down_a_chain_of_100_000_futures() {
     world.drop_future(last);
     assert!(!world.owners[0].state.has_futures());
 }
+
+#[test]
+fn an_argument_counts_toward_the_backlog_only_while_a_task_needs_it() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    let job = world.open(0, Arc::new(job("CPU=1")));
+    let (reference, state) = (world.owners[0].values.put(7, 7).unwrap(), &mut world.owners[0].state);
+    let id = state.promise(true);
+    state.resolve(id, Ok(state.needs.add(reference)));
+    assert_eq!(state.argument_bytes(), 0);
+    let used = world.spawn(0, job, false, &[Expected { owner: 0, id, number: 7 }]);
+    assert!(world.owners[0].state.argument_bytes() > 0);
+    assert_eq!((world.get(used), world.owners[0].state.argument_bytes()), (Ok(()), 0));
+}

@@ -16,7 +16,7 @@ use bytesize::ByteSize;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::memory::{self, Writer};
-use crate::system::{self, shortage};
+use crate::system;
 
 /// A file only grows, with holes where values were freed. A new one is begun at this size.
 const FILE_BYTES: u64 = 4 << 30;
@@ -55,12 +55,7 @@ impl Disk {
             Some(file) => file,
             None => {
                 self.end = 0;
-                // A full disk is reported at once, and other shortages are waited out.
-                let create = || match tempfile::tempfile_in(&self.folder) {
-                    Err(error) if error.kind() == io::ErrorKind::StorageFull => Ok(Err(error)),
-                    created => created.map(Ok),
-                };
-                Arc::new(shortage::wait_out(create)??)
+                Arc::new(tempfile::tempfile_in(&self.folder)?)
             }
         };
         self.file = Arc::downgrade(&file);

@@ -78,7 +78,10 @@ impl<'a> Fetch<'a> {
     }
 
     fn share(&self, source: StoreKey) -> Option<Arc<File>> {
-        (source != self.store.key).then(|| self.store.dialer.open(source, self.value, false).ok()?.ok())?
+        if source == self.store.key {
+            return None;
+        }
+        self.store.dialer.open(source, self.value, false).ok().and_then(Result::ok)
     }
 
     fn copy_from(&mut self, source: &Contact) -> io::Result<Arc<File>> {

@@ -3,10 +3,7 @@
 use bytes::Bytes;
 
 use super::memory::Mapping;
-use crate::model::{Arguments, Failure, FailureKind, ValueRef, limits};
-
-/// A failure, with the bytes to report beside it. For an input that is lost, those are its reference.
-type Failed = (Failure, Bytes);
+use crate::model::{Arguments, Failed, Failure, FailureKind, ValueRef, limits};
 
 /// A node's value store, from inside its agent or from a worker.
 pub trait Values {
@@ -16,7 +13,7 @@ pub trait Values {
     /// Makes a value of these parts, and returns its reference.
     fn put(&self, parts: &[&[u8]]) -> Result<Bytes, Failure>;
 
-    /// Returns the data that these bytes are or refer to.
+    /// Returns the data that these bytes are or refer to. A value that is lost fails with its reference.
     fn data(&self, bytes: Bytes) -> Result<Bytes, Failed> {
         let Some(value) = ValueRef::decode(&bytes) else { return Ok(bytes) };
         self.open(&value).map(Bytes::from_owner).map_err(|failure| match failure.kind {

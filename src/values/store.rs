@@ -1,9 +1,9 @@
 //! One value store: adding and opening values, staying within its budget, and doing what the server says.
 
-use std::{collections::VecDeque, fs::File, io, path::PathBuf, sync::Arc, thread};
+use std::{collections::VecDeque, fs::File, io, path::PathBuf, sync::Arc};
 
 use bytesize::ByteSize;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
@@ -61,6 +61,8 @@ pub(super) struct State {
     pub producers: FxHashMap<u64, FxHashSet<ValueId>>,
     to_keep: VecDeque<ValueRef>,
     keepers: usize,
+    to_free: Vec<Entry>,
+    is_freeing: bool,
     /// This is `None` while there is no stream. The next one starts with all that the store holds.
     outgoing: Option<Vec<FromValueStore>>,
     wake_stream: Arc<Notify>,
@@ -108,6 +110,8 @@ impl ValueStore {
             producers: FxHashMap::default(),
             to_keep: VecDeque::new(),
             keepers: 0,
+            to_free: Vec::new(),
+            is_freeing: false,
             outgoing: None,
             wake_stream,
             listeners: Vec::new(),
@@ -181,13 +185,23 @@ impl ValueStore {
                 }
             }
             ToValueStore::Drop(value) => {
-                let entry = self.state.lock().contents.remove(value);
-                // Freeing a large value takes milliseconds, which the stream's thread does not have.
-                if entry.as_ref().is_some_and(|it| it.extent.is_some() || it.value.size > 16 << 20) {
-                    self.spawn(|_| drop(entry));
+                let state = &mut *self.state.lock();
+                let Some(entry) = state.contents.remove(value) else { return };
+                // Freeing a spilled or a large value takes milliseconds, which the stream's thread does not have.
+                if entry.extent.is_some() || entry.value.size > 16 << 20 {
+                    state.to_free.push(entry);
+                    state.is_freeing = state.is_freeing || self.spawn(Self::free_all);
                 }
             }
         }
+    }
+
+    fn free_all(&self) {
+        let mut state = self.state.lock();
+        while let Some(entry) = state.to_free.pop() {
+            MutexGuard::unlocked(&mut state, || drop(entry));
+        }
+        state.is_freeing = false;
     }
 
     /// Returns false if the process is short of threads. Whoever asked for the work asks again.
@@ -203,7 +217,10 @@ impl ValueStore {
     fn keep_all(&self) {
         loop {
             let mut state = self.state.lock();
-            let Some(value) = state.to_keep.pop_front() else { return state.keepers -= 1 };
+            let Some(value) = state.to_keep.pop_front() else {
+                state.keepers -= 1;
+                return;
+            };
             let has_it = state.contents.get(value.id).is_some();
             drop(state);
             let memory = if has_it { None } else { self.memory_of(&value, true).ok() };

@@ -50,7 +50,7 @@ def digest(arguments: object) -> str:
     return hashlib.sha256(file.getbuffer()).hexdigest()
 
 
-class Extras:
+class CallExtras:
     """Adds to a call's arguments the code and globals that they need and that the actor lacks."""
 
     def __init__(self, known: Known | None) -> None:

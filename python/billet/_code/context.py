@@ -74,7 +74,7 @@ def capture_watched(function: Callable[..., Any], keys_of_arguments: frozenset[K
     return context, watch
 
 
-class Extras:
+class ItemExtras:
     """Adds to an item of a `map` the globals that it needs and that the context lacks."""
 
     def __init__(self, context: Context, keys: frozenset[Key]) -> None:

@@ -1,7 +1,7 @@
 //! Keeps an owner's stream going, and its state behind a lock that the owner's handles share.
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{Arc, LazyLock, OnceLock},
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -34,6 +34,8 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many values an owner fetches at once.
 const FETCHES: usize = 8;
+/// What an owner keeps of values in memory.
+pub static VALUE_MEMORY_BYTES: LazyLock<u64> = LazyLock::new(|| system::usable_memory() / 4);
 
 #[derive(Clone)]
 pub enum Status {
@@ -95,7 +97,7 @@ impl Shared {
 
     pub fn start_value_store(&self, settings: &Settings) -> std::io::Result<()> {
         let budget = Budget {
-            memory_bytes: system::usable_memory() / 4,
+            memory_bytes: *VALUE_MEMORY_BYTES,
             disk_bytes: u64::MAX,
             folder: std::env::temp_dir(),
             title: "this program".into(),

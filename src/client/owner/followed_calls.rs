@@ -15,7 +15,7 @@ pub struct FollowedCalls {
     ended: VecDeque<TaskResult>,
 }
 
-/// Who takes a call's reply.
+/// Who takes the result of a task or a call.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Interest {
     Event,

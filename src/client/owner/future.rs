@@ -6,10 +6,10 @@ use bytes::Bytes;
 
 use super::{
     connection::{Lifetime, Shared},
-    graph::{Failed, FutureId},
+    graph::FutureId,
 };
 use crate::{
-    model::{Error, Failure, FailureKind, Result, ValueRef, limits},
+    model::{Error, Failed, Failure, FailureKind, Result, ValueRef, limits},
     values::{Mapping, Values},
 };
 

@@ -24,7 +24,7 @@ pub use job::{Job, Submitter};
 pub use open_job::Event;
 pub use reply::{CallEvent, Reply};
 
-use self::connection::{Lifetime, Shared, Status};
+use self::connection::{Lifetime, Shared, Status, VALUE_MEMORY_BYTES};
 use super::Client;
 use crate::{
     model::{ActorId, ActorRequest, ActorSpec, Error, ErrorKind, Failure, GroupRequest, JobSpec, OwnerId, Result},
@@ -140,6 +140,12 @@ impl Owner {
     /// A caller that can make tasks faster than they run should wait while that is so.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
         self.shared.update(|locked| locked.state.has_backlog_of(bytes))
+    }
+
+    /// Whether the large arguments of unfinished tasks fill the owner's memory for values, so that more would spill.
+    #[doc(hidden)]
+    pub fn has_backlog_of_arguments(&self) -> bool {
+        self.shared.update(|locked| locked.state.argument_bytes()) as u64 >= *VALUE_MEMORY_BYTES
     }
 
     /// Waits until the owner has ended, and returns why.

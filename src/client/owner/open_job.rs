@@ -170,7 +170,8 @@ impl OpenJob {
     }
 
     pub fn recipe(&self, payload: Bytes) -> TaskRecipe {
-        TaskRecipe { job: self.id, spec: self.spec.clone(), payload, takes_inputs: false, reruns: 0 }
+        let context_bytes = self.context_bytes / Arc::strong_count(&self.spec);
+        TaskRecipe { job: self.id, spec: self.spec.clone(), payload, takes_inputs: false, reruns: 0, context_bytes }
     }
 
     /// Sends the next batch of tasks, and returns how many bytes that is.

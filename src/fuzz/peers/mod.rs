@@ -1,6 +1,7 @@
 //! Agents and owners that say anything, in any order, about the ids that they have been told.
 
 mod actors;
+mod values;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -197,6 +198,9 @@ impl Rogues {
     }
 
     fn act(&mut self) {
+        if self.random.u8(..4) == 0 {
+            self.talk_of_values();
+        }
         match self.random.u8(..100) {
             0..50 => {
                 let (node, message) = self.node_message();

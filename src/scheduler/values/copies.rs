@@ -13,7 +13,7 @@ const HOPS_FOR_A_SHARED_LINK: usize = 8;
 const HOPS_FOR_AN_OWNER: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Copy {
+pub enum CopyState {
     /// Its store holds on to it until it is told to drop it.
     Kept,
     /// Its store may drop it to make room.
@@ -24,19 +24,19 @@ pub enum Copy {
 }
 
 #[derive(Default)]
-pub struct Copies(pub BTreeMap<Location, Copy>);
+pub struct Copies(pub BTreeMap<Location, CopyState>);
 
 impl Copies {
-    pub fn at(&self, wanted: Copy) -> impl Iterator<Item = Location> {
+    pub fn at(&self, wanted: CopyState) -> impl Iterator<Item = Location> {
         self.0.iter().filter(move |(_, copy)| **copy == wanted).map(|(location, _)| *location)
     }
 
     pub fn has_whole(&self) -> bool {
-        self.0.values().any(|copy| matches!(copy, Copy::Kept | Copy::Spare))
+        self.0.values().any(|copy| matches!(copy, CopyState::Kept | CopyState::Spare))
     }
 
     pub fn source_of(&self, receiver: Location) -> Option<Location> {
-        if let Copy::Arriving { from } = self.0.get(&receiver)? { Some(*from) } else { None }
+        if let CopyState::Arriving { from } = self.0.get(&receiver)? { Some(*from) } else { None }
     }
 
     /// Returns the best source among the stores that are connected.
@@ -58,8 +58,8 @@ impl Copies {
     fn hops(&self, mut source: Location, receiver: Location) -> Option<usize> {
         for hops in 0..self.0.len() {
             match self.0.get(&source).filter(|_| source != receiver)? {
-                Copy::Arriving { from } => source = *from,
-                Copy::Kept | Copy::Spare => return Some(hops),
+                CopyState::Arriving { from } => source = *from,
+                CopyState::Kept | CopyState::Spare => return Some(hops),
             }
         }
         None
@@ -74,10 +74,10 @@ mod tests {
     use crate::model::NodeId;
 
     fn broadcast(receivers: u64) -> Copies {
-        let mut copies = Copies([(Location::Node(NodeId(0)), Copy::Kept)].into());
+        let mut copies = Copies([(Location::Node(NodeId(0)), CopyState::Kept)].into());
         for receiver in (1..=receivers).map(|number| Location::Node(NodeId(number))) {
             let from = copies.choose_source(receiver, |_| true).unwrap();
-            copies.0.insert(receiver, Copy::Arriving { from });
+            copies.0.insert(receiver, CopyState::Arriving { from });
         }
         copies
     }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use self::copies::{Copies, Copy};
+use self::copies::{Copies, CopyState};
 use super::effects::Effects;
 use crate::model::{
     Location, OwnerId, Time, ValueId, ValueRef,
@@ -105,7 +105,7 @@ impl ValueTable {
             (FromValueStore::Need(_) | FromValueStore::Release(_), Location::Node(_)) => {}
             (FromValueStore::Holds { value, is_kept }, _) => {
                 self.add(value);
-                self.set_copy(from, value.id, if is_kept { Copy::Kept } else { Copy::Spare });
+                self.set_copy(from, value.id, if is_kept { CopyState::Kept } else { CopyState::Spare });
             }
             (FromValueStore::Lacks(id), _) => self.remove_copy(from, id),
             (FromValueStore::Want(id), _) => self.find_source(from, id, effects),
@@ -132,7 +132,7 @@ impl ValueTable {
         }
         // The origin does not announce a value while it keeps the report. If it lacks the value, it says so when asked.
         if is_new && cluster.exists(reference.origin) {
-            self.set_copy(reference.origin, reference.id, Copy::Kept);
+            self.set_copy(reference.origin, reference.id, CopyState::Kept);
         }
     }
 
@@ -143,7 +143,7 @@ impl ValueTable {
         }
     }
 
-    fn set_copy(&mut self, location: Location, id: ValueId, copy: Copy) {
+    fn set_copy(&mut self, location: Location, id: ValueId, copy: CopyState) {
         self.values.get_mut(&id).expect("the value has been looked up").copies.0.insert(location, copy);
         self.by_location.insert((location, id));
     }
@@ -166,7 +166,7 @@ impl ValueTable {
         };
         if let Some(from) = value.copies.choose_source(receiver, |source| self.contacts.contains_key(&source)) {
             send(effects, receiver, ToValueStore::Source { value: id, contact: self.contacts[&from].clone() });
-            self.set_copy(receiver, id, Copy::Arriving { from });
+            self.set_copy(receiver, id, CopyState::Arriving { from });
         } else if !value.copies.has_whole() && !self.awaited.nodes {
             send(effects, receiver, value.lost());
         }
@@ -244,16 +244,16 @@ impl ValueTable {
     fn ensure_kept(&mut self, id: ValueId, now: Time, cluster: &impl Cluster, effects: &mut Effects) {
         let Value { reference, owner, copies, .. } = &self.values[&id];
         let lasts = |location: &Location| !cluster.is_draining(*location);
-        if copies.at(Copy::Kept).any(|location| lasts(&location)) {
+        if copies.at(CopyState::Kept).any(|location| lasts(&location)) {
             self.without_keeper.remove(&id);
-            for location in copies.at(Copy::Kept).filter(|location| !lasts(location)).collect::<Vec<_>>() {
+            for location in copies.at(CopyState::Kept).filter(|location| !lasts(location)).collect::<Vec<_>>() {
                 send(effects, location, ToValueStore::Drop(id));
                 self.remove_copy(location, id);
             }
         } else if let Entry::Vacant(asked) = self.without_keeper.entry(id) {
             // The choice changes with the time, in case the last store that was asked had no room.
             let other_node = || cluster.some_open_node(id.0.rotate_left(now.as_secs() as u32));
-            let keeper = copies.at(Copy::Spare).find(lasts).or_else(other_node).or(owner.map(Location::Owner));
+            let keeper = copies.at(CopyState::Spare).find(lasts).or_else(other_node).or(owner.map(Location::Owner));
             send(effects, keeper.expect("the value is needed"), ToValueStore::Keep(*reference));
             asked.insert(now + KEEP_TIMEOUT);
         }

@@ -16,9 +16,11 @@ use std::{
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-pub use self::node::{Failed, FutureId, Recipe, Slot, TaskRecipe};
-use self::node::{Node, State};
-use crate::model::{Arguments, Failure, FailureKind, JobId, JobSpec, Location, TaskResult, ValueId, ValueRef, limits};
+pub use self::node::{FutureId, Recipe, Slot, TaskRecipe};
+use self::node::{Node, State, Weights};
+use crate::model::{
+    Arguments, Failed, Failure, FailureKind, JobId, JobSpec, Location, TaskResult, ValueId, ValueRef, limits,
+};
 
 /// What the caller must do.
 pub enum Action {
@@ -70,7 +72,9 @@ impl Graph {
     fn add(&mut self, node: Node) -> FutureId {
         self.last_id += 1;
         let id = FutureId(self.last_id);
-        self.by_slot.extend(node.slot.map(|slot| (slot, id)));
+        if let Some(slot) = node.slot {
+            self.by_slot.insert(slot, id);
+        }
         self.nodes.insert(id, node);
         id
     }
@@ -145,6 +149,17 @@ impl Graph {
         }
     }
 
+    /// Cancels the task if it waits for inputs. Otherwise returns the slot in which the caller must cancel it.
+    pub fn cancel(&mut self, slot: Slot) -> Option<Slot> {
+        let sent = self.sent_as(slot);
+        match self.by_slot.get(&slot).copied() {
+            Some(_) if sent.is_none() => self.abandon(slot),
+            Some(id) if self.node(id).slot.is_some() => self.node(id).is_cancelled = true,
+            _ => {}
+        }
+        sent
+    }
+
     /// Ends the slot's task as cancelled, or lets go of its result.
     pub fn abandon(&mut self, slot: Slot) {
         match self.by_slot.get(&slot).copied() {
@@ -169,7 +184,9 @@ impl Graph {
         let lacked = ValueRef::decode(&result.value).filter(|value| matches!(value.origin, Location::Node(_)));
         if let Some((value, failure)) = lacked.zip(result.failure()) {
             self.lose(value.id, |_| failure.clone());
-            if is_task {
+            if is_task && self.node(id).is_cancelled {
+                return self.resolve(id, TaskResult::failed(Failure::cancelled(), Bytes::new()));
+            } else if is_task {
                 if !is_own_slot {
                     self.by_slot.remove(&slot);
                 }
@@ -188,7 +205,7 @@ impl Graph {
     }
 
     pub fn poll(&mut self, id: FutureId, reader: &Waker) -> Poll<Result<Bytes, Failed>> {
-        let outcome = self.demand(id);
+        let outcome = self.result_or_rerun(id);
         let readers = &mut self.node(id).readers;
         if outcome.is_pending() && !readers.iter().any(|known| known.will_wake(reader)) {
             readers.push(reader.clone());
@@ -201,7 +218,7 @@ impl Graph {
     }
 
     /// Returns the result, and has it made again if it is absent.
-    fn demand(&mut self, id: FutureId) -> Poll<Result<Bytes, Failed>> {
+    fn result_or_rerun(&mut self, id: FutureId) -> Poll<Result<Bytes, Failed>> {
         let node = self.node(id);
         match &node.state {
             State::Ready(value) => return Poll::Ready(Ok(value.clone())),
@@ -219,6 +236,7 @@ impl Graph {
     fn begin(&mut self, id: FutureId) {
         self.set_state(id, State::Waiting(0));
         for input in self.node(id).inputs() {
+            self.node(input).tasks += 1;
             self.add_user(input);
         }
         self.steps.push_back(Step::Start(id));
@@ -243,7 +261,7 @@ impl Graph {
         let mut inputs = Vec::new();
         let mut missing = 0;
         for input in node.inputs() {
-            match self.demand(input) {
+            match self.result_or_rerun(input) {
                 Poll::Ready(Ok(value)) => inputs.push(value),
                 Poll::Ready(Err((failure, value))) => return self.settle(id, TaskResult::failed(failure, value)),
                 Poll::Pending => {
@@ -273,10 +291,12 @@ impl Graph {
     fn settle(&mut self, id: FutureId, result: TaskResult) {
         let is_open = |node: &&mut Node| node.is_under_way() || matches!(node.state, State::Promised);
         let Some(node) = self.nodes.get_mut(&id).filter(is_open) else { return };
+        node.is_cancelled = false;
         let (slot, dependents) = (node.slot.take(), std::mem::take(&mut node.dependents));
         let sent = if let State::Running(sent) = node.state { Some(sent) } else { None };
         node.readers.drain(..).for_each(Waker::wake);
         for input in node.inputs() {
+            self.node(input).tasks -= 1;
             self.remove_user(input);
         }
         for slot in slot.into_iter().chain(sent) {
@@ -314,7 +334,9 @@ impl Graph {
         if let Some(before) = before {
             self.by_value.remove(&before.id);
         }
-        self.by_value.extend(after.map(|value| (value.id, id)));
+        if let Some(after) = after {
+            self.by_value.insert(after.id, id);
+        }
         self.charge(id);
     }
 
@@ -355,8 +377,8 @@ impl Graph {
     /// Brings the node's part of the two sums up to date.
     fn charge(&mut self, id: FutureId) {
         let node = self.node(id);
-        let (lineage, argument) = node.weights();
-        let (old_lineage, old_argument) = std::mem::replace(&mut node.charged, (lineage, argument));
+        let weights @ Weights { lineage, argument } = node.weights();
+        let Weights { lineage: old_lineage, argument: old_argument } = std::mem::replace(&mut node.charged, weights);
         self.argument_bytes = self.argument_bytes + argument - old_argument;
         if lineage != old_lineage {
             self.lineage_bytes = self.lineage_bytes + lineage - old_lineage;

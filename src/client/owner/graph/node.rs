@@ -4,16 +4,13 @@ use std::{sync::Arc, task::Waker};
 
 use bytes::Bytes;
 
-use crate::model::{Failure, JobId, JobSpec, ValueRef, limits};
+use crate::model::{Failed, Failure, JobId, JobSpec, ValueRef, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FutureId(pub(super) u64);
 
 /// A job and the index of a task, or a handle and the number of a call.
 pub type Slot = (JobId, u64);
-
-/// A failure, with the value that came with it.
-pub type Failed = (Failure, Bytes);
 
 pub enum State {
     /// It lacks this many inputs.
@@ -43,12 +40,24 @@ pub struct TaskRecipe {
     /// Whether the payload goes into [`Arguments`](crate::model::Arguments), even if there are no inputs.
     pub takes_inputs: bool,
     pub reruns: u32,
+    /// Its part of the job's context, which all recipes of the job keep together.
+    pub context_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Weights {
+    /// The bytes that are kept only so that lost values can be made again.
+    pub lineage: usize,
+    /// The bytes that are an unfinished task's own large argument.
+    pub argument: usize,
 }
 
 pub struct Node {
     pub state: State,
     /// How many handles and unfinished tasks need the result.
     pub users: usize,
+    /// How many of those users are tasks.
+    pub tasks: usize,
     /// How many recipes name it as an input.
     pub mentions: usize,
     pub recipe: Option<Recipe>,
@@ -58,8 +67,9 @@ pub struct Node {
     pub is_reported: bool,
     /// Whether it is a task's own large argument, which counts toward the owner's backlog.
     pub is_argument: bool,
-    /// What it counts for in the budget for lineage, and in that backlog.
-    pub charged: (usize, usize),
+    /// Whether the program has cancelled its task, which must then not be sent again.
+    pub is_cancelled: bool,
+    pub charged: Weights,
     pub dependents: Vec<FutureId>,
     pub readers: Vec<Waker>,
 }
@@ -69,12 +79,14 @@ impl Node {
         Self {
             state,
             users: 0,
+            tasks: 0,
             mentions: 0,
             recipe: None,
             slot: None,
             is_reported: true,
             is_argument: false,
-            charged: (0, 0),
+            is_cancelled: false,
+            charged: Weights::default(),
             dependents: Vec::new(),
             readers: Vec::new(),
         }
@@ -97,19 +109,18 @@ impl Node {
         task.is_some_and(|task| task.reruns < task.spec.retries && task.spec.gang.is_none())
     }
 
-    /// What is kept only so that lost values can be made again, and what is kept as an argument.
-    pub fn weights(&self) -> (usize, usize) {
+    pub fn weights(&self) -> Weights {
         let value = match &self.state {
             State::Ready(value) | State::Failed((_, value)) => ValueRef::size_of(value),
             _ => 0,
         };
         let recipe = self.recipe.as_ref().filter(|_| !self.is_under_way()).map_or(0, |recipe| {
-            let payload = recipe.task.as_ref().map_or(0, |task| ValueRef::size_of(&task.payload));
+            let payload = recipe.task.as_ref().map_or(0, |task| ValueRef::size_of(&task.payload) + task.context_bytes);
             payload + recipe.inputs.len() * size_of::<FutureId>() + size_of::<Self>() + limits::TASK_OVERHEAD_BYTES
         });
-        match self.users {
-            0 => (recipe + value, 0),
-            _ => (recipe, if self.is_argument { value } else { 0 }),
+        Weights {
+            lineage: if self.users == 0 { recipe + value } else { recipe },
+            argument: if self.is_argument && self.tasks > 0 { value } else { 0 },
         }
     }
 }

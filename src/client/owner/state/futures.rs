@@ -15,12 +15,12 @@ use super::OwnerState;
 use crate::{
     client::owner::{
         followed_calls::Interest,
-        graph::{Action, Failed, FutureId, Recipe, Slot, TaskRecipe},
+        graph::{Action, FutureId, Recipe, Slot, TaskRecipe},
         open_job::{Event, OpenJob},
     },
     model::{
-        Arguments, Error, Failure, HandleId, JobId, JobSpec, MethodCall, OutputChunk, Result, TaskResult, ValueId,
-        ValueRef, keeping, limits, messages::ReportBody,
+        Arguments, Error, Failed, Failure, HandleId, JobId, JobSpec, MethodCall, OutputChunk, Result, TaskResult,
+        ValueId, ValueRef, keeping, limits, messages::ReportBody,
     },
 };
 
@@ -39,7 +39,7 @@ impl OwnerState {
             if let Some(action) = self.graph.next_action() {
                 self.carry_out(action, new);
             } else if let Some((slot, result, task)) = self.ended.pop_front() {
-                if result.stored().is_some() && !self.stand_ins.is_stand_in(slot.0) {
+                if result.stored().is_some() && self.jobs.contains_key(&slot.0) && !self.stand_ins.is_stand_in(slot.0) {
                     self.graph.follow(slot);
                 }
                 self.graph.finish(slot, result, task);
@@ -138,7 +138,7 @@ impl OwnerState {
 
     /// Adds a task that runs once its inputs are ready. Returns its index, or `None` if the job is closed.
     pub fn submit_with_inputs(&mut self, job: JobId, payload: Bytes, inputs: Vec<FutureId>) -> Option<u64> {
-        self.add_task(job, payload, inputs, false).map(|(index, _)| index)
+        self.add_task(job, payload, inputs, Interest::Event).map(|(index, _)| index)
     }
 
     /// Like `submit_with_inputs`, but returns the task's future with one user, and the job gets no event.
@@ -149,7 +149,7 @@ impl OwnerState {
                 "only the tasks of a handler or a pool have futures, and not commands or gangs",
             ));
         }
-        Ok(self.add_task(job, payload, inputs, true).expect("the job is open").1)
+        Ok(self.add_task(job, payload, inputs, Interest::Future).expect("the job is open").1)
     }
 
     fn add_task(
@@ -157,13 +157,13 @@ impl OwnerState {
         job: JobId,
         payload: Bytes,
         inputs: Vec<FutureId>,
-        has_user: bool,
+        interest: Interest,
     ) -> Option<(u64, FutureId)> {
         let open = self.jobs.get_mut(&job)?;
         let (slot, is_cancelled) = ((job, open.reserve()), open.is_cancelled());
         let task = TaskRecipe { takes_inputs: true, ..open.recipe(payload) };
-        let future = self.graph.submit(slot, Recipe { inputs, task: Some(task) }, !has_user);
-        if has_user {
+        let future = self.graph.submit(slot, Recipe { inputs, task: Some(task) }, interest == Interest::Event);
+        if interest == Interest::Future {
             self.graph.add_user(future);
         }
         if is_cancelled {
@@ -227,6 +227,11 @@ impl OwnerState {
         };
         self.graph.resolve(id, result);
         self.advance_futures();
+    }
+
+    /// The size of the large arguments of unfinished tasks and calls.
+    pub fn argument_bytes(&self) -> usize {
+        self.graph.argument_bytes()
     }
 
     pub fn add_user(&mut self, id: FutureId) {

@@ -190,9 +190,8 @@ impl OwnerState {
     }
 
     pub fn cancel(&mut self, id: JobId, index: u64) {
-        match self.graph.sent_as((id, index)) {
-            Some((id, index)) => self.cancel_sent(id, index),
-            None => self.graph.abandon((id, index)),
+        if let Some((id, index)) = self.graph.cancel((id, index)) {
+            self.cancel_sent(id, index);
         }
         self.advance_futures();
     }
@@ -211,9 +210,8 @@ impl OwnerState {
     pub fn cancel_unstarted(&mut self, id: JobId, indexes: impl IntoIterator<Item = u64>) {
         let mut by_job = BTreeMap::<JobId, Vec<u64>>::new();
         for index in indexes {
-            match self.graph.sent_as((id, index)) {
-                Some((job, index)) => by_job.entry(job).or_default().push(index),
-                None => self.graph.abandon((id, index)),
+            if let Some((job, index)) = self.graph.cancel((id, index)) {
+                by_job.entry(job).or_default().push(index);
             }
         }
         for (id, mut indexes) in by_job {
@@ -274,11 +272,9 @@ impl OwnerState {
         self.change(id, |job, _| job.take_events(events));
     }
 
-    /// Whether at least this many bytes of tasks, calls and contexts are waiting for credit. Large arguments take no
-    /// credit, and count from their own limit on.
+    /// Whether at least this many bytes of tasks, calls and contexts are waiting for credit.
     pub fn has_backlog_of(&self, bytes: usize) -> bool {
-        let arguments = self.graph.argument_bytes().saturating_sub(limits::ARGUMENT_BYTES);
-        self.backlog_bytes + self.handles.backlog_bytes() + arguments >= bytes.max(1)
+        self.backlog_bytes + self.handles.backlog_bytes() >= bytes.max(1)
     }
 
     /// An owner that is behind with reading holds its acknowledgements back, which pauses its tasks on their nodes.
