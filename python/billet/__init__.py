@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ._connect import check_alive, connect, current_placement_group, local
     from ._errors import Error, RemoteTraceback, TaskError
     from ._executor import Executor, Gang, Pool
+    from ._future import Future
     from ._groups import Bundle, PlacementGroup
-    from ._jobs import Future
 
     __version__: str
 else:
@@ -40,7 +40,7 @@ _HOMES = {
     **dict.fromkeys(["Error", "RemoteTraceback", "TaskError"], "._errors"),
     **dict.fromkeys(["Executor", "Gang", "Pool"], "._executor"),
     **dict.fromkeys(["Bundle", "PlacementGroup"], "._groups"),
-    "Future": "._jobs",
+    "Future": "._future",
     "__version__": "._runtime",
 }
 

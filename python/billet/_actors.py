@@ -16,7 +16,8 @@ from ._code.context import capture
 from ._code.parts import wait_for
 from ._code.pickling import NO_KEYS
 from ._errors import Error, TaskError, logger
-from ._jobs import Future, callback_threads
+from ._future import Future
+from ._jobs import callback_threads
 from ._links import Link, link_to, map_with_futures
 from ._methods import APPLY, is_async, methods_of
 from ._session import Session, session_for

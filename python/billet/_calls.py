@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from . import _errors, _native
-from ._jobs import Ending, Future, Job, Payload, Pickle, WithInputs, callback_threads, load_ending, settle_future
+from ._future import Ending, Future, Pickle, load_ending, settle_future
+from ._jobs import Job, Payload, WithInputs, callback_threads
 
 T = TypeVar("T")
 

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from typing import Any
 
 from ._errors import timed_out
-from ._jobs import Future, callback_threads, settle_future
+from ._future import Future, settle_future
+from ._jobs import callback_threads
 
 
 class Deadlines:

@@ -14,8 +14,9 @@ from ._code.context import ItemExtras, capture
 from ._code.parts import UnexpectedFuture, wait_for
 from ._code.pickling import NO_KEYS, call
 from ._functions import Functions
+from ._future import Future
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import Future, GangJob, Job, MapJob, Payload, callback_threads
+from ._jobs import GangJob, Job, MapJob, Payload, callback_threads
 from ._runtime import HANDLER
 from ._session import Session
 

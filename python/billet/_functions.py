@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 from . import _native
 from ._code import context, sources
 from ._code.names import SCRIPT, Key, script_globals
-from ._jobs import Future, FutureJob, Payload
+from ._future import Future
+from ._jobs import FutureJob, Payload
 from ._session import Session
 
 _KEPT_JOBS = 64

@@ -11,7 +11,8 @@ from ._code.functions import ANY_CLASS
 from ._code.names import Key
 from ._code.parts import Call, load_input
 from ._code.pickling import NO_KEYS, dumps
-from ._jobs import ON_NODE, Future, Payload, WithInputs, passing_lock
+from ._future import ON_NODE, Future, passing_lock
+from ._jobs import Payload, WithInputs
 from ._native import VALUE_BYTES, dumps_if_simple
 from ._outcomes import raised
 from ._session import Session

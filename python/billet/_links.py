@@ -12,7 +12,8 @@ from . import _inputs, _map
 from ._calls import CallJob
 from ._code.arguments import CallExtras, Known
 from ._deadlines import Deadlines
-from ._jobs import Future, FutureJob, Job, MapJob, Payload
+from ._future import Future
+from ._jobs import FutureJob, Job, MapJob, Payload
 from ._session import Session
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from ._code import importer, snapshot
 from ._code.context import Context
 from ._code.pickling import dumps
 from ._errors import logger
-from ._jobs import Job, Pickle, callback_threads
+from ._future import Pickle
+from ._jobs import Job, callback_threads
 
 J = TypeVar("J", bound=Job)
 

@@ -23,8 +23,8 @@ use crate::{
 const KEPT_CONNECTIONS: usize = 32;
 /// A firewall may drop packets without an answer, and the value then takes another way.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
-/// A store that could not be dialled is not tried again for this long.
-const UNREACHABLE_TIME: Duration = Duration::from_secs(30);
+/// A store that gave no answer is not dialled again for this long. A refusal costs no time, and is not remembered.
+const UNREACHABLE_TIME: Duration = Duration::from_secs(300);
 
 pub struct Dialer {
     /// How long a store on this machine may take to answer.
@@ -102,7 +102,12 @@ impl Dialer {
             let address = store.address.as_ref().filter(|_| !self.unreachable.lock().contains_key(&store.key));
             dial(store, address.ok_or(io::ErrorKind::HostUnreachable)?).inspect_err(|error| {
                 tracing::debug!(address, %error, "cannot reach a data port");
-                self.unreachable.lock().insert(store.key, Instant::now());
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock | io::ErrorKind::HostUnreachable
+                ) {
+                    self.unreachable.lock().insert(store.key, Instant::now());
+                }
             })
         };
         ask(self.take_idle(store.key, false), connect, request, None)
