@@ -27,7 +27,7 @@ def test_a_generator_of_small_items_is_read_only_as_far_as_the_credit_and_the_ba
     executor, errors = cluster.connect(), []
     thread = threading.Thread(target=flood)
     thread.start()
-    until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait_for_room" and is_full(executor))
+    until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait_while" and is_full(executor))
     executor.kill_workers()
     thread.join()
     assert errors and next(read) * size < 400 << 20

@@ -98,8 +98,8 @@ class Network:
         counts = json.loads(self.cluster.run(*prefix, "ip", "-json", "-stats", "link", "show", link))[0]["stats64"]
         return counts["tx"]["bytes"] / MIB, counts["rx"]["bytes"] / MIB
 
-    def slow_down(self, name):
-        self.shell(self.hosts[name], "tc qdisc add dev eth root tbf rate 40mbit burst 64kb latency 50ms")
+    def slow_down(self, name, rate="40mbit"):
+        self.shell(self.hosts[name], f"tc qdisc add dev eth root tbf rate {rate} burst 64kb latency 50ms")
 
     def runs(self):
         return len((self.cluster.home / "runs").read_text())
@@ -169,7 +169,7 @@ def test_a_transfer_outlasts_a_death(cluster, victim):
     """)
     before = {name: network.mebibytes(name)[0] for name in "ac"}
     for name in "ac":
-        network.slow_down(name)
+        network.slow_down(name, "4mbit" if victim == "only holder" else "40mbit")
     program.stdin.write("\n")
     program.stdin.flush()
     source = until(lambda: next((name for name in "ac" if network.mebibytes(name)[0] > before[name] + 1), None))
