@@ -4,6 +4,7 @@
 and a count, with one number. Every result is checked.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from measuring import CPUS, check, timed
 from network import Network
 from peer_actors import BilletActors, RayActors
 from peer_values import BilletValues, RayValues
+
+PR_SET_THP_DISABLE = 41
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
 
@@ -134,7 +137,8 @@ class Ray(System):
         self.cluster = Cluster()
         for node in range(2 if has_two_nodes else 0):
             self.cluster.add_node(num_cpus=1, resources={f"node{node}": 1}, include_dashboard=False)
-        where = {"address": self.cluster.address} if has_two_nodes else {"num_cpus": CPUS, "include_dashboard": False}
+        alone = {"address": "local", "num_cpus": CPUS, "include_dashboard": False}
+        where = {"address": self.cluster.address} if has_two_nodes else alone
         context = ray.init(**where, log_to_driver=False, logging_level="ERROR")
         self.address = context.address_info["gcs_address"]
         self.remote: dict[object, Any] = {function: ray.remote(function) for function in (echo, sleep, run_true)}
@@ -273,6 +277,8 @@ def measure(system: System, name: str, count: int) -> float:
 
 
 def main() -> None:
+    # The benchmark's allocator turns huge pages off, and every system that is started from here would inherit that.
+    ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
     # HyperQueue prints on standard output too.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
