@@ -42,7 +42,8 @@ def _own_paths(spec: object) -> list[str]:
     if not isinstance(spec, ModuleSpec) or spec.name.partition(".")[0] in (*NEVER_SENT, *SCRIPT_NAMES):
         return []
     paths = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
-    paths = [os.path.abspath(path) for path in paths if is_own_path(path)]
+    # Some packages list their directories as `Path` objects.
+    paths = [os.path.abspath(path) for path in map(os.fspath, paths) if is_own_path(path)]
     return [path for path in paths if path in imports.texts or os.path.exists(path)]
 
 
