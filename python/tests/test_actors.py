@@ -164,14 +164,18 @@ def test_cancels_and_time_outs_never_cost_the_state(executor, tmp_path):
     with executor.options(timeout=3).actor(Counter) as counter:
         # A call's time includes any wait for the actor's start.
         until(lambda: billet.info(counter).state == "READY")
+        executor.submit(int).result()
         running, dropped, waiting = counter.hold(tmp_path / "gate"), counter.add(100), counter.add(1000)
         holder(tmp_path / "gate")
         assert dropped.cancel() and dropped.cancelled()
         assert not running.cancel()
         assert kind_of(running) == kind_of(waiting) == "TimedOut"
         assert "busy with a call of hold, which has run for" in str(waiting.exception())
-        # Its answer shows that the earlier cancel has arrived too.
-        assert counter.add(10_000).cancel()
+        # A task's round trip makes sure that the call has been sent, so that the actor itself answers its cancel. That
+        # answer shows that the earlier cancel has arrived too.
+        later = counter.add(10_000)
+        executor.submit(int).result()
+        assert later.cancel()
         (tmp_path / "gate").unlink()
         assert counter.add().result() == 1
 
