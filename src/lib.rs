@@ -39,8 +39,8 @@ pub mod worker;
 pub use agent::{Agent, Call};
 pub use client::{ActorHandle, CallEvent, Client, Event, Future, Job, Owner, Settings};
 pub use model::{
-    ActorRef, ActorSpec, Bundle, Error, ErrorKind, GroupRef, GroupRequest, GroupSpec, JobSpec, MethodCall, Resources,
-    Strategy, TaskResult,
+    ActorRef, ActorSpec, Bundle, Error, ErrorKind, Grace, GroupRef, GroupRequest, GroupSpec, JobSpec, MethodCall,
+    Quota, Resources, Strategy, TaskResult,
 };
 pub use transport::{Token, dial::Security};
 #[doc(hidden)]

@@ -16,6 +16,7 @@ mod recovery;
 mod relay;
 mod report;
 mod scale;
+mod sharing;
 mod simulated;
 mod tasks;
 mod values;
@@ -26,7 +27,7 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 26] = [
+const PARTS: [&str; 28] = [
     "tasks",
     "delay",
     "python",
@@ -52,6 +53,8 @@ const PARTS: [&str; 26] = [
     "values",
     "value-sizes",
     "rust-values",
+    "preemption",
+    "namespaces",
     "curve",
 ];
 
@@ -99,6 +102,8 @@ async fn run(parts: &[&str]) -> Result<()> {
             "values" => values::python().await?,
             "value-sizes" => values::sizes().await?,
             "rust-values" => values::rust().await?,
+            "preemption" => sharing::preemption().await?,
+            "namespaces" => sharing::namespaces().await?,
             "start" => footprint::start().await?,
             "scale" => scale::nodes().await?,
             "payloads" => wide::payload_sizes().await?,

@@ -18,13 +18,16 @@ pub const SHORT: &str = "short";
 /// Its tasks are reported as having taken a second, and so are not.
 pub const LONG: &str = "long";
 
+/// Its tasks run until they are evicted.
+pub const ENDLESS: &str = "endless";
+
 /// Answers only while `is_working` is true, and holds its tasks otherwise. One with actors reconnects if it must.
 pub async fn join(address: &str, resources: &Resources, mut is_working: watch::Receiver<bool>) -> Result<()> {
     let node = fastrand::u64(1..);
     let spec = api::NodeSpec {
         name: format!("node-{:05}", node % 100_000),
         resources: resources.named().map(|(name, amount)| (name.to_string(), amount.to_f64())).collect(),
-        handlers: vec![SHORT.into(), LONG.into()],
+        handlers: vec![SHORT.into(), LONG.into(), ENDLESS.into()],
         directory: node,
         ..Default::default()
     };
@@ -58,8 +61,10 @@ struct Agent {
     /// Its directory's id is the node's too.
     spec: api::NodeSpec,
     membership: Option<api::Membership>,
-    /// Each job with its owner, and whether its tasks are long.
-    jobs: Vec<(u64, u64, bool)>,
+    /// Each job with its owner, and its handler.
+    jobs: Vec<(u64, u64, String)>,
+    /// The endless task of each lease that has one.
+    endless: Vec<(u64, api::TaskSet)>,
     members: Vec<api::MemberReport>,
     sequence: u64,
 }
@@ -93,7 +98,12 @@ impl Agent {
                 self.membership = Some(api::Membership { cluster, epoch });
             }
             to_node::Message::Define(api::JobDefinition { job, owner, spec, .. }) => {
-                self.jobs.push((job, owner, spec?.program == Some(api::job_spec::Program::Handler(LONG.into()))));
+                let api::job_spec::Program::Handler(handler) = spec?.program? else { return None };
+                self.jobs.push((job, owner, handler));
+            }
+            to_node::Message::Evict(api::Eviction { lease, .. }) => {
+                let tasks = self.endless.extract_if(.., |(id, _)| *id == lease).next().map(|(_, tasks)| tasks);
+                return Some(from_node::Message::GaveBack(from_node::GaveBack { lease, tasks, ..Default::default() }));
             }
             to_node::Message::ForgetJob(job) => self.jobs.retain(|(known, ..)| *known != job),
             to_node::Message::Run(to_node::Run { lease, tasks, .. }) => return self.finish(lease, tasks?),
@@ -129,7 +139,12 @@ impl Agent {
         lease: u64,
         api::TaskBatch { job, indexes, payloads, .. }: api::TaskBatch,
     ) -> Option<from_node::Message> {
-        let &(_, owner, is_long) = self.jobs.iter().find(|(known, ..)| *known == job)?;
+        let (_, owner, handler) = self.jobs.iter().find(|(known, ..)| *known == job)?;
+        if handler == ENDLESS {
+            self.endless.push((lease, api::TaskSet { job, indexes }));
+            return None;
+        }
+        let (owner, is_long) = (*owner, handler == LONG);
         let busy_nanos = indexes.len() as u64 * if is_long { 1_000_000_000 } else { 200 };
         Some(self.report(
             owner,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._executor import Executor, Gang, Pool
     from ._future import Future
     from ._groups import Bundle, PlacementGroup
+    from ._quotas import Quota
 
     __version__: str
 else:
@@ -41,6 +42,7 @@ _HOMES = {
     **dict.fromkeys(["Executor", "Gang", "Pool"], "._executor"),
     **dict.fromkeys(["Bundle", "PlacementGroup"], "._groups"),
     "Future": "._future",
+    "Quota": "._quotas",
     "__version__": "._runtime",
 }
 
@@ -54,6 +56,7 @@ __all__ = [
     "Gang",
     "PlacementGroup",
     "Pool",
+    "Quota",
     "RemoteTraceback",
     "TaskError",
     "apply",

@@ -214,7 +214,6 @@ def create(
     request = {
         **dict.fromkeys(["pool_size", "gang", "idle_timeout"]),
         "name": "",
-        "namespace": "",
         "restarts": 0,
         "books_nothing": False,
         "concurrency": _ASYNC_CONCURRENCY if is_concurrent else 1,

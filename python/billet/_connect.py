@@ -16,6 +16,7 @@ Path = str | os.PathLike[str]
 def connect(
     address: str | None = None,
     *,
+    namespace: str | None = None,
     credentials: Path | None = None,
     token: str | None = None,
     token_file: Path | None = None,
@@ -31,6 +32,7 @@ def connect(
     _environment.export()
     given = {
         "address": address,
+        "namespace": namespace,
         "credentials": credentials,
         "token": token,
         "token_file": token_file,

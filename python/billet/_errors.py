@@ -22,8 +22,9 @@ class Error(Exception):
 class TaskError(Error):
     """A task or a call ended with neither a result nor an exception that could come back.
 
-    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused", "ActorEnded" or
-    "ValueLost". It is "Failed" if the result or the exception could not be pickled, stored or unpickled.
+    `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused", "ActorEnded",
+    "ValueLost", "OutOfMemory" or "Preempted". It is "Failed" if the result or the exception could not be pickled, stored
+    or unpickled.
     """
 
 

@@ -17,13 +17,14 @@ from ._functions import Functions
 from ._future import Future
 from ._groups import Bundles, PlacementGroup, native_bundles
 from ._jobs import GangJob, Job, MapJob, Payload, callback_threads
+from ._quotas import Quota
 from ._runtime import HANDLER
 from ._session import Session
 
 T = TypeVar("T")
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
-_ACTOR_OPTIONS = ("name", "namespace", "detached", "idle_timeout", "restarts", "concurrency")
+_ACTOR_OPTIONS = ("name", "detached", "idle_timeout", "restarts", "concurrency")
 
 
 class Executor(concurrent.futures.Executor):
@@ -55,6 +56,9 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         env: Mapping[str, str] | None = None,
         fail_if_infeasible: bool | None = None,
+        preemptible: bool | None = None,
+        grace: float | None = None,
+        max_running: int | None = None,
         name: str | None = None,
         namespace: str | None = None,
         detached: bool | None = None,
@@ -77,8 +81,11 @@ class Executor(concurrent.futures.Executor):
             timeout: The seconds that each attempt may run, or that a call to an actor may take in all.
             env: Variables to add to the agent's environment.
             fail_if_infeasible: Whether tasks that fit no present node fail, and do not wait for one to join.
+            preemptible: Whether more urgent work may evict the tasks and actors, which then wait and start again.
+            grace: The seconds between TERM and KILL in an eviction. By default 30.
+            max_running: How many of this executor's tasks may run at once.
             name: Makes `actor` find the actor of this name if there is one.
-            namespace: The namespace of that name, and of a group's.
+            namespace: The scope of names, and whose share and quota the work uses. By default the connection's.
             detached: Whether an actor outlives this connection.
             idle_timeout: Closes an actor once it has had no calls for this many seconds.
             restarts: How often an actor starts again after a crash or a lost node. By default never.
@@ -88,11 +95,12 @@ class Executor(concurrent.futures.Executor):
         del arguments["self"]
         if timeout == 0:
             raise ValueError("a timeout of 0 would end every task at once")
-        for option, least in (("restarts", 0), ("concurrency", 1)):
+        _check_grace(grace, self._given.get("preemptible") if preemptible is None else preemptible)
+        for option, least in (("restarts", 0), ("concurrency", 1), ("max_running", 1)):
             if arguments[option] is not None:
                 _check_count(option, arguments[option], least)
         if isinstance(group, str):
-            group = self.get_placement_group(group, namespace=self._namespace() if namespace is None else namespace)
+            group = self.get_placement_group(group, namespace=namespace)
         arguments["group"] = group.id if group else None
         arguments = {name: value for name, value in arguments.items() if value is not None}
         # Mappings are copied, so that the caller's later changes do not reach executors made from this one.
@@ -169,11 +177,10 @@ class Executor(concurrent.futures.Executor):
 
     def get_actor(self, name_or_id: str, *, namespace: str | None = None) -> Actor:
         """An actor that exists already. The namespace is by default this executor's."""
-        namespace = self._namespace() if namespace is None else namespace
-        return _actors.find(self._session, name_or_id, namespace)
+        return _actors.find(self._session, name_or_id, self._namespace(namespace))
 
-    def _namespace(self) -> str:
-        return str(self._actor_options.get("namespace", ""))
+    def _namespace(self, given: str | None) -> str:
+        return str(self._given.get("namespace", "")) if given is None else given
 
     def pool(self, size: int) -> "Pool":
         """`size` interchangeable members of an actor, each with this executor's options."""
@@ -192,39 +199,56 @@ class Executor(concurrent.futures.Executor):
         bundles: Bundles,
         *,
         name: str = "",
-        namespace: str = "",
+        namespace: str | None = None,
         strategy: Strategy = "PACK",
         same_label: str | None = None,
         priority: int = 0,
         detached: bool = False,
         idle_timeout: float | None = None,
         fail_if_infeasible: bool = False,
+        preemptible: bool = False,
+        grace: float | None = None,
     ) -> PlacementGroup:
         """Inherits the calling task's group, finds the group of this name, or creates one. It does not wait.
 
-        A group that this creates ends with the connection, unless it is `detached`.
+        A group that this creates ends with the connection, unless it is `detached`. A `preemptible` one may be evicted
+        as a whole, and then waits to be placed again.
         """
+        _check_grace(grace, preemptible)
         request = {
             "bundles": native_bundles(bundles),
             "name": name,
-            "namespace": namespace,
+            "namespace": self._namespace(namespace),
             "strategy": strategy,
             "same_label": same_label,
             "priority": priority,
             "idle_timeout": idle_timeout,
             "fail_if_infeasible": fail_if_infeasible,
+            "preemptible": preemptible,
+            "grace": grace,
             "owner": None if detached else self._session.owner.id,
         }
         outcome, group = self._session.client.create_or_get(request)
         return PlacementGroup(group["id"], self._session.client, outcome)
 
-    def get_placement_group(self, name_or_id: str, *, namespace: str = "") -> PlacementGroup:
-        """A group that exists already."""
-        return PlacementGroup(self._session.client.group(name_or_id, namespace, 0)["id"], self._session.client)
+    def get_placement_group(self, name_or_id: str, *, namespace: str | None = None) -> PlacementGroup:
+        """A group that exists already. The namespace is by default this executor's."""
+        client = self._session.client
+        return PlacementGroup(client.group(name_or_id, self._namespace(namespace), 0)["id"], client)
 
     def resources(self) -> dict[str, float]:
         """The total of each resource on the cluster's nodes, whether it is in use or not."""
         return self._session.client.total_resources()
+
+    def set_quota(
+        self, namespace: str, *, guarantee: Mapping[str, float] | None = None, limit: Mapping[str, float] | None = None
+    ) -> None:
+        """Replaces the namespace's quota, or with neither a guarantee nor a limit removes it."""
+        self._session.client.set_quota(namespace, dict(guarantee or {}), dict(limit or {}))
+
+    def quotas(self) -> dict[str, Quota]:
+        """The quota of each namespace that has one."""
+        return {namespace: Quota(*amounts) for namespace, amounts in self._session.client.quotas().items()}
 
     @property
     def _max_workers(self) -> int:
@@ -307,6 +331,11 @@ class Executor(concurrent.futures.Executor):
     def _refusal(self) -> BaseException:
         refusal = self._session.refusal or RuntimeError("cannot schedule new futures after shutdown")
         return refusal.with_traceback(None)
+
+
+def _check_grace(grace: float | None, is_preemptible: object) -> None:
+    if grace is not None and not is_preemptible:
+        raise ValueError("only preemptible work has a grace time; pass preemptible=True too")
 
 
 def _check_count(what: str, count: object, least: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +28,8 @@ class Bundle:
     """The host at which other nodes reach that node."""
     gpus: Sequence[str] = ()
     """Its GPUs there, as in `CUDA_VISIBLE_DEVICES`."""
+    removed: bool = False
+    """Whether `remove_bundles` has removed it."""
 
 
 Bundles = Sequence[Mapping[str, float] | Bundle]
@@ -96,7 +98,10 @@ class PlacementGroup:
     @property
     def bundles(self) -> list[Bundle]:
         placed = self._client.group(self.id, "", 0)["bundles"]
-        return [Bundle(amounts, "", node or None, host or None, tuple(gpus)) for amounts, node, host, gpus in placed]
+        return [
+            Bundle(amounts, "", node or None, host or None, tuple(gpus), removed)
+            for amounts, node, host, gpus, removed in placed
+        ]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it became ready in time, and logs why it waits. Raises if it is removed."""
@@ -118,6 +123,10 @@ class PlacementGroup:
     def withdraw_bundles(self) -> None:
         """Takes back the added bundles that have not been placed."""
         self._client.withdraw_bundles(self.id)
+
+    def remove_bundles(self, indexes: Iterable[int]) -> None:
+        """Frees these bundles. The others keep their indexes, and run the tasks that were in these."""
+        self._client.remove_bundles(self.id, list(indexes))
 
     def remove(self) -> None:
         """Ends its tasks and frees its resources."""

@@ -23,7 +23,6 @@ pub struct ActorArguments {
     gang: Option<(u32, String)>,
     books_nothing: bool,
     name: String,
-    namespace: String,
     restarts: u32,
     concurrency: u32,
     idle_timeout: Option<f64>,
@@ -32,8 +31,7 @@ pub struct ActorArguments {
 
 impl ActorArguments {
     pub fn into_request(self, options: &JobSpec) -> PyResult<ActorRequest> {
-        let Self { name, namespace, pool_size, restarts, concurrency, class_name, methods, arguments_digest, .. } =
-            self;
+        let Self { name, pool_size, restarts, concurrency, class_name, methods, arguments_digest, .. } = self;
         let gang = self.gang.map(|(size, strategy)| parse(&strategy).map(|strategy| Gang { size, strategy }));
         let mut job = JobSpec { context: shared(self.context), gang: gang.transpose()?, ..options.clone() };
         if self.books_nothing {
@@ -42,7 +40,6 @@ impl ActorArguments {
         let idle_timeout = self.idle_timeout.map(seconds).transpose()?;
         let spec = ActorSpec {
             name,
-            namespace,
             job,
             pool_size,
             restarts,

@@ -3,21 +3,22 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use billet::{
-    ActorRef, Bundle, GroupRef, GroupRequest, GroupSpec, Resources, Security, Settings, api,
+    ActorRef, Bundle, GroupRef, GroupRequest, GroupSpec, Quota, Security, Settings, api,
     client::{Overrides, TokenSource},
 };
 use pyo3::prelude::*;
 
 use crate::{
     actors::{Actor, ActorArguments},
-    conversions::{exception, parse, seconds},
+    conversions::{amounts, exception, grace, parse, seconds},
     options::Options,
     owner::Owner,
     waiting::call,
 };
 
 /// Amounts by resource, and a selector.
-type BundleArgument = (BTreeMap<String, f64>, String);
+type BundleArgument = (Amounts, String);
+type Amounts = BTreeMap<String, f64>;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -35,6 +36,8 @@ pub struct Connection {
     tls_identity: Option<PathBuf>,
     #[pyo3(default)]
     allow_plaintext: bool,
+    #[pyo3(default)]
+    namespace: Option<String>,
     /// Whether the client is not the child of the task that it runs in, and so outlives that.
     #[pyo3(default)]
     is_independent: bool,
@@ -51,6 +54,8 @@ pub struct GroupArguments {
     priority: i32,
     idle_timeout: Option<f64>,
     fail_if_infeasible: bool,
+    preemptible: bool,
+    grace: Option<f64>,
     owner: Option<String>,
 }
 
@@ -63,8 +68,8 @@ pub struct Group {
     bundles: Vec<PlacedBundle>,
 }
 
-/// The resources, the node, its address and the GPUs.
-type PlacedBundle = (BTreeMap<String, f64>, String, String, Vec<String>);
+/// The resources, the node, its address, the GPUs and whether it has been removed.
+type PlacedBundle = (Amounts, String, String, Vec<String>, bool);
 
 impl From<api::PlacementGroup> for Group {
     fn from(group: api::PlacementGroup) -> Self {
@@ -73,15 +78,18 @@ impl From<api::PlacementGroup> for Group {
             id: group.id,
             name: group.name,
             waiting_reason: group.waiting_reason.map(|reason| reason.message),
-            bundles: group.bundles.into_iter().map(|it| (it.resources, it.node_name, it.address, it.gpus)).collect(),
+            bundles: group
+                .bundles
+                .into_iter()
+                .map(|it| (it.resources, it.node_name, it.address, it.gpus, it.removed))
+                .collect(),
         }
     }
 }
 
 fn bundles(given: Vec<BundleArgument>) -> PyResult<Vec<Bundle>> {
-    let bundle = |(amounts, selector): BundleArgument| {
-        Ok(Bundle { resources: Resources::new(amounts).map_err(exception)?, selector: parse(&selector)? })
-    };
+    let bundle =
+        |(given, selector): BundleArgument| Ok(Bundle { resources: amounts(given)?, selector: parse(&selector)? });
     given.into_iter().map(bundle).collect()
 }
 
@@ -95,10 +103,10 @@ impl Client {
     fn new(given: Connection) -> PyResult<Self> {
         let addresses = given.address.iter().flat_map(|list| list.split(',')).map(parse).collect::<PyResult<_>>()?;
         let token = given.token.as_deref().map(parse).transpose()?.map(TokenSource::Given);
-        let Connection { credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = given;
+        let Connection { credentials, token_file, tls_ca, tls_identity, allow_plaintext, namespace, .. } = given;
         let token = token.or(token_file.map(TokenSource::File));
         let security = Security { tls_ca, tls_identity, allow_plaintext };
-        let settings = Settings::from_env_with(Overrides { addresses, credentials, token, security });
+        let settings = Settings::from_env_with(Overrides { addresses, credentials, token, security, namespace });
         let mut settings = settings.map_err(exception)?;
         settings.caller.parent.take_if(|_| given.is_independent);
         Ok(Self(billet::Client::new(settings)))
@@ -130,6 +138,7 @@ impl Client {
             same_label,
             priority,
             idle_timeout: given.idle_timeout.map(seconds).transpose()?,
+            preemptible: grace(given.preemptible, given.grace)?,
         };
         let owner = given.owner.as_deref().map(parse).transpose()?;
         let request = GroupRequest { spec, owner, fail_if_infeasible, ..GroupRequest::default() };
@@ -174,6 +183,21 @@ impl Client {
 
     fn withdraw_bundles(&self, py: Python, id: &str) -> PyResult<()> {
         call(py, self.0.withdraw_bundles(&GroupRef::Id(parse(id)?))).map(drop)
+    }
+
+    fn remove_bundles(&self, py: Python, id: &str, indexes: Vec<u32>) -> PyResult<()> {
+        call(py, self.0.remove_bundles(&GroupRef::Id(parse(id)?), &indexes)).map(drop)
+    }
+
+    fn set_quota(&self, py: Python, namespace: &str, guarantee: Amounts, limit: Amounts) -> PyResult<()> {
+        let quota = Quota { guarantee: amounts(guarantee)?, limit: amounts(limit)? };
+        call(py, self.0.set_quota(namespace, &quota)).map(drop)
+    }
+
+    /// Each namespace with its guarantee, its limit and what it has booked.
+    fn quotas(&self, py: Python) -> PyResult<BTreeMap<String, (Amounts, Amounts, Amounts)>> {
+        let quotas = call(py, self.0.quotas())?.into_iter();
+        Ok(quotas.map(|it| (it.namespace, (it.guarantee, it.limit, it.used))).collect())
     }
 
     fn remove_group(&self, py: Python, id: &str) -> PyResult<()> {

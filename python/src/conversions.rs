@@ -1,9 +1,9 @@
 //! Errors and small values between Rust and Python.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use billet::{
-    ErrorKind,
+    ErrorKind, Grace, Resources,
     model::{FailureKind, limits},
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
@@ -48,12 +48,24 @@ pub fn failure_name(kind: FailureKind) -> &'static str {
         FailureKind::Refused => "Refused",
         FailureKind::ActorEnded => "ActorEnded",
         FailureKind::ValueLost => "ValueLost",
+        FailureKind::OutOfMemory => "OutOfMemory",
+        FailureKind::Preempted => "Preempted",
     }
 }
 
 /// Reads a value that is given as text, as the command would.
 pub fn parse<T: std::str::FromStr<Err = billet::Error>>(text: &str) -> PyResult<T> {
     text.parse().map_err(exception)
+}
+
+pub fn amounts(given: BTreeMap<String, f64>) -> PyResult<Resources> {
+    Resources::new(given).map_err(exception)
+}
+
+/// Returns `None` for work that is not preemptible.
+pub fn grace(is_preemptible: bool, given: Option<f64>) -> PyResult<Option<Grace>> {
+    let grace = given.map(seconds).transpose()?.map(Grace);
+    Ok(is_preemptible.then(|| grace.unwrap_or_default()))
 }
 
 pub fn seconds(seconds: f64) -> PyResult<Duration> {

@@ -46,7 +46,10 @@ type Failure = (u64, &'static str, String, Pickle, Option<u32>);
 
 pub fn reason(reason: WaitingReason) -> Reason {
     let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
-    (reason.kind == WaitingKind::Infeasible || is_own_doing, reason.message)
+    (
+        matches!(reason.kind, WaitingKind::Infeasible | WaitingKind::Quota | WaitingKind::Preempted) || is_own_doing,
+        reason.message,
+    )
 }
 
 pub fn print(channel: Channel, text: Vec<u8>) -> Option<Print> {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use billet::{JobSpec, Resources, api, model::Hint};
+use billet::{JobSpec, api, model::Hint};
 use pyo3::{
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
 };
 
-use crate::conversions::{exception, parse, seconds};
+use crate::conversions::{amounts, exception, grace, parse, seconds};
 
 /// A job's spec, without its function.
 #[pyclass(frozen, module = "billet._native")]
@@ -39,7 +39,7 @@ impl Options {
 
 fn set(spec: &mut JobSpec, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
     match name {
-        "resources" => spec.resources = Resources::new(value.extract::<BTreeMap<String, f64>>()?).map_err(exception)?,
+        "resources" => spec.resources = amounts(value.extract()?)?,
         "group" => spec.group = Some(parse(&value.extract::<String>()?)?),
         "bundle_index" => spec.bundle_index = value.extract()?,
         "inherit_placement_group" => spec.inherit_placement_group = value.extract()?,
@@ -51,6 +51,11 @@ fn set(spec: &mut JobSpec, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
         "timeout" => spec.timeout = Some(seconds(value.extract()?)?),
         "env" => spec.env = value.extract()?,
         "fail_if_infeasible" => spec.fail_if_infeasible = value.extract()?,
+        "namespace" => spec.namespace = value.extract()?,
+        "max_running" => spec.max_running = value.extract()?,
+        // The options are set in the order of their names, so this one comes before "preemptible".
+        "grace" => spec.preemptible = grace(true, value.extract()?)?,
+        "preemptible" => spec.preemptible = value.extract::<bool>()?.then(|| spec.preemptible.unwrap_or_default()),
         _ => return Err(PyValueError::new_err(format!("there is no option {name}"))),
     }
     Ok(())

@@ -59,27 +59,18 @@ pub enum ActorCommand {
         kill: bool,
     },
     /// List the actors
-    List {
-        /// Only this namespace's
-        #[arg(long)]
-        namespace: Option<String>,
-    },
+    List,
 }
 
 #[derive(Args)]
 pub struct Target {
     #[arg(value_name = "NAME-OR-ID")]
     actor: String,
-    #[arg(long, default_value = "", hide_default_value = true)]
-    namespace: String,
 }
 
 #[derive(Args)]
 pub struct Create {
     name: String,
-    /// The namespace of the actor, and of its group
-    #[arg(long, default_value = "", hide_default_value = true)]
-    namespace: String,
     /// The handler that nodes offer it under
     #[arg(long, value_name = "NAME")]
     handler: String,
@@ -113,7 +104,7 @@ pub struct Create {
 
 impl Target {
     fn reference(&self) -> ActorRef {
-        ActorRef::parse(&self.actor, &self.namespace)
+        ActorRef::parse(&self.actor, "")
     }
 }
 
@@ -128,7 +119,12 @@ fn read_payload(given: Option<OsString>) -> anyhow::Result<Bytes> {
 }
 
 impl ActorCommand {
-    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(
+        self,
+        client: &Client,
+        only_namespace: Option<String>,
+        output: Output,
+    ) -> anyhow::Result<ExitCode> {
         match self {
             Self::CreateOrGet(create) => return create.run(client, output).await,
             Self::Call { target, payload, method, rank } => {
@@ -151,8 +147,8 @@ impl ActorCommand {
                 let text = format!("removed {}: {}", actor.id, cause(&actor));
                 output.print(&api::ActorServiceRemoveResponse { actor: Some(actor) }, |_| text)?;
             }
-            Self::List { namespace } => {
-                let actors = client.actors(namespace.as_deref()).await?;
+            Self::List => {
+                let actors = client.actors(only_namespace.as_deref()).await?;
                 output.print(&api::ActorServiceListResponse { actors, ..Default::default() }, |list| {
                     table(&list.actors)
                 })?;
@@ -164,15 +160,15 @@ impl ActorCommand {
 
 impl Create {
     async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
-        let Self { name, namespace, handler, pool: pool_size, restarts, concurrency, idle_timeout, .. } = self;
+        let Self { name, handler, pool: pool_size, restarts, concurrency, idle_timeout, .. } = self;
         let one = ActorSpec::new(&handler, read_payload(self.arguments)?);
         let gang = self.gang.map(|size| Gang { size, strategy: self.strategy.unwrap_or_default() });
         let job = match pool_size.or(self.gang) {
             Some(_) => JobSpec { gang, context: one.job.context, ..JobSpec::handler(handler) },
             None => one.job,
         };
-        let job = self.placement.apply(job, client, &namespace).await?;
-        let spec = ActorSpec { name, namespace, job, pool_size, restarts, concurrency, idle_timeout, ..one };
+        let job = self.placement.apply(job, client).await?;
+        let spec = ActorSpec { name, job, pool_size, restarts, concurrency, idle_timeout, ..one };
         let mut reply = client.create_or_get_actor(spec, Duration::ZERO).await?;
         let actor = wait_until_ready(client, reply.actor.unwrap_or_default(), self.wait.unwrap_or_default()).await?;
         let is_success = self.wait.is_none() || actor.state() == State::Ready;

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::{
     ExitCode, exit_with,
     output::{Output, REASON_INTERVAL, Reasons, cell, note, printable, resources, word},
+    placement::Preemption,
 };
 use crate::{
     client::Client,
@@ -31,8 +32,6 @@ pub enum GroupCommand {
     )]
     CreateOrGet {
         name: Option<String>,
-        #[arg(long, default_value = "", hide_default_value = true)]
-        namespace: String,
         #[command(flatten)]
         bundles: Bundles,
         /// pack or spread, which are preferences, or strict-pack or strict-spread, which are rules
@@ -47,6 +46,8 @@ pub enum GroupCommand {
         /// Remove the group once it has had no tasks for this long
         #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
         idle_timeout: Option<Duration>,
+        #[command(flatten)]
+        preemption: Preemption,
     },
     /// Show a group: where its bundles are, or why it waits
     Get(Target),
@@ -67,22 +68,23 @@ pub enum GroupCommand {
     },
     /// Take back the added bundles that have not been placed
     WithdrawBundles(Target),
+    /// Free some of a group's bundles. The others keep their indexes
+    RemoveBundles {
+        #[command(flatten)]
+        target: Target,
+        #[arg(required = true, value_name = "INDEX")]
+        indexes: Vec<u32>,
+    },
     /// Remove a group, and end its tasks
     Remove(Target),
     /// List the groups
-    List {
-        /// Only this namespace's
-        #[arg(long)]
-        namespace: Option<String>,
-    },
+    List,
 }
 
 #[derive(Args)]
 pub struct Target {
     #[arg(value_name = "NAME-OR-ID")]
     group: String,
-    #[arg(long, default_value = "", hide_default_value = true)]
-    namespace: String,
 }
 
 #[derive(Args)]
@@ -115,7 +117,7 @@ fn parse_bundles(text: &str) -> Result<(usize, Bundle)> {
 
 impl Target {
     fn reference(&self) -> GroupRef {
-        GroupRef::parse(&self.group, &self.namespace)
+        GroupRef::parse(&self.group, "")
     }
 }
 
@@ -130,12 +132,18 @@ impl Bundles {
 }
 
 impl GroupCommand {
-    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(
+        self,
+        client: &Client,
+        only_namespace: Option<String>,
+        output: Output,
+    ) -> anyhow::Result<ExitCode> {
         let is_success = match self {
-            Self::CreateOrGet { name, namespace, bundles, strategy, same_label, priority, idle_timeout } => {
+            Self::CreateOrGet { name, bundles, strategy, same_label, priority, idle_timeout, preemption } => {
                 let spec = GroupSpec {
                     name: name.unwrap_or_default(),
-                    namespace,
+                    namespace: String::new(),
+                    preemptible: preemption.grace(),
                     strategy,
                     bundles: bundles.expand(),
                     same_label,
@@ -165,14 +173,18 @@ impl GroupCommand {
                 let group = Some(client.withdraw_bundles(&target.reference()).await?);
                 output.print(&api::WithdrawBundlesResponse { group }, |reply| describe(&reply.group)).map(|()| true)?
             }
+            Self::RemoveBundles { target, indexes } => {
+                let group = Some(client.remove_bundles(&target.reference(), &indexes).await?);
+                output.print(&api::RemoveBundlesResponse { group }, |reply| describe(&reply.group)).map(|()| true)?
+            }
             Self::Remove(target) => {
                 let group = client.remove_group(&target.reference()).await?;
                 let id = group.id.clone();
                 output.print(&api::RemoveResponse { group: Some(group) }, |_| format!("removed {id}")).map(|()| true)?
             }
-            Self::List { namespace } => {
+            Self::List => {
                 let list = api::PlacementGroupServiceListResponse {
-                    groups: client.groups(namespace.as_deref()).await?,
+                    groups: client.groups(only_namespace.as_deref()).await?,
                     ..Default::default()
                 };
                 output.print(&list, |list| table(&list.groups)).map(|()| true)?
@@ -214,6 +226,7 @@ fn describe(group: &Option<api::PlacementGroup>) -> String {
         ("reason", &reason),
         ("strategy", word(group.strategy().as_str_name())),
         ("same label", &group.same_label),
+        ("preemptible", if group.preemptible { "yes" } else { "" }),
         ("owner", &group.owner_id),
     ];
     let fields = fields.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}\t{value}\n"));
@@ -226,7 +239,7 @@ fn describe(group: &Option<api::PlacementGroup>) -> String {
         format!(
             "{indexes}\t{}\t{selector}\t{}\t{}\n",
             resources(&bundle.resources),
-            cell(&bundle.node_name),
+            if bundle.removed { "(removed)" } else { cell(&bundle.node_name) },
             cell(&gpus)
         )
     });
@@ -242,7 +255,7 @@ fn table(groups: &[api::PlacementGroup]) -> String {
             "{}\t{}\t{state}\t{strategy}\t{}\t{nodes}\t{}\n",
             cell(&group.name),
             cell(&group.namespace),
-            group.bundles.len(),
+            group.bundles.iter().filter(|bundle| !bundle.removed).count(),
             group.id
         )
     });

@@ -13,6 +13,7 @@ mod log_queue;
 mod logs;
 mod output;
 mod placement;
+mod quota;
 mod run;
 mod serve;
 mod up;
@@ -80,6 +81,9 @@ struct Common {
     /// Let the token cross the network without TLS [env: BILLET_ALLOW_PLAINTEXT]
     #[arg(long, global = true)]
     allow_plaintext: bool,
+    /// The scope of names, and whose share and quota the work uses. With `list`, show only this one [env: BILLET_NAMESPACE]
+    #[arg(long, global = true)]
+    namespace: Option<String>,
     /// Print replies in protobuf's JSON form, and logs as JSON lines
     #[arg(long, global = true)]
     json: bool,
@@ -111,6 +115,9 @@ enum Command {
     /// Create, call and remove actors, which keep their state between calls
     #[command(subcommand, after_help = actor::EXAMPLES)]
     Actor(actor::ActorCommand),
+    /// Guarantee and limit what each namespace may book
+    #[command(subcommand, after_help = quota::EXAMPLES)]
+    Quota(quota::QuotaCommand),
     /// Make a token and certificates, for a cluster of several machines
     Credentials(credentials::Credentials),
     /// Print a script that completes these commands in a shell
@@ -125,10 +132,12 @@ struct Usage(String);
 
 impl Common {
     fn settings(self) -> Result<Settings, Usage> {
-        let Self { address: addresses, credentials, token_file, tls_ca, tls_identity, allow_plaintext, .. } = self;
+        let Self {
+            address: addresses, credentials, token_file, tls_ca, tls_identity, allow_plaintext, namespace, ..
+        } = self;
         let token = token_file.map(TokenSource::File);
         let security = Security { tls_ca, tls_identity, allow_plaintext };
-        Settings::from_env_with(Overrides { addresses, credentials, token, security })
+        Settings::from_env_with(Overrides { addresses, credentials, token, security, namespace })
             .map_err(|error| Usage(error.message))
     }
 }
@@ -174,6 +183,7 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
     let output = Output { json: common.json };
     let credentials = common.credentials.clone().or(std::env::var_os(variables::CREDENTIALS).map(Into::into));
     let credentials = credentials.filter(|folder| !folder.is_empty());
+    let only_namespace = common.namespace.clone();
     let settings = common.settings()?;
     match command {
         Command::Up(up) => up.run(settings, credentials, python, output).await,
@@ -190,9 +200,10 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
             Ok(SUCCESS)
         }
         Command::Node(node) => node.run(&Client::new(settings), output).await,
-        Command::Group(group) => group.run(&Client::new(settings), output).await,
+        Command::Group(group) => group.run(&Client::new(settings), only_namespace, output).await,
         Command::Run(run) => run.run(&Client::new(settings), output).await,
-        Command::Actor(actor) => actor.run(&Client::new(settings), output).await,
+        Command::Actor(actor) => actor.run(&Client::new(settings), only_namespace, output).await,
+        Command::Quota(quota) => quota.run(&Client::new(settings), output).await,
         Command::Job(job) => job.run(&Client::new(settings), output).await,
     }
 }

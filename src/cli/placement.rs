@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::{Usage, key_value};
 use crate::{
     client::Client,
-    model::{GroupRef, Hint, JobSpec, Resources, Selector},
+    model::{Grace, GroupRef, Hint, JobSpec, Resources, Selector},
 };
 
 #[derive(Args)]
@@ -34,6 +34,8 @@ pub struct Placement {
     /// Higher goes first
     #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
     priority: i32,
+    #[command(flatten)]
+    preemption: Preemption,
     /// Fail if a task fits no present node, and do not wait for one to join
     #[arg(long)]
     fail_if_infeasible: bool,
@@ -45,6 +47,22 @@ pub struct Placement {
     workdir: Option<PathBuf>,
 }
 
+#[derive(Args)]
+pub struct Preemption {
+    /// Let more urgent work evict this, which then waits and starts again
+    #[arg(long)]
+    preemptible: bool,
+    /// The time between TERM and KILL in an eviction [default: 30s]
+    #[arg(long, requires = "preemptible", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    grace: Option<Duration>,
+}
+
+impl Preemption {
+    pub fn grace(&self) -> Option<Grace> {
+        self.preemptible.then(|| self.grace.map(Grace).unwrap_or_default())
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum HintArgument {
     /// Over the nodes
@@ -54,9 +72,9 @@ enum HintArgument {
 }
 
 impl Placement {
-    /// Returns `spec` with these options. `namespace` is that of the group.
-    pub async fn apply(&self, spec: JobSpec, client: &Client, namespace: &str) -> anyhow::Result<JobSpec> {
-        let group = match self.group.as_ref().map(|group| GroupRef::parse(group, namespace)) {
+    /// Returns `spec` with these options.
+    pub async fn apply(&self, spec: JobSpec, client: &Client) -> anyhow::Result<JobSpec> {
+        let group = match self.group.as_ref().map(|group| GroupRef::parse(group, "")) {
             Some(GroupRef::Id(id)) => Some(id),
             Some(name) => Some(client.group(&name, Duration::ZERO).await?.group_id()?),
             None => None,
@@ -70,6 +88,7 @@ impl Placement {
             inherit_placement_group: self.inherit_placement_group,
             selector: self.selector.clone().unwrap_or_default(),
             priority: self.priority,
+            preemptible: self.preemption.grace(),
             env: self.env.iter().cloned().collect(),
             workdir: has_workdir.then(|| self.workdir()).transpose()?,
             hint: self.hint.map(|hint| match hint {

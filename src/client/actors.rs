@@ -9,7 +9,6 @@ use crate::{
     model::{ActorId, ActorRef, ActorRequest, ActorSpec, Error, ErrorKind, Result},
     wire::{
         api::{self, actor_service_client::ActorServiceClient},
-        reference_to,
         values::id_text,
     },
 };
@@ -33,7 +32,7 @@ impl Client {
         wait: Duration,
     ) -> Result<api::ActorServiceCreateOrGetResponse> {
         let ActorRequest { spec, owner, request_id } = request.into();
-        let spec = api::ActorSpec::from(&ActorSpec { job: self.settings.caller.place(spec.job), ..spec });
+        let spec = api::ActorSpec::from(&ActorSpec { job: self.settings.place(spec.job), ..spec });
         // The server's checks run here too, so that arguments past the limit are refused before they are sent.
         ActorSpec::try_from(spec.clone())?;
         let request = api::ActorServiceCreateOrGetRequest {
@@ -63,7 +62,7 @@ impl Client {
     async fn get_actor(&self, actor: &ActorRef, wait: Duration, until_ended: bool) -> Result<api::Actor> {
         let left = countdown(wait);
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(actor);
+            let (id, name, namespace) = self.reference_to(actor);
             let request = api::ActorServiceGetRequest { id, name, namespace, wait: left(), until_ended };
             async { stub(service).get(request).await }
         });
@@ -112,7 +111,7 @@ impl Client {
             },
         };
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(actor);
+            let (id, name, namespace) = self.reference_to(actor);
             let request = api::ActorServiceRemoveRequest { id, name, namespace, kill, wait: left() };
             async { stub(service).remove(request).await }
         });

@@ -21,7 +21,7 @@ fn stub(service: Service) -> JobServiceClient<Service> {
 impl Client {
     /// Stores a detached job, with a task for each payload.
     pub async fn submit(&self, spec: JobSpec, payloads: Vec<Bytes>) -> Result<api::Job> {
-        let spec = Some((&self.settings.caller.place(spec)).into());
+        let spec = Some((&self.settings.place(spec)).into());
         let request = &api::SubmitRequest { spec, payloads, request_id: new_request_id() };
         limits::check("bytes in a submission", request.encoded_len(), limits::SUBMISSION_BYTES)?;
         Ok(self

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::{Client, REPLY_BYTES, Service, countdown, new_request_id};
 use crate::{
-    model::{Bundle, ErrorKind, GroupId, GroupRef, GroupRequest, Result},
+    model::{Bundle, ErrorKind, GroupId, GroupRef, GroupRequest, GroupSpec, Result},
     wire::{
         api::{self, placement_group_service_client::PlacementGroupServiceClient},
-        bundles_to, reference_to,
+        bundles_to,
     },
 };
 
@@ -32,6 +32,7 @@ impl Client {
             current: request.current.or(caller.group),
             inherit: request.inherit || caller.inherit,
             request_id: request.request_id.or_else(|| Some(new_request_id())),
+            spec: GroupSpec { namespace: self.settings.namespace_or_own(&request.spec.namespace), ..request.spec },
             ..request
         });
         self.call(|service| {
@@ -45,7 +46,7 @@ impl Client {
     pub async fn group(&self, group: &GroupRef, wait: Duration) -> Result<api::PlacementGroup> {
         let left = countdown(wait);
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(group);
+            let (id, name, namespace) = self.reference_to(group);
             let request = api::PlacementGroupServiceGetRequest { id, name, namespace, wait: left() };
             async { stub(service).get(request).await }
         });
@@ -77,7 +78,7 @@ impl Client {
         let request_id = new_request_id();
         let left = countdown(wait);
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(group);
+            let (id, name, namespace) = self.reference_to(group);
             let bundles = bundles_to(bundles);
             let request = api::AddBundlesRequest {
                 id,
@@ -96,8 +97,18 @@ impl Client {
     /// Withdraws the added bundles that have not been placed, and ends the jobs that fit in no other bundle.
     pub async fn withdraw_bundles(&self, group: &GroupRef) -> Result<api::PlacementGroup> {
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(group);
+            let (id, name, namespace) = self.reference_to(group);
             async { stub(service).withdraw_bundles(api::WithdrawBundlesRequest { id, name, namespace }).await }
+        });
+        Ok(response.await?.group.unwrap_or_default())
+    }
+
+    /// Frees these bundles. The others keep their indexes, and run the tasks that were in these.
+    pub async fn remove_bundles(&self, group: &GroupRef, indexes: &[u32]) -> Result<api::PlacementGroup> {
+        let response = self.call(|service| {
+            let (id, name, namespace) = self.reference_to(group);
+            let request = api::RemoveBundlesRequest { id, name, namespace, indexes: indexes.to_vec() };
+            async { stub(service).remove_bundles(request).await }
         });
         Ok(response.await?.group.unwrap_or_default())
     }
@@ -112,7 +123,7 @@ impl Client {
             },
         };
         let response = self.call(|service| {
-            let (id, name, namespace) = reference_to(group);
+            let (id, name, namespace) = self.reference_to(group);
             async { stub(service).remove(api::RemoveRequest { id, name, namespace }).await }
         });
         Ok(response.await?.group.unwrap_or_default())

@@ -7,6 +7,7 @@ mod groups;
 mod health;
 mod lines;
 pub(crate) mod owner;
+mod quotas;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +20,7 @@ use tonic::{Response, Status, service::interceptor::InterceptedService, transpor
 
 pub use crate::transport::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use crate::{
-    model::{Error, ErrorKind, Result, limits},
+    model::{Error, ErrorKind, Id, Reference, Result, limits},
     transport::{Link, Token, session::Backoff},
     wire::{
         api::{self, cluster_service_client::ClusterServiceClient},
@@ -115,6 +116,16 @@ impl Client {
                     drop(shared);
                     outage.wait_or_fail(error).await?;
                 }
+            }
+        }
+    }
+
+    /// The id, the name and the namespace for a request.
+    fn reference_to(&self, reference: &Reference<impl Id>) -> (String, String, String) {
+        match reference {
+            Reference::Id(id) => (id.to_string(), String::new(), String::new()),
+            Reference::Name { namespace, name } => {
+                (String::new(), name.clone(), self.settings.namespace_or_own(namespace))
             }
         }
     }

@@ -14,8 +14,8 @@ pub type ActorRef = Reference<ActorId>;
 pub struct ActorSpec {
     /// Empty for an actor that is known only by its id.
     pub name: String,
-    pub namespace: String,
-    /// What each member runs, and where. Its context is the constructor's argument, and its `gang` makes a gang.
+    /// What each member runs, and where. Its context is the constructor's argument, its `gang` makes a gang, and its
+    /// namespace is the scope of the name.
     pub job: JobSpec,
     /// Makes it a pool of this many members.
     pub pool_size: Option<u32>,
@@ -66,7 +66,6 @@ impl ActorSpec {
         let resources = Resources::of(Resource::Cpu, Amount::ZERO);
         Self {
             name: String::new(),
-            namespace: String::new(),
             job: JobSpec { context: arguments.into(), resources, ..JobSpec::handler(handler) },
             pool_size: None,
             restarts: 0,

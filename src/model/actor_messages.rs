@@ -64,6 +64,7 @@ pub enum ToActor {
     CloseHandle(HandleId),
     Close(LeaseId),
     Kill(LeaseId),
+    Evict(LeaseId, super::Eviction),
     Forget(LeaseId),
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use itertools::Itertools;
 
-use super::{Devices, Error, GroupId, NodeId, OwnerId, Reference, Resources, Result, Selector, limits};
+use super::{Devices, Error, Grace, GroupId, NodeId, OwnerId, Reference, Resources, Result, Selector, limits};
 
 /// How bundles are laid out over nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -77,6 +77,7 @@ pub struct Reservation {
 pub struct GroupSpec {
     /// Empty for a group that is known only by its id.
     pub name: String,
+    /// The scope of its name, and whose share and quota it uses. If this is empty, a client puts in its own.
     pub namespace: String,
     pub strategy: Strategy,
     pub bundles: Vec<Bundle>,
@@ -86,6 +87,8 @@ pub struct GroupSpec {
     pub priority: i32,
     /// Removes the group once it has been ready and without tasks for this long.
     pub idle_timeout: Option<Duration>,
+    /// Lets more urgent work evict the whole group, which then waits to be placed again.
+    pub preemptible: Option<Grace>,
 }
 
 impl GroupSpec {

@@ -1,5 +1,7 @@
 //! A placement group as the server keeps and stores it.
 
+use std::collections::BTreeSet;
+
 use itertools::{EitherOrBoth, Itertools};
 
 use super::{GroupId, GroupSpec, GroupState, JobId, OwnerId, Reservation};
@@ -12,8 +14,9 @@ pub struct GroupRecord {
     /// How many bundles it was created with.
     pub original_bundles: usize,
     /// Where each bundle is, for those that have been placed before. An entry is `None` while its bundle waits to be
-    /// placed again, because its node was lost or its gang is being moved.
+    /// placed again, because its node was lost or its gang is being moved, and once the bundle has been removed.
     pub reservations: Vec<Option<Reservation>>,
+    pub removed_bundles: BTreeSet<u32>,
     pub owner: Option<OwnerId>,
     /// The gang that it was made for, and ends with.
     pub gang: Option<JobId>,
@@ -25,17 +28,28 @@ pub struct GroupRecord {
 
 impl GroupRecord {
     pub fn state(&self) -> GroupState {
-        match self.reservations.len() {
+        match self.unplaced().next() {
             _ if self.removed => GroupState::Removed,
-            _ if self.reservations.contains(&None) => GroupState::Repairing,
-            placed if placed < self.spec.bundles.len() => GroupState::Pending,
-            _ => GroupState::Ready,
+            Some(first) if first < self.reservations.len() => GroupState::Repairing,
+            Some(_) => GroupState::Pending,
+            None => GroupState::Ready,
         }
+    }
+
+    /// Whether the group has a bundle with this index, placed or not.
+    pub fn has_bundle(&self, index: usize) -> bool {
+        index < self.spec.bundles.len() && !self.removed_bundles.contains(&(index as u32))
+    }
+
+    /// Lists the indexes of the bundles that need a place.
+    pub fn unplaced(&self) -> impl Iterator<Item = usize> {
+        (0..self.spec.bundles.len()).filter(|index| self.reservation(*index).is_none() && self.has_bundle(*index))
     }
 
     /// How many of its bundles can no longer be withdrawn.
     pub fn permanent_bundles(&self) -> usize {
-        self.original_bundles.max(self.reservations.len())
+        let after_removed = self.removed_bundles.last().map_or(0, |index| *index as usize + 1);
+        self.original_bundles.max(self.reservations.len()).max(after_removed)
     }
 
     pub fn has_waiting_additions(&self) -> bool {
@@ -43,7 +57,11 @@ impl GroupRecord {
     }
 
     pub fn title(&self) -> String {
-        if self.spec.name.is_empty() { self.id.to_string() } else { format!("group {:?}", self.spec.name) }
+        match self.gang {
+            Some(job) => job.to_string(),
+            None if self.spec.name.is_empty() => self.id.to_string(),
+            None => format!("group {:?}", self.spec.name),
+        }
     }
 
     pub fn reservation(&self, index: usize) -> Option<&Reservation> {

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use super::{
-    ActorId, Amount, ClusterId, Error, FailureKind, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource, Resources,
-    Result, Selector, Strategy,
+    ActorId, Amount, ClusterId, Error, FailureKind, Grace, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource,
+    Resources, Result, Selector, Strategy,
 };
 
 /// What a job's tasks run.
@@ -100,6 +100,12 @@ pub struct JobSpec {
     pub live_output: bool,
     /// Refuse the job if its tasks fit no present node.
     pub fail_if_infeasible: bool,
+    /// Whose share and quota it uses. If this is empty, a client puts in its own.
+    pub namespace: String,
+    /// Lets more urgent work evict its tasks, which then run again.
+    pub preemptible: Option<Grace>,
+    /// How many of its tasks may run at once.
+    pub max_running: Option<u32>,
 }
 
 impl JobSpec {
@@ -126,6 +132,9 @@ impl JobSpec {
             gang: None,
             live_output: false,
             fail_if_infeasible: false,
+            namespace: String::new(),
+            preemptible: None,
+            max_running: None,
         }
     }
 
@@ -151,7 +160,7 @@ impl JobSpec {
     /// Whether a task runs again after this attempt has failed in this way. The first is attempt 1.
     pub fn retries_after(&self, failure: FailureKind, attempt: u32) -> bool {
         let is_retried = match failure {
-            FailureKind::Crashed | FailureKind::NodeLost => true,
+            FailureKind::Crashed | FailureKind::NodeLost | FailureKind::OutOfMemory | FailureKind::Preempted => true,
             FailureKind::Failed | FailureKind::TimedOut => self.retry_failed,
             FailureKind::Cancelled
             | FailureKind::GroupRemoved

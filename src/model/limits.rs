@@ -27,6 +27,9 @@ pub const GROUPS: usize = 1_000_000;
 pub const REMOVED_GROUPS: usize = 10_000;
 /// Live actors, all of which stay in memory.
 pub const ACTORS: usize = 1_000_000;
+/// These two keep the list of all quotas small enough for one reply.
+pub const QUOTAS: usize = 4096;
+pub const RESOURCES_PER_QUOTA: usize = 16;
 /// An actor's members are in its one record.
 pub const MEMBERS_PER_ACTOR: usize = 10_000;
 /// An actor's spec without its context, and what a failed constructor gives. Both are in that record too.

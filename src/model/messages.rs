@@ -7,8 +7,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{
-    ActorId, Channel, ClusterId, Devices, Error, Failure, HandleId, JobId, JobSpec, LeaseId, NodeId, NodeSpec,
-    OutcomeCounts, OutputChunk, OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason,
+    ActorId, Channel, ClusterId, Devices, Error, Eviction, Failure, HandleId, JobId, JobSpec, LeaseId, NodeId,
+    NodeSpec, OutcomeCounts, OutputChunk, OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason,
     actor_messages::{FromHandle, HeldActors, MemberReport, Route, ToActor},
     limits,
     value_messages::{FromValueStore, ToValueStore},
@@ -56,6 +56,7 @@ pub struct Grant {
     pub bundle_index: Option<u32>,
     pub devices: Devices,
     pub lender: Option<LeaseId>,
+    pub memory_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -159,6 +160,16 @@ pub enum Cause {
     CannotStart(Failure),
     /// The node is short of what is named, such as "file descriptors", so none of the tasks has started.
     Shortage(String),
+    /// The task was ended for lack of memory. The server decides whether it runs again.
+    OutOfMemory(Failure, MemoryNeed),
+}
+
+/// What a node has learnt about a task that ran out of memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemoryNeed {
+    /// What its retry should book.
+    pub bytes: u64,
+    pub had_neighbours: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -218,6 +229,7 @@ pub enum ToNode {
     DeleteOutput(JobId),
     EndWorkers(OwnerId),
     Recall(LeaseId),
+    Evict(LeaseId, Eviction),
     Actor(ActorId, ToActor),
     Values(ToValueStore),
     Drain,

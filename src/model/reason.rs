@@ -21,6 +21,12 @@ pub enum WaitingKind {
     Constructing,
     /// The actor is busy with other calls.
     Busy,
+    /// Its namespace's limit, another's guarantee or its own `max_running` holds it back.
+    Quota,
+    /// It has evicted other work, and waits for that to exit.
+    Preempting,
+    /// It has just been evicted.
+    Preempted,
 }
 
 impl WaitingKind {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 
 use super::{
-    ActorId, ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Recipient, TaskResult,
-    Time,
+    ActorId, ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Quota, Recipient,
+    TaskResult, Time,
 };
 pub use super::{
     actor_record::{ActorPhase, ActorRecord, IncarnationEnd, MemberPlace, StopMode},
@@ -63,10 +64,13 @@ pub enum Record {
         data: Bytes,
     },
     Actor(Arc<ActorRecord>),
+    Quota(SmolStr, Quota),
+    /// Some request waits for work that it has evicted.
+    Evicting,
 }
 
 /// Records are loaded in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     Cluster,
     Node(NodeId),
@@ -78,6 +82,8 @@ pub enum Key {
     Dispatch(JobId, u64),
     ActorContext(ActorId, usize),
     Actor(ActorId),
+    Quota(SmolStr),
+    Evicting,
 }
 
 impl Record {
@@ -93,6 +99,8 @@ impl Record {
             Self::Dispatch { job, index, .. } => Key::Dispatch(*job, *index),
             Self::ActorContext { actor, offset, .. } => Key::ActorContext(*actor, *offset),
             Self::Actor(actor) => Key::Actor(actor.id),
+            Self::Quota(namespace, _) => Key::Quota(namespace.clone()),
+            Self::Evicting => Key::Evicting,
         }
     }
 }
@@ -108,7 +116,7 @@ impl Write {
     pub fn key(&self) -> Key {
         match self {
             Self::Put(record) => record.key(),
-            Self::Delete(key) => *key,
+            Self::Delete(key) => key.clone(),
         }
     }
 }

@@ -176,6 +176,10 @@ impl Resources {
         self.get(&Resource::Gpu).min(Amount::ONE)
     }
 
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        self.get(&Resource::Memory).to_f64() as u64
+    }
+
     pub fn covers(&self, need: &Self) -> bool {
         need.iter().all(|(resource, amount)| self.get(resource) >= amount)
     }

@@ -85,6 +85,10 @@ pub enum FailureKind {
     ActorEnded,
     /// A value that it needs or has made is gone, and cannot be made again.
     ValueLost,
+    /// Its node ran out of memory.
+    OutOfMemory,
+    /// It was evicted, and may not run twice.
+    Preempted,
 }
 
 impl FailureKind {

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    ActorState, Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Resource, Resources,
-    TaskResult, Time, WaitingReason,
+    ActorState, Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Quota, Resource,
+    Resources, TaskResult, Time, WaitingReason,
     records::{ActorRecord, GroupRecord, MemberPlace},
 };
 
@@ -36,6 +36,13 @@ pub struct NodeView {
     pub connected: bool,
     pub draining: bool,
     pub leases: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct QuotaView {
+    pub namespace: String,
+    pub quota: Quota,
+    pub used: BTreeMap<Resource, f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,10 +116,12 @@ pub struct Totals {
     pub windows: usize,
     pub queued_tasks: usize,
     pub tasks_in_flight: usize,
+    /// The groups, actors and scheduling keys that a quota holds back.
+    pub over_quota: usize,
     pub counts: Counts,
 }
 
-/// What has happened since the server began to lead. All but the last two count tasks.
+/// What has happened since the server began to lead. The first four count tasks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub submitted: u64,
@@ -121,6 +130,10 @@ pub struct Counts {
     pub recalled: u64,
     pub leases_granted: u64,
     pub nodes_lost: u64,
+    /// Each lease, group, actor or member of a pool that is evicted counts once.
+    pub evictions: u64,
+    /// The tasks and members that were ended for lack of memory.
+    pub out_of_memory: u64,
 }
 
 #[derive(Debug)]

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::ids::PoolId;
-use crate::model::{Amount, Bundle, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource, Resources};
+use smol_str::SmolStr;
+
+use super::{capacity::Tenant, ids::PoolId};
+use crate::model::{Amount, Bundle, Grace, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource, Resources};
 
 /// All that must match for two tasks to share a lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -17,10 +19,22 @@ pub struct SchedulingKey {
     pub hint: Option<Hint>,
     pub avoided: BTreeSet<NodeId>,
     pub priority: i32,
+    pub namespace: SmolStr,
+    pub preemptible: Option<Grace>,
+    pub cap: Option<Cap>,
     /// An owner runs inside at most one task, so tasks of one key also have the same ancestors.
     pub owner: Option<OwnerId>,
     pub delivery: Delivery,
     pub reuse: Reuse,
+}
+
+/// The most leases that may be running a job's tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cap {
+    pub leases: usize,
+    /// A detached job has its cap to itself. An owner's jobs share one, since a client may open several for one piece
+    /// of work.
+    detached_job: Option<JobId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,10 +73,27 @@ impl SchedulingKey {
             hint: spec.hint,
             avoided: BTreeSet::new(),
             priority: spec.priority,
+            namespace: spec.namespace.as_str().into(),
+            preemptible: spec.preemptible,
+            cap: spec
+                .max_running
+                .map(|most| Cap { leases: most as usize, detached_job: owner.is_none().then_some(job) }),
             owner,
             delivery: if spec.is_at_most_once() { Delivery::AtMostOnce } else { Delivery::Retryable },
             reuse: spec.gang.map_or(Reuse::Shared, |gang| Reuse::Gang { job, size: gang.size as usize }),
         }
+    }
+
+    pub fn tenant(&self, program: Option<OwnerId>) -> Tenant {
+        let namespace = self.namespace.clone();
+        Tenant { namespace, program, priority: self.priority, is_preemptible: self.preemptible.is_some() }
+    }
+
+    /// A job's key changes as it avoids nodes or books more memory. This returns what stays the same.
+    pub fn without_adjustments(&self) -> Self {
+        let mut need = self.need.clone();
+        need.resources.set(Resource::Memory, Amount::ZERO);
+        Self { need, avoided: BTreeSet::new(), ..self.clone() }
     }
 
     pub fn cpu(&self) -> Amount {

@@ -45,6 +45,7 @@ impl Outgoing for ToNode {
             Self::ForgetJob(job) | Self::Stop { job, .. } | Self::DeleteOutput(job) => Topic::Job(*job),
             Self::Actor(actor, _) => Topic::Actor(*actor),
             Self::Read { range, .. } => Topic::Job(range.job),
+            Self::Evict(lease, _) => Topic::Lease(*lease),
             Self::Grant(grant) => Topic::Lease(grant.lease),
             Self::Return(lease) | Self::FindPort(lease) | Self::Verdict(lease, _) | Self::Recall(lease) => {
                 Topic::Lease(*lease)

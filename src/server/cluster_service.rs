@@ -1,4 +1,4 @@
-//! `ClusterService`: health, metadata, status and nodes.
+//! `ClusterService`: health, metadata, status, nodes and quotas.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use crate::{
     model::{Error, NodeId, PROTOCOL_REVISION, VERSION, limits},
     wire::{
         api::{self, cluster_service_client::ClusterServiceClient, cluster_service_server::ClusterService},
+        quota_from,
         values::{id_text, page_start},
     },
 };
@@ -91,6 +92,23 @@ impl ClusterService for Cluster {
             nodes: page.items.into_iter().map_into().collect(),
             next_page_token: id_text(page.next),
         }))
+    }
+
+    async fn set_quota(
+        &self,
+        request: Request<api::SetQuotaRequest>,
+    ) -> Result<Response<api::SetQuotaResponse>, Status> {
+        let (namespace, quota) = quota_from(request.into_inner())?;
+        let quota = self.0.call(move |driver| driver.scheduler.set_quota(namespace, quota)).await?;
+        Ok(Response::new(api::SetQuotaResponse { quota: Some(quota.into()) }))
+    }
+
+    async fn list_quotas(
+        &self,
+        _: Request<api::ListQuotasRequest>,
+    ) -> Result<Response<api::ListQuotasResponse>, Status> {
+        let quotas = self.0.call(|driver| Ok(driver.scheduler.quotas())).await?;
+        Ok(Response::new(api::ListQuotasResponse { quotas: quotas.into_iter().map_into().collect() }))
     }
 
     async fn drain_node(

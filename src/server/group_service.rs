@@ -137,6 +137,17 @@ impl PlacementGroupService for Groups {
         Ok(Response::new(api::WithdrawBundlesResponse { group: Some(group.into()) }))
     }
 
+    async fn remove_bundles(
+        &self,
+        request: Request<api::RemoveBundlesRequest>,
+    ) -> Result<Response<api::RemoveBundlesResponse>, Status> {
+        let api::RemoveBundlesRequest { id, name, namespace, indexes } = request.into_inner();
+        let reference = reference_from(&id, name, namespace)?;
+        let indexes = indexes.into_iter().collect();
+        let group = self.0.call(move |driver| driver.scheduler.remove_bundles(&reference, indexes)).await?;
+        Ok(Response::new(api::RemoveBundlesResponse { group: Some(group.into()) }))
+    }
+
     async fn remove(&self, request: Request<api::RemoveRequest>) -> Result<Response<api::RemoveResponse>, Status> {
         let api::RemoveRequest { id, name, namespace } = request.into_inner();
         let reference = reference_from(&id, name, namespace)?;

@@ -13,10 +13,11 @@ pub struct LoopMonitor {
 
 impl Default for LoopMonitor {
     fn default() -> Self {
-        let from_25_micros_to_6_seconds = || Histogram::new(exponential_buckets(25e-6, 4.0, 10));
+        // They go from 49 µs to 13 s, and one of them ends at 50 ms.
+        let buckets = || Histogram::new(exponential_buckets(0.05 / 1024.0, 4.0, 10));
         Self {
-            commit_seconds: from_25_micros_to_6_seconds(),
-            turn_seconds: from_25_micros_to_6_seconds(),
+            commit_seconds: buckets(),
+            turn_seconds: buckets(),
             turns: AtomicU64::new(0),
             is_stuck: AtomicBool::new(false),
         }

@@ -90,6 +90,7 @@ fn register_state(registry: &mut Registry, totals: &Totals) {
         ("owners", "Connected owners", totals.owners),
         ("jobs", "Jobs that are open or have unfinished tasks", totals.jobs),
         ("scheduling_keys", "Scheduling keys with a queue or a lease", totals.scheduling_keys),
+        ("requests_over_quota", "Groups, actors and scheduling keys that a quota holds back", totals.over_quota),
         ("leases", "Leases", totals.leases),
         ("window_tasks", "The windows of all leases together", totals.windows),
     ] {
@@ -114,6 +115,8 @@ fn register_counts(registry: &mut Registry, Totals { counts, .. }: &Totals) {
         ("tasks_recalled", "Unstarted tasks that were taken back out of a pipeline", counts.recalled),
         ("leases_granted", "Leases that have begun", counts.leases_granted),
         ("nodes_lost", "Nodes that went without a goodbye", counts.nodes_lost),
+        ("evictions", "Leases, groups and actors that were evicted for more urgent work", counts.evictions),
+        ("out_of_memory", "Tasks and members of actors that were ended for lack of memory", counts.out_of_memory),
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     fuzz::for_each_seed,
-    model::{Gang, GroupId, GroupRequest, JobId, JobSpec, Program, Strategy, records::Key},
+    model::{Gang, Grace, GroupId, GroupRequest, JobId, JobSpec, Program, Strategy, records::Key},
     scheduler::{Commit, Config},
 };
 
@@ -90,6 +90,9 @@ impl Trial {
             retries: self.pick(&[0, 1, 3, 3][usize::from(is_gang && self.is_gentle)..]).unwrap(),
             retry_failed: self.world.random.bool(),
             priority: self.world.random.i32(0..2),
+            namespace: self.pick(&["", "other"]).unwrap().into(),
+            preemptible: (!self.is_gentle && self.world.random.u8(..3) == 0).then(Grace::default),
+            max_running: (!is_gang && self.world.random.u8(..6) == 0).then_some(2),
             timeout: (!self.is_gentle && self.world.random.u8(..6) == 0).then_some(ms(40)),
             max_failures: (self.world.random.u8(..6) == 0).then_some(3),
             gang: is_gang.then_some(Gang { size: 3, strategy: Strategy::Spread }),
@@ -136,10 +139,11 @@ impl Trial {
             2 | 3 if has_server && !self.is_gentle => {
                 let (strategy, is_owned) = (self.pick(&STRATEGIES).unwrap(), self.world.random.bool());
                 let bundles = self.pick(&[&["CPU=2"][..], &["CPU=1", "CPU=1"], &["CPU=1,GPU=1", "CPU=2"]]).unwrap();
-                let request = GroupRequest {
+                let mut request = GroupRequest {
                     owner: is_owned.then_some(self.world.owners[owner].id),
                     ..group_of(strategy, bundles)
                 };
+                request.spec.preemptible = self.world.random.bool().then(Grace::default);
                 if let Ok((_, group)) = self.world.scheduler().create_or_get(request) {
                     self.promise(Promise::Group(group.record.id));
                     self.lasting_groups.extend((!is_owned).then_some(group.record.id));
@@ -175,6 +179,9 @@ impl Trial {
                 self.world.remove(group);
             }
             (5, .., Some(job)) if !self.world.servers.is_empty() => _ = self.world.scheduler().cancel_job(job).unwrap(),
+            (6, _, Some(group), _) if !self.world.servers.is_empty() && self.world.random.bool() => {
+                _ = self.world.scheduler().remove_bundles(&group.into(), [0].into());
+            }
             (6, _, Some(group), _) if !self.world.servers.is_empty() => {
                 _ = self.world.scheduler().withdraw_bundles(&group.into());
             }

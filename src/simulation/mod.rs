@@ -11,7 +11,10 @@ mod leases;
 mod members;
 mod nodes;
 mod owners;
+mod preemption;
 mod servers;
+mod sharing;
+mod sharing_faults;
 mod streams;
 mod tasks;
 mod value_stores;
@@ -30,6 +33,7 @@ use self::{
     tasks::Start,
 };
 use crate::{
+    agent,
     model::{
         Bundle, GroupId, GroupRequest, GroupSpec, GroupState, JobId, JobSpec, NodeId, Resources, Strategy, TaskResult,
         Time,
@@ -89,6 +93,8 @@ struct World {
     hands_over: bool,
     /// Whether anything has used a value store.
     has_values: bool,
+    /// How long a task takes to exit once it has been evicted, if its grace time allows.
+    checkpoint_time: fn(&agent::state::Assignment) -> Duration,
     last_id: u64,
 }
 
@@ -115,6 +121,7 @@ impl World {
             delay: Duration::ZERO,
             hands_over: false,
             has_values: false,
+            checkpoint_time: |_| Duration::ZERO,
             last_id: 0,
         };
         world.start_server();

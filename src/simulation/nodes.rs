@@ -219,7 +219,8 @@ impl World {
                 Action::Interrupt(lease) => {
                     let mut running = node.running.iter_mut();
                     let running = running.find(|running| running.assignment.context.grant.lease == lease).unwrap();
-                    running.interrupt(self.now + self.delay.max(ms(2)));
+                    let checkpoint = (self.checkpoint_time)(&running.assignment).min(node.state.grace(lease));
+                    running.interrupt(self.now + self.delay.max(ms(2)).max(checkpoint));
                 }
                 Action::FindPort(lease) => {
                     node.state.send(FromNode::Port { lease, port });

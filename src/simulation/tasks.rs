@@ -46,6 +46,10 @@ pub struct Running {
 }
 
 impl Running {
+    pub fn job(&self) -> JobId {
+        self.assignment.context.job.job
+    }
+
     pub fn interrupt(&mut self, ends: Time) {
         self.ends = ends;
         self.is_interrupted = true;

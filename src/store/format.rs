@@ -15,13 +15,13 @@ use crate::{
         records::{ActorPhase, GroupRecord, JobRecord, Key, MemberPlace, Record, Write},
     },
     wire::{
-        results_from, results_to,
+        grace_from, grace_to, quota_from, quota_to, results_from, results_to,
         stored::{self, record::Kind},
         values::*,
     },
 };
 
-/// Format 2 added actors. Other records are still written as format 1, so a store of format 1 needs no migration.
+/// Format 2 added actors, quotas and removed bundles. Other records are still written as format 1, so a store of format 1 needs no migration.
 pub const FORMAT: u32 = 2;
 
 /// A key, and its new value or `None` to delete it.
@@ -39,9 +39,15 @@ pub fn encode(write: Write) -> Change {
         Key::Dispatch(job, index) => format!("d{:016x}{index:016x}", job.0),
         Key::ActorContext(actor, offset) => format!("x{:016x}{offset:016x}", actor.0),
         Key::Actor(id) => format!("a{:016x}", id.0),
+        Key::Quota(namespace) => format!("q{namespace}"),
+        Key::Evicting => "e".into(),
     };
     let Write::Put(record) = write else { return (key, None) };
-    let format = if matches!(record, Record::Actor(_) | Record::ActorContext { .. }) { FORMAT } else { 1 };
+    let format = match &record {
+        Record::Actor(_) | Record::ActorContext { .. } | Record::Quota(..) | Record::Evicting => FORMAT,
+        Record::Group(group) if !group.removed_bundles.is_empty() => FORMAT,
+        _ => 1,
+    };
     (key, Some(stored::Record { format, kind: Some(record_to(record)) }.encode_to_vec()))
 }
 
@@ -78,6 +84,9 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
     for record in records {
         match record {
             Record::Node(id, spec) => _ = gpus.insert(*id, spec.gpus.len()),
+            Record::Group(group) if group.permanent_bundles() > group.spec.bundles.len() => {
+                bail!("{} lacks bundles", group.id)
+            }
             Record::Group(group) if !group.removed => {
                 let is_there = |at: &Reservation| {
                     gpus.get(&at.node).is_some_and(|gpus| at.devices.iter().all(|device| usize::from(*device) < *gpus))
@@ -85,11 +94,6 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
                 ensure!(
                     group.reservations.iter().flatten().all(is_there),
                     "{} is on a node that is not stored",
-                    group.id
-                );
-                ensure!(
-                    group.original_bundles.max(group.reservations.len()) <= group.spec.bundles.len(),
-                    "{} lacks bundles",
                     group.id
                 );
             }
@@ -132,6 +136,8 @@ fn record_to(record: Record) -> Kind {
         Record::Owner(id, parent) => Kind::Owner(stored::Owner { id: id.0, parent: parent.map(Into::into) }),
         Record::Group(group) => Kind::Group(group_to(&group)),
         Record::Actor(actor) => Kind::Actor(actor_to(&actor)),
+        Record::Quota(namespace, quota) => Kind::Quota(quota_to(&namespace, &quota)),
+        Record::Evicting => Kind::Evicting(stored::Evicting {}),
         Record::ActorContext { actor, offset, data } => {
             Kind::ActorContext(stored::ActorContext { actor: actor.0, offset: offset as u64, data })
         }
@@ -169,6 +175,8 @@ fn record_from(kind: Kind) -> Result<Record> {
         Kind::ActorContext(stored::ActorContext { actor, offset, data }) => {
             Record::ActorContext { actor: ActorId(actor), offset: offset as usize, data }
         }
+        Kind::Quota(quota) => quota_from(quota).map(|(namespace, quota)| Record::Quota(namespace, quota))?,
+        Kind::Evicting(_) => Record::Evicting,
         Kind::Job(job) => Record::Job(JobRecord {
             id: JobId(job.id),
             spec: Arc::new(required(job.spec, "a job's spec")?.try_into()?),
@@ -222,6 +230,8 @@ fn group_to(group: &GroupRecord) -> stored::Group {
         request_id: group.request_id.clone().unwrap_or_default(),
         additions: group.additions.clone(),
         removed: group.removed,
+        grace: grace_to(spec.preemptible),
+        removed_bundles: group.removed_bundles.iter().copied().collect(),
     }
 }
 
@@ -244,9 +254,11 @@ fn group_from(group: stored::Group) -> Result<GroupRecord> {
             same_label: non_empty(group.same_label),
             priority: group.priority,
             idle_timeout: duration_from(group.idle_timeout, "idle_timeout")?,
+            preemptible: grace_from(group.grace.is_some(), group.grace)?,
         },
         original_bundles: group.original_bundles as usize,
         reservations: reservations.try_collect()?,
+        removed_bundles: group.removed_bundles.into_iter().collect(),
         owner: OwnerId::new(group.owner),
         gang: JobId::new(group.gang),
         request_id: non_empty(group.request_id),

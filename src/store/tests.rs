@@ -13,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 use super::{Campaign, Embedded, Etcd, EtcdOptions, Store, format};
 use crate::{
     model::{
-        ActorId, ActorSpec, Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, GroupId, GroupSpec, JobId,
-        JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Recipient, Reservation, Strategy, TaskResult, limits,
+        ActorId, ActorSpec, Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, Grace, GroupId, GroupSpec,
+        JobId, JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Quota, Recipient, Reservation, Strategy, TaskResult,
+        limits,
         messages::Grant,
         records::{
             ActorPhase, ActorRecord, GroupRecord, IncarnationEnd, JobRecord, Key, MemberPlace, Record, StopMode, Write,
@@ -113,6 +114,7 @@ fn one_of_each() -> Vec<Record> {
         same_label,
         priority: -1,
         idle_timeout: Some(Duration::from_secs(1)),
+        preemptible: Some(Grace(Duration::ZERO)),
     };
     let reservations = vec![None, Some(Reservation { node: NodeId(3), devices: [0].into_iter().collect() })];
     let (owner, gang, request_id, additions) = (Some(OwnerId(4)), Some(JobId(6)), Some("q".into()), vec!["x".into()]);
@@ -121,6 +123,7 @@ fn one_of_each() -> Vec<Record> {
         spec,
         original_bundles: 2,
         reservations,
+        removed_bundles: [2].into(),
         owner,
         gang,
         request_id,
@@ -150,12 +153,20 @@ fn one_of_each() -> Vec<Record> {
         Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), recipient: Recipient::Owner(OwnerId(4)) },
         Record::ActorContext { actor: ActorId(9), offset: 0, data: "abc".into() },
         Record::Actor(actor(1, 1).into()),
+        Record::Quota("n".into(), Quota { guarantee: "GPU=1".parse().unwrap(), limit: "CPU=0,GPU=2".parse().unwrap() }),
+        Record::Evicting,
     ]
 }
 
 /// It has this many members and handles, and its methods and its constructor's value each have this many bytes.
 fn actor(count: u32, bytes: usize) -> ActorRecord {
-    let grant = Grant { lease: LeaseId(u64::MAX), bundle_index: Some(count), devices: (0..1).collect(), lender: None };
+    let grant = Grant {
+        lease: LeaseId(u64::MAX),
+        bundle_index: Some(count),
+        devices: (0..1).collect(),
+        lender: None,
+        memory_bytes: 7,
+    };
     let cause = FailureKind::Crashed.because("x".repeat(bytes.min(limits::MESSAGE_BYTES)));
     let first_unstarted = Some((0..count.into()).map(|handle| (JobId(handle), 1 << 40)).collect());
     ActorRecord {

@@ -7,7 +7,7 @@ pub mod shortage;
 use std::io;
 
 pub use files::{check_free_space, lock_directory, read_file, state_directory, write_private};
-pub use memory::usable_memory;
+pub use memory::{MemoryScopes, MemoryUse, usable_memory};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The limit is raised no higher than this, since tasks inherit it and some programs are slow with a huge one.

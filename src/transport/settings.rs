@@ -10,7 +10,7 @@ use super::{
     first_answer::first_to_answer,
     token::Token,
 };
-use crate::model::{Address, Error, ErrorKind, GroupId, JobSpec, Parent, Result};
+use crate::model::{Address, Error, ErrorKind, GroupId, JobSpec, Parent, Result, limits};
 
 /// How long the servers get to answer and prove themselves.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,6 +24,7 @@ pub mod variables {
     pub const TLS_CA: &str = "BILLET_TLS_CA";
     pub const TLS_IDENTITY: &str = "BILLET_TLS_IDENTITY";
     pub const ALLOW_PLAINTEXT: &str = "BILLET_ALLOW_PLAINTEXT";
+    pub const NAMESPACE: &str = "BILLET_NAMESPACE";
     pub const TASK: &str = "BILLET_TASK";
     pub const ATTEMPT: &str = "BILLET_ATTEMPT";
     pub const PARENT: &str = "BILLET_PARENT";
@@ -48,6 +49,7 @@ pub struct Overrides {
     pub credentials: Option<PathBuf>,
     pub token: Option<TokenSource>,
     pub security: Security,
+    pub namespace: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -75,6 +77,8 @@ pub struct Settings {
     pub token: TokenSource,
     pub security: Security,
     pub caller: Caller,
+    /// The namespace of the jobs, groups, actors and names that have an empty one.
+    pub namespace: String,
 }
 
 /// A connection to a server that has proved that it knows the token.
@@ -107,18 +111,6 @@ impl TokenSource {
             Self::Given(token) => Ok(token.clone()),
             Self::File(path) => Token::read_or_create(path),
             Self::Local => Token::read_or_create(&Token::default_file()?),
-        }
-    }
-}
-
-impl Caller {
-    /// If the caller's group is inherited, puts a job that names no group into it, and sets the job to inherit too.
-    pub(crate) fn place(&self, spec: JobSpec) -> JobSpec {
-        let inherited = self.group.filter(|_| self.inherit);
-        JobSpec {
-            group: spec.group.or(inherited),
-            inherit_placement_group: spec.inherit_placement_group || self.inherit,
-            ..spec
         }
     }
 }
@@ -161,6 +153,7 @@ impl Overrides {
                 tls_identity: variable(variables::TLS_IDENTITY)?,
                 allow_plaintext: switch(variables::ALLOW_PLAINTEXT)?,
             },
+            namespace: variable(variables::NAMESPACE)?,
         })
     }
 
@@ -188,6 +181,7 @@ impl Settings {
             token: TokenSource::Given(token),
             security: Security::default(),
             caller: Caller::default(),
+            namespace: String::new(),
         }
     }
 
@@ -211,7 +205,24 @@ impl Settings {
             tls_identity: given.security.tls_identity.or(found.security.tls_identity),
             allow_plaintext: given.security.allow_plaintext || found.security.allow_plaintext,
         };
-        Ok(Self { addresses, token: given.token.or(found.token).unwrap_or_default(), security, caller })
+        let namespace = given.namespace.or(found.namespace).unwrap_or_default();
+        limits::check_name("namespace", &namespace)?;
+        Ok(Self { addresses, token: given.token.or(found.token).unwrap_or_default(), security, caller, namespace })
+    }
+
+    pub(crate) fn namespace_or_own(&self, namespace: &str) -> String {
+        if namespace.is_empty() { &self.namespace } else { namespace }.into()
+    }
+
+    /// Gives a job the caller's namespace and inherited group, unless it names its own.
+    pub(crate) fn place(&self, spec: JobSpec) -> JobSpec {
+        let Caller { group, inherit, .. } = self.caller;
+        JobSpec {
+            namespace: self.namespace_or_own(&spec.namespace),
+            group: spec.group.or(group.filter(|_| inherit)),
+            inherit_placement_group: spec.inherit_placement_group || inherit,
+            ..spec
+        }
     }
 
     /// Connects to the first server that proves itself.

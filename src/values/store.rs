@@ -170,6 +170,19 @@ impl ValueStore {
         self.state.lock().contents.keeps_any()
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        self.state.lock().contents.memory_bytes()
+    }
+
+    /// Frees the memory of the values that another store keeps.
+    pub fn drop_spare_copies(&self) {
+        let mut state = self.state.lock();
+        while let Some(id) = state.contents.victim().filter(|it| it.role == Role::Spare).map(|it| it.value.id) {
+            state.contents.remove(id);
+            state.report_lack(id);
+        }
+    }
+
     pub fn receive(self: &Arc<Self>, message: ToValueStore) {
         match message {
             ToValueStore::Source { value, contact } => self.tell_arrival(value, Notice::Source(contact)),

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::{
     Decode,
     api::{self, actor_request, actor_route, member_report::State, to_actor},
+    sharing::{eviction_from, eviction_to},
     values::*,
 };
 use crate::model::{
@@ -110,6 +111,7 @@ pub fn to_actor(actor: ActorId, message: ToActor) -> api::ToActor {
         ToActor::CloseHandle(handle) => to_actor::Message::CloseHandle(handle.0),
         ToActor::Close(lease) => to_actor::Message::Close(lease.0),
         ToActor::Kill(lease) => to_actor::Message::Kill(lease.0),
+        ToActor::Evict(lease, eviction) => to_actor::Message::Evict(eviction_to(lease, eviction)),
         ToActor::Forget(lease) => to_actor::Message::Forget(lease.0),
     };
     api::ToActor { actor: actor.0, message: Some(message) }
@@ -134,6 +136,7 @@ impl Decode<ToActor> for api::ToActor {
             to_actor::Message::CloseHandle(handle) => ToActor::CloseHandle(JobId(handle)),
             to_actor::Message::Close(lease) => ToActor::Close(LeaseId(lease)),
             to_actor::Message::Kill(lease) => ToActor::Kill(LeaseId(lease)),
+            to_actor::Message::Evict(order) => eviction_from(order).map(|(lease, it)| ToActor::Evict(lease, it))?,
             to_actor::Message::Forget(lease) => ToActor::Forget(LeaseId(lease)),
         }))
     }

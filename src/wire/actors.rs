@@ -5,7 +5,7 @@ use prost::Message;
 
 use super::{api, values::*};
 use crate::model::{
-    ActorRef, ActorRequest, ActorSpec, ActorState, Error, JobSpec, Result, limits, records::MemberPlace,
+    ActorRef, ActorRequest, ActorSpec, ActorState, Error, JobSpec, Resource, Result, limits, records::MemberPlace,
     views::ActorView,
 };
 
@@ -19,12 +19,15 @@ impl TryFrom<api::ActorSpec> for ActorSpec {
         limits::check("members of a pool", spec.pool_size as usize, limits::MEMBERS_PER_ACTOR)?;
         limits::check_name("class's name", &spec.class_name)?;
         let mut job = required(spec.job, "the actor's job")?;
-        if job.resources.is_empty() && job.gang.is_none() && spec.pool_size == 0 {
+        if !spec.namespace.is_empty() {
+            job.namespace = spec.namespace;
+        }
+        let names_at_most_memory = job.resources.keys().all(|name| name.parse() == Ok(Resource::Memory));
+        if names_at_most_memory && job.gang.is_none() && spec.pool_size == 0 {
             job.resources.insert("CPU".into(), 0.0);
         }
         let spec = Self {
             name: spec.name,
-            namespace: spec.namespace,
             job: JobSpec::try_from(job)?,
             pool_size: Some(spec.pool_size).filter(|size| *size > 0),
             restarts: spec.restarts,
@@ -53,7 +56,7 @@ impl From<&ActorSpec> for api::ActorSpec {
     fn from(spec: &ActorSpec) -> Self {
         Self {
             name: spec.name.clone(),
-            namespace: spec.namespace.clone(),
+            namespace: spec.job.namespace.clone(),
             job: Some((&spec.job).into()),
             pool_size: spec.pool_size.unwrap_or(0),
             restarts: spec.restarts,

@@ -112,7 +112,7 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
     }
 }
 
-const KINDS: [(WaitingKind, api::waiting_reason::Kind); 9] = {
+const KINDS: [(WaitingKind, api::waiting_reason::Kind); 12] = {
     use api::waiting_reason::Kind;
     [
         (WaitingKind::Infeasible, Kind::Infeasible),
@@ -124,6 +124,9 @@ const KINDS: [(WaitingKind, api::waiting_reason::Kind); 9] = {
         (WaitingKind::Starting, Kind::Starting),
         (WaitingKind::Constructing, Kind::Constructing),
         (WaitingKind::Busy, Kind::Busy),
+        (WaitingKind::Quota, Kind::Quota),
+        (WaitingKind::Preempting, Kind::Preempting),
+        (WaitingKind::Preempted, Kind::Preempted),
     ]
 };
 

@@ -1,6 +1,6 @@
 //! Placement groups on the wire.
 
-use super::{api, values::*};
+use super::{api, grace_from, grace_to, values::*};
 use crate::model::{
     Bundle, Error, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Resources, Result, check_label, limits,
     views::GroupView,
@@ -52,6 +52,7 @@ impl TryFrom<api::CreateOrGetRequest> for GroupRequest {
             same_label,
             priority: request.priority,
             idle_timeout: duration_from(request.idle_timeout, "idle_timeout")?,
+            preemptible: grace_from(request.preemptible, request.grace)?,
         };
         let owner = optional_id(&request.owner_id)?;
         let request_id = request_id(request.request_id)?;
@@ -74,6 +75,8 @@ impl From<GroupRequest> for api::CreateOrGetRequest {
             same_label: spec.same_label.unwrap_or_default(),
             priority: spec.priority,
             fail_if_infeasible,
+            preemptible: spec.preemptible.is_some(),
+            grace: grace_to(spec.preemptible),
             idle_timeout: duration_to(spec.idle_timeout),
         }
     }
@@ -101,6 +104,9 @@ impl From<GroupView> for api::PlacementGroup {
                 bundle.gpus = node.gpu_names(&reservation.devices);
             }
         }
+        for index in &record.removed_bundles {
+            bundles[*index as usize].removed = true;
+        }
         let state = match state {
             GroupState::Pending => api::State::Pending,
             GroupState::Ready => api::State::Ready,
@@ -118,6 +124,7 @@ impl From<GroupView> for api::PlacementGroup {
             same_label: spec.same_label.clone().unwrap_or_default(),
             priority: spec.priority,
             owner_id: id_text(record.owner),
+            preemptible: spec.preemptible.is_some(),
             idle_timeout: duration_to(spec.idle_timeout),
         }
     }

@@ -7,6 +7,7 @@ use prost::Message;
 
 use super::{
     api::{self, job_spec},
+    grace_from, grace_to,
     values::*,
 };
 use crate::model::{
@@ -26,9 +27,16 @@ impl TryFrom<api::JobSpec> for JobSpec {
             job_spec::Hint::StayWithCaller => Some(Hint::StayWithCaller),
         };
         let mut job = Self::new(program_from(required(spec.program, "the job's command or handler")?)?);
-        if !spec.resources.is_empty() {
-            job.resources = Resources::new(spec.resources)?;
+        let given = Resources::new(spec.resources)?;
+        // A bundle may have memory alone, and its tasks must still fit.
+        let names_only_memory =
+            spec.placement_group_id.is_empty() && given.named().all(|(resource, _)| *resource == Resource::Memory);
+        if given.is_empty() || names_only_memory {
+            job.resources.add(&given, 1);
+        } else {
+            job.resources = given;
         }
+        limits::check_name("namespace", &spec.namespace)?;
         let job = Self {
             context: spec.context,
             group: optional_id(&spec.placement_group_id)?,
@@ -49,6 +57,9 @@ impl TryFrom<api::JobSpec> for JobSpec {
                 .transpose()?,
             live_output: spec.live_output,
             fail_if_infeasible: spec.fail_if_infeasible,
+            namespace: spec.namespace,
+            preemptible: grace_from(spec.preemptible, spec.grace)?,
+            max_running: Some(spec.max_running).filter(|most| *most > 0),
             ..job
         };
         check_job(&job)?;
@@ -56,9 +67,18 @@ impl TryFrom<api::JobSpec> for JobSpec {
             return Ok(job);
         }
         // A pool's calls run in its members, so the options that place or start work do not apply.
-        let Self { program, priority, retries, retry_failed, max_failures, .. } = job;
+        let Self { program, priority, retries, retry_failed, max_failures, namespace, max_running, .. } = job;
         let resources = Resources::of(Resource::Cpu, Amount::ZERO);
-        Ok(Self { resources, priority, retries, retry_failed, max_failures, ..Self::new(program) })
+        Ok(Self {
+            resources,
+            priority,
+            retries,
+            retry_failed,
+            max_failures,
+            namespace,
+            max_running,
+            ..Self::new(program)
+        })
     }
 }
 
@@ -95,6 +115,8 @@ fn check_job(job: &JobSpec) -> Result<()> {
         "a gang needs at least one rank"
     } else if job.gang.is_some() && job.resources.trimmed().is_empty() {
         "a gang's ranks must take some resource"
+    } else if job.gang.is_some() && job.max_running.is_some() {
+        "a gang's ranks all run at once, so it cannot have max_running"
     } else {
         return limits::check(
             "ranks in a gang",
@@ -140,6 +162,10 @@ impl From<&JobSpec> for api::JobSpec {
             gang: spec.gang.map(|gang| job_spec::Gang { size: gang.size, strategy: strategy_to(gang.strategy) }),
             live_output: spec.live_output,
             fail_if_infeasible: spec.fail_if_infeasible,
+            namespace: spec.namespace.clone(),
+            preemptible: spec.preemptible.is_some(),
+            grace: grace_to(spec.preemptible),
+            max_running: spec.max_running.unwrap_or(0),
         }
     }
 }

@@ -9,6 +9,7 @@ mod jobs;
 mod node_messages;
 mod owner_messages;
 pub mod pieces;
+mod sharing;
 pub mod status;
 mod tasks;
 mod value_messages;
@@ -19,9 +20,10 @@ pub use actor_messages::{by_handle_from, by_handle_to};
 pub use actors::spec_without_context;
 pub use groups::{bundles_from, bundles_to};
 pub use jobs::{stored_result, submission_from};
+pub use sharing::{grace_from, grace_to, quota_from, quota_to};
 pub use status::{check_revision, is_transient, root_cause};
 pub use tasks::{results_from, results_to};
-pub use values::{reference_from, reference_to};
+pub use values::reference_from;
 
 /// Validates a stream's message into the model's. A kind that this release does not know gives `None`.
 pub trait Decode<M> {

@@ -9,6 +9,7 @@ use super::{
     actor_messages::to_actor,
     api::{self, from_node as from, from_node::gave_back, to_node as to},
     check_revision,
+    sharing::{eviction_from, eviction_to},
     tasks::{tasks_from, tasks_to},
     value_messages::{from_value_store, to_value_store},
     values::*,
@@ -17,7 +18,9 @@ use crate::model::{
     ActorId, Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result,
     actor_messages::HeldActors,
     limits,
-    messages::{Cause, FromNode, Grant, HeldPipeline, JobDefinition, NodeHello, OutputRange, Rank, ToNode, Verdict},
+    messages::{
+        Cause, FromNode, Grant, HeldPipeline, JobDefinition, MemoryNeed, NodeHello, OutputRange, Rank, ToNode, Verdict,
+    },
     shorten,
 };
 
@@ -50,16 +53,8 @@ impl From<FromNode> for api::FromNode {
                 busy_nanos: busy.as_nanos() as u64,
             }),
             FromNode::GaveBack { lease, job, indexes, cause } => {
-                let (cause, failure, shortage) = match cause {
-                    Cause::Requeue => (gave_back::Cause::Unspecified, None, String::new()),
-                    Cause::Recalled => (gave_back::Cause::Recalled, None, String::new()),
-                    Cause::Retry => (gave_back::Cause::Retry, None, String::new()),
-                    Cause::CannotStart(failure) => (gave_back::Cause::CannotStart, Some(failure.into()), String::new()),
-                    Cause::Shortage(lacking) => (gave_back::Cause::Shortage, None, lacking),
-                };
-                let lease = lease.0;
                 let tasks = Some(api::TaskSet { job: job.0, indexes });
-                from::Message::GaveBack(from::GaveBack { lease, tasks, cause: cause.into(), failure, shortage })
+                from::Message::GaveBack(from::GaveBack { lease: lease.0, tasks, ..cause.into() })
             }
             FromNode::Blocked(lease) => from::Message::Blocked(lease.0),
             FromNode::RankEnded { lease, failure, has_started } => from::Message::RankEnded(from::RankEnded {
@@ -83,6 +78,27 @@ impl From<FromNode> for api::FromNode {
             FromNode::Goodbye => from::Message::Goodbye(from::Goodbye {}),
         };
         Self { message: Some(message) }
+    }
+}
+
+impl From<Cause> for from::GaveBack {
+    fn from(cause: Cause) -> Self {
+        let because = |cause: gave_back::Cause| Self { cause: cause.into(), ..Self::default() };
+        match cause {
+            Cause::Requeue => because(gave_back::Cause::Unspecified),
+            Cause::Recalled => because(gave_back::Cause::Recalled),
+            Cause::Retry => because(gave_back::Cause::Retry),
+            Cause::CannotStart(failure) => {
+                Self { failure: Some(failure.into()), ..because(gave_back::Cause::CannotStart) }
+            }
+            Cause::Shortage(shortage) => Self { shortage, ..because(gave_back::Cause::Shortage) },
+            Cause::OutOfMemory(failure, MemoryNeed { bytes, had_neighbours }) => Self {
+                failure: Some(failure.into()),
+                memory_needed: bytes,
+                had_neighbours,
+                ..because(gave_back::Cause::OutOfMemory)
+            },
+        }
     }
 }
 
@@ -118,6 +134,10 @@ impl Decode<FromNode> for api::FromNode {
                     gave_back::Cause::Recalled => Cause::Recalled,
                     gave_back::Cause::Retry => Cause::Retry,
                     gave_back::Cause::CannotStart => Cause::CannotStart(required(given.failure, "the failure")?.into()),
+                    gave_back::Cause::OutOfMemory => Cause::OutOfMemory(
+                        required(given.failure, "the failure")?.into(),
+                        MemoryNeed { bytes: given.memory_needed, had_neighbours: given.had_neighbours },
+                    ),
                     gave_back::Cause::Shortage => Cause::Shortage(shorten(&given.shortage, limits::NAME_BYTES)),
                 };
                 let api::TaskSet { job, indexes } = required(given.tasks, "the set of tasks")?;
@@ -183,6 +203,7 @@ impl From<ToNode> for api::ToNode {
             ToNode::DeleteOutput(job) => to::Message::DeleteOutput(job.0),
             ToNode::EndWorkers(owner) => to::Message::EndWorkers(owner.0),
             ToNode::Recall(lease) => to::Message::Recall(lease.0),
+            ToNode::Evict(lease, eviction) => to::Message::Evict(eviction_to(lease, eviction)),
             ToNode::Actor(actor, message) => to::Message::Actor(to_actor(actor, message)),
             ToNode::Values(message) => to::Message::Values(message.into()),
             ToNode::Drain => to::Message::Drain(to::Drain {}),
@@ -242,6 +263,7 @@ impl Decode<ToNode> for api::ToNode {
             to::Message::DeleteOutput(job) => ToNode::DeleteOutput(JobId(job)),
             to::Message::EndWorkers(owner) => ToNode::EndWorkers(OwnerId(owner)),
             to::Message::Recall(lease) => ToNode::Recall(LeaseId(lease)),
+            to::Message::Evict(order) => eviction_from(order).map(|(lease, it)| ToNode::Evict(lease, it))?,
             to::Message::Actor(message) => {
                 let actor = ActorId(message.actor);
                 return Ok(message.decode()?.map(|message| ToNode::Actor(actor, message)));
@@ -278,16 +300,28 @@ impl TryFrom<api::JobDefinition> for JobDefinition {
 }
 
 impl From<Grant> for api::Lease {
-    fn from(Grant { lease, bundle_index, devices, lender }: Grant) -> Self {
-        Self { id: lease.0, bundle_index, devices: devices_to(&devices), lender: lender.map_or(0, |lender| lender.0) }
+    fn from(Grant { lease, bundle_index, devices, lender, memory_bytes }: Grant) -> Self {
+        Self {
+            id: lease.0,
+            bundle_index,
+            devices: devices_to(&devices),
+            lender: lender.map_or(0, |lender| lender.0),
+            memory: memory_bytes,
+        }
     }
 }
 
 impl TryFrom<api::Lease> for Grant {
     type Error = Error;
 
-    fn try_from(api::Lease { id, bundle_index, devices, lender }: api::Lease) -> Result<Self> {
-        Ok(Self { lease: LeaseId(id), bundle_index, devices: devices_from(devices)?, lender: LeaseId::new(lender) })
+    fn try_from(api::Lease { id, bundle_index, devices, lender, memory }: api::Lease) -> Result<Self> {
+        Ok(Self {
+            lease: LeaseId(id),
+            bundle_index,
+            devices: devices_from(devices)?,
+            lender: LeaseId::new(lender),
+            memory_bytes: memory,
+        })
     }
 }
 

@@ -49,14 +49,6 @@ pub fn reference_from<I: Id>(id: &str, name: String, namespace: String) -> Resul
     }
 }
 
-/// The id, the name and the namespace.
-pub fn reference_to(reference: &Reference<impl Id>) -> (String, String, String) {
-    match reference {
-        Reference::Id(id) => (id.to_string(), String::new(), String::new()),
-        Reference::Name { namespace, name } => (String::new(), name.clone(), namespace.clone()),
-    }
-}
-
 pub fn request_id(text: String) -> Result<Option<String>> {
     limits::check_name("request id", &text)?;
     Ok(non_empty(text))
@@ -147,6 +139,8 @@ impl From<api::Failure> for Failure {
             Kind::Refused => FailureKind::Refused,
             Kind::ActorEnded => FailureKind::ActorEnded,
             Kind::ValueLost => FailureKind::ValueLost,
+            Kind::OutOfMemory => FailureKind::OutOfMemory,
+            Kind::Preempted => FailureKind::Preempted,
         };
         Self { kind, message: failure.message, exit_code: Some(failure.exit_code).filter(|code| *code != 0) }
     }
@@ -166,6 +160,8 @@ impl From<Failure> for api::Failure {
             FailureKind::Refused => Kind::Refused,
             FailureKind::ActorEnded => Kind::ActorEnded,
             FailureKind::ValueLost => Kind::ValueLost,
+            FailureKind::OutOfMemory => Kind::OutOfMemory,
+            FailureKind::Preempted => Kind::Preempted,
         };
         Self { kind: kind.into(), message: failure.message, exit_code: failure.exit_code.unwrap_or(0) }
     }

@@ -130,6 +130,17 @@ impl service::ClusterService for Future {
         Err(Status::unimplemented(""))
     }
 
+    async fn set_quota(&self, _: Request<api::SetQuotaRequest>) -> Result<Response<api::SetQuotaResponse>, Status> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_quotas(
+        &self,
+        _: Request<api::ListQuotasRequest>,
+    ) -> Result<Response<api::ListQuotasResponse>, Status> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn drain_node(&self, _: Request<api::DrainNodeRequest>) -> Result<Response<api::DrainNodeResponse>, Status> {
         Err(Status::unimplemented(""))
     }

@@ -15,6 +15,7 @@ mod processes;
 mod recovery;
 mod run;
 mod security;
+mod sharing;
 mod shortages;
 mod slow_readers;
 mod storage;

@@ -40,6 +40,7 @@ pub fn run(call: &Call, args: &[String], append_item: bool) -> Result<Outcome, S
         Err(error) if let Some(lacking) = shortage::of(&error) => return Err(Shortage(lacking)),
         Err(error) => return Ok(Outcome::failed(why_not_started(call, args, &error))),
     };
+    call.control.note_process(call.lease(), child.pid());
     let mut sink = TaskOutput::new(call);
     let failure = supervise(call, child, command, &mut sink).map_or_else(
         |error| {
@@ -85,7 +86,7 @@ fn supervise(call: &Call, mut child: Child, command: Command, sink: &mut TaskOut
     }
     match child.status()? {
         Some(status) if !call.is_cancelled() && !child.has_open_pipes() && !child.has_group() => Ok(status),
-        _ => child.end_tree(sink),
+        _ => child.end_tree(|| call.grace(), sink),
     }
 }
 

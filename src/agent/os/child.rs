@@ -155,14 +155,16 @@ impl Child {
     }
 
     /// Sends TERM, and KILL after a grace period. Then passes on what is left in the pipes.
-    pub fn end_tree(&mut self, sink: &mut impl OutputSink) -> io::Result<ExitStatus> {
+    /// `grace` is asked again while it passes, since it may be cut short.
+    pub fn end_tree(&mut self, grace: impl Fn() -> Duration, sink: &mut impl OutputSink) -> io::Result<ExitStatus> {
         let mut tree = self.process.tree();
         let started = Instant::now();
         tree.signal(Signal::TERM);
-        while started.elapsed() < limits::STOP_GRACE && !tree.has_ended() {
+        while started.elapsed() < grace() && !tree.has_ended() {
             let exit = matches!(self.status(), Ok(None));
             self.wait_and_forward(Until { exit, ..Until::after(POLL) }, sink)?;
         }
+        let started = Instant::now();
         // The wait has a limit, since this user may not be allowed to signal some process.
         while !tree.known_members_ended() && started.elapsed() < limits::STOP_GRACE * 30 && tree.signal(Signal::KILL) {
             std::thread::sleep(POLL);

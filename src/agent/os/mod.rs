@@ -6,3 +6,4 @@ pub mod guardian;
 pub mod port;
 pub mod spawn;
 pub mod tree;
+pub mod usage;

@@ -71,6 +71,14 @@ impl TaskControl for Node {
         has_room
     }
 
+    fn note_process(&self, lease: LeaseId, pid: u32) {
+        self.locked.lock().state.note_process(lease, pid);
+    }
+
+    fn grace(&self, lease: LeaseId) -> Duration {
+        self.locked.lock().state.grace(lease)
+    }
+
     fn stop(&self, lease: LeaseId, failure: &Failure) {
         self.update(|state| state.stop_running(lease, failure));
     }

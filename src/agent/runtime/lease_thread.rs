@@ -55,6 +55,10 @@ impl Node {
         let mut now = self.now();
         let mut process = None;
         while let Some(assignment) = locked.state.start(lease, now) {
+            if locked.state.must_wait_for_memory(&assignment) {
+                locked.state.give_back_unstarted(assignment, "memory");
+                continue;
+            }
             interrupt.clear();
             self.follow_up(locked);
             let call = Call { assignment: &assignment, node: &self.setup, interrupt, control: self, arguments: None };
@@ -62,7 +66,10 @@ impl Node {
             (outcome, now) =
                 MutexGuard::unlocked(locked, || (exec::run(&call, &self.handlers, self, &mut process), self.now()));
             match outcome {
-                Ok(outcome) => locked.state.finish(assignment, outcome, now),
+                Ok(outcome) => {
+                    outcome.failure.as_ref().inspect(|failure| self.blame_kernel_if_due(lease, failure, locked));
+                    locked.state.finish(assignment, outcome, now);
+                }
                 Err(Shortage(lacking)) => locked.state.give_back_unstarted(assignment, lacking),
             }
         }

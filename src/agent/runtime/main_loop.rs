@@ -25,6 +25,7 @@ impl Node {
     /// Cancelling `drain` starts a drain, and cancelling `hurry` cuts it short.
     pub async fn run(self: Arc<Self>, drain: CancellationToken, hurry: CancellationToken) -> anyhow::Result<()> {
         let _guard = StopGuard(&self);
+        let _memory_watch = self.watch_memory()?;
         self.launches().for_each(|launch| launch.prepare(&self.setup));
         let outcome = tokio::select! {
             outcome = self.stay_connected() => outcome,

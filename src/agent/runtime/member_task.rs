@@ -13,7 +13,7 @@ use crate::{
             process::{Heard, Host},
         },
         state::{Assignment, NodeState, Patience},
-        task::{Call, Interrupt},
+        task::{Call, Interrupt, TaskControl},
     },
     model::{ActorId, Channel, Failure, FailureKind},
     system::shortage,
@@ -40,6 +40,7 @@ impl Node {
         };
         let locked = &mut *self.locked.lock();
         locked.member_wakes.remove(&lease);
+        self.blame_kernel_if_due(lease, &exit, locked);
         locked.state.member_exited(lease, exit, self.now());
         self.follow_up(locked);
     }
@@ -105,7 +106,7 @@ impl Node {
         let (patience, problem) = outcome.map_or_else(|error| (Patience::KillNow, Some(error)), |it| (it, None));
         let print = |channel, data: &[u8]| self.update(|state| print(state, assignment, channel, data.to_vec().into()));
         let had_problem = problem.is_some();
-        let (last, exit) = host.end(patience, problem, print);
+        let (last, exit) = host.end(patience, || self.grace(lease), problem, print);
         self.update(|state| {
             for message in last.messages {
                 state.member_said(lease, message, self.now());

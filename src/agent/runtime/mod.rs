@@ -4,6 +4,7 @@ mod control;
 mod lease_thread;
 mod main_loop;
 mod member_task;
+mod memory_watch;
 mod node;
 mod parker;
 pub mod probes;

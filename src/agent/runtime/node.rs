@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::threads::Threads;
+use super::{memory_watch::KernelKills, threads::Threads};
 use crate::{
     agent::{
         exec::{
@@ -54,6 +54,7 @@ pub struct Node {
     pub(super) process_exited: Condvar,
     /// The token of the latest connection. Tasks read it from a file in the data directory.
     pub(super) token: Mutex<Option<Token>>,
+    pub(super) kernel_kills: KernelKills,
     pub(super) started: Instant,
     pub(super) wake_stream: Arc<Notify>,
     pub(super) wake_timer: Notify,
@@ -97,6 +98,7 @@ impl Node {
             room: Condvar::new(),
             process_exited: Condvar::new(),
             token: Mutex::new(None),
+            kernel_kills: KernelKills::default(),
             started: Instant::now(),
             wake_stream,
             wake_timer: Notify::new(),

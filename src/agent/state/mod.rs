@@ -6,6 +6,7 @@
 mod handover;
 mod leaving;
 mod members;
+mod memory;
 mod pipeline;
 mod reports;
 mod running;
@@ -20,9 +21,9 @@ use itertools::Itertools;
 pub use members::Patience;
 pub use pipeline::{Assignment, Context, Outcome};
 
-use self::{leaving::Phase, members::Member, pipeline::Pipeline, reports::ReportBuffers};
+use self::{leaving::Phase, members::Member, memory::Memory, pipeline::Pipeline, reports::ReportBuffers};
 use crate::model::{
-    ActorId, Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
+    ActorId, Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time, limits,
     messages::{Cause, ClusterEpoch, FromNode, HeldPipeline, JobDefinition, NodeHello, OutputRange, ToNode},
 };
 
@@ -77,6 +78,7 @@ pub struct NodeState {
     /// Whether some of those results should be sent now, and not wait for more tasks to finish.
     has_due_results: bool,
     reports: ReportBuffers,
+    memory: Memory,
     outgoing: Vec<FromNode>,
     actions: Vec<Action>,
     /// Detached jobs with output in the data directory.
@@ -109,6 +111,7 @@ impl NodeState {
             leases_with_held_results: Vec::new(),
             has_due_results: false,
             reports: ReportBuffers::default(),
+            memory: Memory::default(),
             outgoing: Vec::new(),
             actions: Vec::new(),
             kept_jobs: BTreeSet::new(),
@@ -185,6 +188,12 @@ impl NodeState {
     /// Whether the lease's running task must end.
     pub fn is_stopped(&self, lease: LeaseId) -> bool {
         self.pipelines.get(&lease).is_some_and(Pipeline::is_stopped)
+    }
+
+    /// The time between TERM and KILL for the lease's task or member.
+    pub fn grace(&self, lease: LeaseId) -> Duration {
+        let of_task = || Some(self.pipelines.get(&lease)?.running.as_ref()?.grace);
+        self.members.get(&lease).map(|member| member.grace).or_else(of_task).unwrap_or(limits::STOP_GRACE)
     }
 
     /// Whether leaving now could lose a result. One that is sent but not acknowledged is lost if the server crashes.
@@ -316,6 +325,7 @@ impl NodeState {
                 self.actions.push(Action::EndWorkers(program));
             }
             ToNode::Recall(lease) => self.give_back_waiting(lease, Cause::Requeue),
+            ToNode::Evict(lease, eviction) => self.evict(lease, eviction),
             ToNode::Actor(actor, message) => self.receive_for_actor(actor, message, now),
             // The caller passes these to the value store.
             ToNode::Values(_) => {}

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use rustc_hash::FxHashSet;
 
 use crate::model::{
-    Amount, Failure, JobId, LeaseId, Selection, Task, TaskResult, Time,
-    messages::{Cause, FromNode, Grant, JobDefinition, Rank},
+    Amount, Eviction, Failure, FailureKind, JobId, LeaseId, Selection, Task, TaskResult, Time, limits,
+    messages::{Cause, FromNode, Grant, JobDefinition, MemoryNeed, Rank},
 };
 
 /// What the tasks of one batch share.
@@ -72,6 +72,15 @@ pub struct Running {
     pub paused: Duration,
     /// Once this is set, the task ends with this failure whatever it returns.
     pub stop: Option<Failure>,
+    /// The time between TERM and KILL.
+    pub grace: Duration,
+    /// This is set if it is ended for lack of memory.
+    pub memory_need: Option<MemoryNeed>,
+}
+
+/// The time between TERM and KILL for work that is ended with this failure, unless that is an eviction's.
+pub fn grace_after(failure: Option<&Failure>) -> Duration {
+    if failure.is_some_and(|it| it.kind == FailureKind::OutOfMemory) { Duration::ZERO } else { limits::STOP_GRACE }
 }
 
 /// Results of one job that are not yet in a report buffer.
@@ -101,6 +110,10 @@ pub struct Pipeline {
     /// The changes that wait until the process has given back the tasks that it was handed.
     pub deferred: Vec<Deferred>,
     pub running: Option<Running>,
+    /// The process that runs its tasks.
+    pub pid: Option<u32>,
+    /// This also ends a task that the process starts before it has given the others back.
+    pub eviction: Option<Eviction>,
     /// Whether the lease has a thread, or is waiting for a thread or for room in a report buffer.
     pub is_scheduled: bool,
     pub finished: Option<Finished>,
@@ -118,6 +131,8 @@ impl Pipeline {
             handed: 0,
             deferred: Vec::new(),
             running: None,
+            pid: None,
+            eviction: None,
             is_scheduled: false,
             finished: None,
             ended_rank: None,
@@ -159,8 +174,19 @@ impl Pipeline {
     /// Marks the running task to end with this failure, unless it is marked already. Returns whether it marked the
     /// task, whose thread must then be woken.
     pub fn interrupt(&mut self, failure: &Failure) -> bool {
-        let Some(running) = self.running.as_mut().filter(|running| running.stop.is_none()) else { return false };
-        running.stop = Some(failure.clone());
+        let Some(running) = &mut self.running else { return false };
+        running.grace = running.grace.min(grace_after(Some(failure)));
+        let is_first = running.stop.is_none();
+        running.stop.get_or_insert_with(|| failure.clone());
+        is_first
+    }
+
+    /// Does what `interrupt` does, if the lease has been evicted.
+    pub fn interrupt_if_evicted(&mut self) -> bool {
+        let running = self.running.as_mut().filter(|running| running.stop.is_none());
+        let Some((running, eviction)) = running.zip(self.eviction.as_ref()) else { return false };
+        running.stop = Some(eviction.failure());
+        running.grace = eviction.grace.0;
         true
     }
 

@@ -11,9 +11,9 @@ use super::{
     pipeline::{Assignment, Batch, Context, Deferred, EndedRank, Finished, Outcome, Pipeline, Running},
 };
 use crate::model::{
-    Detail, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Recipient, Selection, Task, TaskResult, Time,
-    limits,
-    messages::{Cause, FromNode, JobDefinition, Rank, ReportBody, ValuePiece, Verdict},
+    Detail, Eviction, Failure, FailureKind, JobId, LeaseId, OutputChunk, Program, Recipient, Selection, Task,
+    TaskResult, Time, limits,
+    messages::{Cause, FromNode, JobDefinition, MemoryNeed, Rank, ReportBody, ValuePiece, Verdict},
     shorten,
 };
 
@@ -99,7 +99,11 @@ impl NodeState {
             paused_since: None,
             paused: Duration::ZERO,
             stop: None,
+            grace: limits::STOP_GRACE,
+            memory_need: None,
         });
+        pipeline.pid.take_if(|_| !is_handed_over);
+        pipeline.interrupt_if_evicted();
         self.next_tick =
             [pipeline.timeout_at(), pipeline.recall_at()].into_iter().flatten().fold(self.next_tick, Time::min);
         match pipeline.handed {
@@ -150,6 +154,15 @@ impl NodeState {
         if self.pipelines.get_mut(&lease).is_some_and(|pipeline| pipeline.interrupt(failure)) {
             self.actions.push(Action::Interrupt(lease));
         }
+    }
+
+    pub(super) fn evict(&mut self, lease: LeaseId, eviction: Eviction) {
+        let Some(pipeline) = self.pipelines.get_mut(&lease) else { return };
+        pipeline.eviction = Some(eviction);
+        if pipeline.interrupt_if_evicted() {
+            self.actions.push(Action::Interrupt(lease));
+        }
+        self.give_back_waiting(lease, Cause::Requeue);
     }
 
     /// Gives back a task for which no process could be started just now, and those behind it.
@@ -204,7 +217,9 @@ impl NodeState {
         if kept_in.is_some() {
             self.kept_jobs.insert(job.job);
         }
-        if let Some(cause) = failure.as_ref().and_then(|failure| cause_to_give_back(job, task, failure)) {
+        if let Some(cause) =
+            failure.as_ref().and_then(|failure| cause_to_give_back(job, task, failure, running.memory_need))
+        {
             if kept_in.is_some() {
                 self.actions.push(Action::DeleteRun(job.job, run));
             }
@@ -350,12 +365,15 @@ impl NodeState {
 }
 
 /// Returns `None` if the failure is the task's final state, or if the gang's verdict will decide that.
-fn cause_to_give_back(job: &JobDefinition, task: &Task, failure: &Failure) -> Option<Cause> {
+fn cause_to_give_back(job: &JobDefinition, task: &Task, failure: &Failure, need: Option<MemoryNeed>) -> Option<Cause> {
     let spec = &job.spec;
     match failure.kind {
-        FailureKind::NodeLost => (!spec.is_at_most_once()).then_some(Cause::Requeue),
+        FailureKind::NodeLost | FailureKind::Preempted => (!spec.is_at_most_once()).then_some(Cause::Requeue),
         _ if spec.gang.is_some() => None,
         FailureKind::CannotStart => Some(Cause::CannotStart(failure.clone())),
+        FailureKind::OutOfMemory if let Some(need) = need => {
+            (!spec.is_at_most_once()).then(|| Cause::OutOfMemory(failure.clone(), need))
+        }
         kind => spec.retries_after(kind, task.attempt).then_some(Cause::Retry),
     }
 }

@@ -1,6 +1,6 @@
 //! One task with all that is needed to run it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -73,7 +73,8 @@ impl Call<'_> {
         let spec = &self.assignment.context.job.spec;
         let caller =
             Caller { parent: Some(self.as_parent()), group: spec.group, inherit: spec.inherit_placement_group };
-        Settings { caller, token: TokenSource::File(node.directory.token_file()), ..node.settings.clone() }
+        let token = TokenSource::File(node.directory.token_file());
+        Settings { caller, token, namespace: spec.namespace.clone(), ..node.settings.clone() }
     }
 
     pub(in crate::agent) fn as_parent(&self) -> Parent {
@@ -84,6 +85,10 @@ impl Call<'_> {
         if !self.assignment.context.grant.devices.is_empty() {
             self.control.wait_for_gpus(&self.assignment.context);
         }
+    }
+
+    pub(in crate::agent) fn grace(&self) -> Duration {
+        self.control.grace(self.lease())
     }
 
     pub(in crate::agent) fn lease(&self) -> LeaseId {

@@ -1,5 +1,7 @@
 //! What a running task can ask of its node.
 
+use std::time::Duration;
+
 use crate::{
     agent::state::Context,
     model::{Failure, LeaseId, OutputChunk, Parent, Task, messages::ValuePiece},
@@ -23,6 +25,12 @@ pub trait TaskControl: Sync {
     /// Sends a piece of a large value, once the report buffer has room and no other lease is sending a value to the
     /// owner. Returns false, without sending, if the task must end first.
     fn send_value(&self, context: &Context, piece: ValuePiece) -> bool;
+
+    /// Says which process runs the lease's tasks, so that its memory can be measured.
+    fn note_process(&self, lease: LeaseId, pid: u32);
+
+    /// The time between TERM and KILL for the lease's task or member.
+    fn grace(&self, lease: LeaseId) -> Duration;
 
     /// Makes the lease's running task end with this failure.
     fn stop(&self, lease: LeaseId, failure: &Failure);

@@ -28,6 +28,7 @@ impl Call<'_> {
             ("HIP_VISIBLE_DEVICES", None),
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
+            (variables::NAMESPACE, text(&spec.namespace).filter(|name| !name.is_empty())),
             (variables::TASK, text(&self.index())),
             (variables::ATTEMPT, text(&self.attempt())),
             ("BILLET_BUNDLE_INDEX", grant.bundle_index.and_then(|index| text(&index))),
@@ -92,7 +93,7 @@ impl Call<'_> {
     /// The variables that can differ between the jobs and leases of one worker process. As the worker protocol asks, an
     /// unset variable is empty, and `BILLET_PARENT` lacks the task's index.
     pub(in crate::agent) fn changing_variables(&self) -> BTreeMap<String, String> {
-        let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::GROUP, variables::INHERIT];
+        let names = ["BILLET_JOB", "BILLET_BUNDLE_INDEX", variables::NAMESPACE, variables::GROUP, variables::INHERIT];
         let values = self.environment().into_iter().filter(|(name, _)| names.contains(name));
         let values = values.map(|(name, value)| (name, value.unwrap_or_default().to_string_lossy().into_owned()));
         let without_index = self.as_parent().to_string().trim_end_matches(char::is_numeric).to_owned();

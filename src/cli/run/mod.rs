@@ -49,9 +49,9 @@ pub struct Run {
     strategy: Option<Strategy>,
     #[command(flatten)]
     placement: Placement,
-    /// The group's namespace
-    #[arg(long, requires = "group")]
-    namespace: Option<String>,
+    /// Run at most this many tasks at once
+    #[arg(long, short = 'j', visible_alias = "jobs", value_name = "N", conflicts_with = "gang", value_parser = clap::value_parser!(u32).range(1..))]
+    max_running: Option<u32>,
     /// How often a task runs again after a crash or the loss of its node. 0 means at most once
     #[arg(long, value_name = "N", default_value_t = JobSpec::DEFAULT_RETRIES)]
     retries: u32,
@@ -108,9 +108,10 @@ impl Run {
             timeout: self.timeout,
             gang: self.gang.map(|size| Gang { size, strategy: self.strategy.unwrap_or_default() }),
             live_output,
+            max_running: self.max_running,
             ..JobSpec::new(self.handler.clone().map_or_else(command, Program::Handler))
         };
-        self.placement.apply(spec, client, self.namespace.as_deref().unwrap_or("")).await
+        self.placement.apply(spec, client).await
     }
 }
 

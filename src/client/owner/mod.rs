@@ -75,7 +75,7 @@ impl Owner {
     /// Opens a job. If the server refuses it, each of its tasks fails with the reason. For a gang, this also submits a
     /// task for each rank.
     pub fn open(&self, spec: JobSpec) -> Result<Job> {
-        Job::open(self.lifetime.clone(), &self.client.settings.caller.place(spec))
+        Job::open(self.lifetime.clone(), &self.client.settings.place(spec))
     }
 
     /// As [`Client::create_or_get_actor`], but an actor that this creates ends with the owner.

@@ -281,7 +281,10 @@ impl OpenHandle {
     /// Fails the calls that an incarnation which has ended may have started.
     fn cut_off(&mut self, first_unstarted: u64, cause: &Failure) {
         let Some((_, first_unsent)) = self.sent_to.take() else { return };
-        let kind = if cause.kind == FailureKind::NodeLost { cause.kind } else { FailureKind::Crashed };
+        let kind = match cause.kind {
+            FailureKind::NodeLost | FailureKind::OutOfMemory | FailureKind::Preempted => cause.kind,
+            _ => FailureKind::Crashed,
+        };
         let message = format!("the call may have run, and its actor stopped before it replied: {cause}");
         let failure = Failure { kind, message, exit_code: cause.exit_code };
         let sent: Vec<_> =

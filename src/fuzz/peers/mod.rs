@@ -144,8 +144,13 @@ impl Rogues {
             let ((_, lease, job, indexes), (_, lender, ..)) = (self.dispatch(), self.dispatch());
             let devices = (0..self.random.u16(..3)).collect();
             let lender = self.random.bool().then_some(lender);
-            let grant =
-                Grant { lease, bundle_index: self.random.choice([None, Some(0), Some(9)]).flatten(), devices, lender };
+            let grant = Grant {
+                lease,
+                bundle_index: self.random.choice([None, Some(0), Some(9)]).flatten(),
+                devices,
+                lender,
+                memory_bytes: 0,
+            };
             HeldPipeline {
                 grant,
                 tasks: indexes.into_iter().map(|index| (job, Task::new(index, Bytes::new()))).collect(),

@@ -4,7 +4,6 @@
 //! gone does the next incarnation start. A pool replaces each member by itself.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -12,12 +11,12 @@ use std::{
 use super::routes::OpenRoute;
 use crate::{
     model::{
-        ActorState, Failure, FailureKind, Form, HandleId, NodeId, OwnerId, Time,
+        ActorState, Eviction, Failure, FailureKind, Form, HandleId, NodeId, OwnerId, Time,
         actor_messages::MemberState,
         records::{ActorPhase, ActorRecord, IncarnationEnd, MemberPlace, StopMode},
     },
     scheduler::{
-        capacity::{Precedence, Purpose, Share, Slot},
+        capacity::{Occupant, Precedence, Purpose, Share, Slot, Tenant},
         ids::PoolId,
         outbox::{Commit, NO_WRITE},
     },
@@ -52,6 +51,7 @@ pub struct Member {
     pub pid: u32,
     /// The owners that run inside it.
     pub children: Vec<OwnerId>,
+    pub(super) eviction: Option<Box<Eviction>>,
     /// The order to stop that its node has been sent.
     pub(super) told_to_stop: Option<StopMode>,
 }
@@ -85,7 +85,7 @@ impl Member {
         matches!(self.status, Status::Started(MemberState::Ended(_)) | Status::Lost(_))
     }
 
-    fn failure(&self) -> Option<&Failure> {
+    pub fn failure(&self) -> Option<&Failure> {
         match &self.status {
             Status::Started(MemberState::Ended(end)) => end.failure.as_ref(),
             Status::Lost(failure) => Some(failure),
@@ -137,7 +137,21 @@ impl Actor {
     }
 
     pub fn precedence(&self) -> Precedence {
-        Precedence { purpose: Purpose::Ordinary, priority: Reverse(self.record.spec.job.priority), leases: 0 }
+        Precedence::new(Purpose::Ordinary, self.record.spec.job.priority, 0)
+    }
+
+    pub fn tenant(&self) -> Tenant {
+        Tenant::of_job(&self.record.spec.job, self.record.owner)
+    }
+
+    pub fn occupant(&self, index: u32) -> Occupant {
+        let kind = if self.record.spec.is_pool() { Occupant::PoolMember } else { Occupant::Member };
+        kind(self.record.id, index)
+    }
+
+    /// A gang's members are all in one booking.
+    pub fn bookings_wanted(&self) -> usize {
+        self.members_wanted().min(if self.record.spec.is_pool() { usize::MAX } else { 1 })
     }
 
     /// How many members it waits to have placed.
@@ -172,7 +186,34 @@ impl Actor {
         let present_mode = self.record.stop_mode();
         if !self.record.is_ending_or_ended() || present_mode < Some(mode) {
             self.record_mut().phase = ActorPhase::Ending(cause, mode.max(present_mode.unwrap_or(mode)));
+            // A kill does not wait for an eviction's grace time.
+            for member in self.members.values_mut().filter(|it| it.eviction.is_some() && mode == StopMode::Kill) {
+                (member.eviction, member.told_to_stop) = (None, None);
+            }
         }
+    }
+
+    /// Has the member start again, at no cost to the actor's restarts. Returns it and the ranks that go with it.
+    pub(super) fn evict(&mut self, index: u32, eviction: &Eviction) -> Vec<u32> {
+        if self.members[&index].eviction.is_some() {
+            return Vec::new();
+        }
+        let is_pool = self.record.spec.is_pool();
+        match self.record.phase {
+            _ if is_pool => {}
+            ActorPhase::Running | ActorPhase::Restarting(_, StopMode::Close) => {
+                self.record_mut().phase = ActorPhase::Restarting(eviction.failure(), StopMode::Kill);
+            }
+            ActorPhase::Ending(..) => self.end(eviction.failure(), StopMode::Kill),
+            ActorPhase::Restarting(..) | ActorPhase::Ended => {}
+        }
+        let evicted = self.members.range_mut(if is_pool { index..=index } else { 0..=u32::MAX });
+        evicted
+            .map(|(index, member)| {
+                member.eviction = Some(eviction.clone().into());
+                *index
+            })
+            .collect()
     }
 
     /// Acts on the members that have ended or must move, and returns those that it drops. For a node that is draining,
@@ -216,7 +257,10 @@ impl Actor {
     }
 
     fn drop_members_of_pool(&mut self, is_draining: impl Fn(NodeId) -> bool) -> Vec<Member> {
-        let is_gone = |member: &Member| member.has_ended() || (member.is_unstarted() && is_draining(member.place.node));
+        let is_gone = |member: &Member| {
+            member.has_ended()
+                || (member.is_unstarted() && (member.eviction.is_some() || is_draining(member.place.node)))
+        };
         let dropped: Vec<_> = self.members.extract_if(.., |_, member| is_gone(member)).map(|(_, it)| it).collect();
         for member in &dropped {
             let is_counted = member.failure().is_some() && self.record.phase == ActorPhase::Running;

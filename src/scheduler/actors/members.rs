@@ -10,15 +10,12 @@ use super::{
 };
 use crate::{
     model::{
-        ActorId, Failure, FailureKind, LeaseId, NodeId, OwnerId,
+        ActorId, Eviction, Failure, FailureKind, LeaseId, NodeId, OwnerId,
         actor_messages::{MemberReport, MemberState, NewMember, ToActor},
         messages::{Grant, Rank, ToNode},
         records::{MemberPlace, StopMode},
     },
-    scheduler::{
-        capacity::{Share, Slot},
-        ids::PoolId,
-    },
+    scheduler::{capacity::Slot, ids::PoolId},
 };
 
 impl ActorTable {
@@ -36,12 +33,13 @@ impl ActorTable {
         self.change(id).members.get_mut(&index).expect("the member is listed")
     }
 
-    /// Gives the actor's lowest vacant index a member, whose share is booked already.
-    pub fn add_member(&mut self, id: ActorId, node: NodeId, grant: Grant, host: (PoolId, Slot)) {
+    /// Gives the actor's lowest vacant index a member, whose share is booked already. Returns that index.
+    pub fn add_member(&mut self, id: ActorId, node: NodeId, grant: Grant, host: (PoolId, Slot)) -> u32 {
         let actor = self.change(id);
         actor.record_mut();
         let index = *actor.vacant.first().expect("only vacant places are booked");
         self.restore_member(id, MemberPlace { index, node, grant }, Some(host), Status::Placed);
+        index
     }
 
     pub fn restore_member(
@@ -58,9 +56,10 @@ impl ActorTable {
         }
         let actor = self.change(id);
         actor.vacant.remove(&index);
-        actor
-            .members
-            .insert(index, Member { place, booked_on, status, pid: 0, children: Vec::new(), told_to_stop: None });
+        actor.members.insert(
+            index,
+            Member { place, booked_on, status, pid: 0, children: Vec::new(), eviction: None, told_to_stop: None },
+        );
     }
 
     pub(super) fn unlist_member(&mut self, id: ActorId, place: &MemberPlace) {
@@ -119,17 +118,30 @@ impl ActorTable {
         }
     }
 
-    /// Takes the actor's members out of their group's pool. Returns the shares to book on their nodes instead.
-    pub fn move_out_of_group(&mut self, id: ActorId, slot_of: impl Fn(NodeId) -> Slot) -> Vec<(Slot, Share)> {
-        let actor = self.change(id);
-        let mut moved = Vec::new();
-        for (index, member) in &mut actor.members {
-            if let Some(host @ (PoolId::Group(_), _)) = &mut member.booked_on {
-                *host = (PoolId::Cluster, slot_of(member.place.node));
-                moved.push((host.1, *index));
-            }
+    /// Moves the node's members whose bundle is gone, and returns them. The caller books them on the node itself.
+    pub fn move_to_node(
+        &mut self,
+        node: NodeId,
+        slot: Slot,
+        is_gone: impl Fn((PoolId, Slot)) -> bool,
+    ) -> Vec<(ActorId, u32)> {
+        let moved =
+            self.members_on(node).filter(|(id, index)| self[*id].members[index].booked_on.is_some_and(&is_gone));
+        let moved = moved.collect_vec();
+        for member in &moved {
+            self.change_member(*member).booked_on = Some((PoolId::Cluster, slot));
         }
-        moved.into_iter().map(|(slot, index)| (slot, actor.share_of(&actor.members[&index]))).collect()
+        moved
+    }
+
+    /// Returns the indexes of the members that must end.
+    pub fn evict(&mut self, id: ActorId, index: u32, eviction: &Eviction) -> Vec<u32> {
+        self.change(id).evict(index, eviction)
+    }
+
+    /// Finds the actor and the index of the member with this lease.
+    pub fn member_with(&self, lease: LeaseId) -> Option<(&Actor, u32)> {
+        self.members_by_lease.get(&lease).map(|(id, index)| (&self[*id], *index))
     }
 
     /// Ties an owner's life to that of the member with this lease. Returns false if there is no such member.
@@ -159,10 +171,15 @@ impl ActorTable {
         let mut orders = if actor.record.stop_mode().is_none() { actor.start_members(address_of) } else { Vec::new() };
         for member in actor.members.values_mut().filter(|member| !member.is_unstarted() && !member.has_ended()) {
             let MemberPlace { node, grant: Grant { lease, .. }, .. } = member.place;
-            let mode = actor.record.stop_mode().or(is_draining(node).then_some(StopMode::Close));
+            let usual_mode = actor.record.stop_mode().or(is_draining(node).then_some(StopMode::Close));
+            let mode = if member.eviction.is_some() { Some(StopMode::Kill) } else { usual_mode };
             if mode > member.told_to_stop {
                 member.told_to_stop = mode;
-                let stop = if mode == Some(StopMode::Kill) { ToActor::Kill(lease) } else { ToActor::Close(lease) };
+                let stop = match &member.eviction {
+                    Some(eviction) => ToActor::Evict(lease, Eviction::clone(eviction)),
+                    None if mode == Some(StopMode::Kill) => ToActor::Kill(lease),
+                    None => ToActor::Close(lease),
+                };
                 orders.push((node, ToNode::Actor(id, stop)));
             }
         }

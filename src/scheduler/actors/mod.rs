@@ -62,7 +62,7 @@ impl Entry for ActorRecord {
     }
 
     fn name(&self) -> (&str, &str) {
-        (&self.spec.namespace, &self.spec.name)
+        (&self.spec.job.namespace, &self.spec.name)
     }
 
     fn request_id(&self) -> Option<&str> {
@@ -128,7 +128,7 @@ impl ActorTable {
     /// The "get" of create-or-get. Returns `None` if the request needs a new actor.
     pub fn get_for(&mut self, request: &ActorRequest, now: Time) -> Result<Option<(ActorId, Outcome)>> {
         let spec = &request.spec;
-        let name = (&*spec.namespace, &*spec.name);
+        let name = (&*spec.job.namespace, &*spec.name);
         let difference = |actor: &ActorRecord| {
             let ends_too_soon = request.owner.is_none() && actor.owner.is_some();
             let lifetime =

@@ -5,13 +5,18 @@
 
 mod placement;
 mod pool;
+mod sums;
 mod warm_gpus;
 
 use std::collections::BTreeSet;
 
 pub use placement::{Capacity, Demand, Share, Slot};
-pub use pool::{Booking, Host, Pool, Precedence, Presence, Purpose, Subject, Use, Waiter};
+pub use pool::{
+    Booking, Holding, Host, Incumbent, Occupant, Pool, Precedence, Presence, Purpose, Served, Subject, Tenant, Use,
+    Waiter,
+};
 use rustc_hash::FxHashMap;
+pub use sums::Sums;
 pub use warm_gpus::WorkerKind;
 
 use self::warm_gpus::{Cost, WarmGpus};
@@ -28,6 +33,8 @@ pub struct Pools {
     alarms: BTreeSet<(Time, PoolId)>,
     alarm_of: FxHashMap<PoolId, Time>,
     warm_gpus: WarmGpus,
+    /// While this is set, no request is served.
+    is_paused: bool,
 }
 
 impl Pools {
@@ -109,6 +116,58 @@ impl Pools {
         }
     }
 
+    pub fn occupy(&mut self, id: PoolId, occupant: Occupant, holding: Holding) {
+        if let Some(pool) = self.change(id) {
+            pool.occupy(occupant, holding);
+        }
+    }
+
+    pub fn vacate(&mut self, id: PoolId, occupant: Occupant) {
+        if let Some(pool) = self.change(id) {
+            pool.vacate(occupant);
+        }
+    }
+
+    pub fn mark_leaving(&mut self, id: PoolId, occupant: Occupant) {
+        if let Some(pool) = self.change(id) {
+            pool.mark_leaving(occupant);
+        }
+    }
+
+    /// Says how many bookings the waiter could use now, which matters only where it might evict others for them.
+    pub fn set_wanted(&mut self, id: PoolId, waiter: Waiter, count: usize) {
+        if self.get(id).is_some_and(Pool::is_open_to_eviction)
+            && let Some(pool) = self.change(id)
+        {
+            pool.set_wanted(waiter, count);
+        }
+    }
+
+    /// Whether a lease whose term is over must end.
+    pub fn must_give_way(&mut self, id: PoolId, lease: &Incumbent, now: Time) -> bool {
+        let Some(pool) = self.get(id) else { return false };
+        let Some(rival) = pool.rival_of(lease, now) else { return pool.is_past_limit(lease) };
+        if pool.could_lose_turn(rival, lease)
+            && let Some(pool) = self.change(id)
+        {
+            pool.keep_turn(rival);
+        }
+        true
+    }
+
+    /// This is called once in each tick. Returns whether any capacity was held.
+    pub fn drop_idle_holds(&mut self) -> bool {
+        let with_holds: Vec<_> = self.iter().filter(|(_, pool)| pool.has_holds()).map(|(id, _)| id).collect();
+        for id in &with_holds {
+            self.change(*id).expect("the pool has just been listed").drop_idle_holds();
+        }
+        !with_holds.is_empty()
+    }
+
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+    }
+
     /// Has the next pass serve the pools whose alarms have gone off.
     pub fn wake(&mut self, now: Time) {
         while let Some(&(_, id)) = self.alarms.first().filter(|(time, _)| *time <= now) {
@@ -118,16 +177,22 @@ impl Pools {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        if self.due.is_empty() { self.alarms.first().map(|(time, _)| *time) } else { Some(Time::ZERO) }
+        if self.due.is_empty() || self.is_paused {
+            self.alarms.first().map(|(time, _)| *time)
+        } else {
+            Some(Time::ZERO)
+        }
     }
 
     /// Makes the next booking in any pool. Groups' pools come first, since the cluster's may use up the search budget,
     /// which is `limit` steps.
-    pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(PoolId, Waiter, Booking)> {
-        while let Some(id) = self.due.pop_last() {
+    pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(PoolId, Served)> {
+        while !self.is_paused
+            && let Some(id) = self.due.pop_last()
+        {
             let pool = self.change(id).expect("a removed pool is not due");
-            if let Some((waiter, booking)) = pool.serve(now, steps, limit) {
-                return Some((id, waiter, booking));
+            if let Some(served) = pool.serve(now, steps, limit) {
+                return Some((id, served));
             }
             let deadline = pool.deadline();
             self.due.remove(&id);
@@ -146,7 +211,6 @@ impl Pools {
         }
     }
 
-    #[cfg(test)]
     pub fn iter(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
         let others = self.others.iter().map(|(id, pool)| (*id, &**pool));
         [(PoolId::Cluster, &self.cluster)].into_iter().chain(others)
@@ -161,9 +225,9 @@ impl Pools {
                 "{id:?} sleeps"
             );
             for (_, Host { free, .. }) in pool.hosts().iter() {
-                assert!(free.amounts.named().all(|(_, amount)| amount >= Amount::ZERO), "overcommitted: {free:?}");
-                assert!(free.devices.iter().all(|left| *left >= 0), "a GPU is overcommitted: {free:?}");
+                assert!(!free.is_overbooked(), "overcommitted: {free:?}");
             }
+            pool.check();
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     scheduler::{
         Scheduler,
         actors::ended_failure,
-        capacity::{Subject, Use, Waiter},
+        capacity::{Subject, Waiter},
         ids::PoolId,
     },
 };
@@ -58,11 +58,17 @@ impl Scheduler {
         for place in &record.members {
             self.restore_member(&record, place.clone());
         }
-        // A crash can have come between the end of its group or its owner, and its own.
+        // A crash can have come between the end of its bundle, its group or its owner, and its own.
         if let Some(group) = record.spec.job.group.filter(|group| self.groups.live(*group).is_none()) {
             self.actors.end(record.id, group_removed(group), StopMode::Kill);
         } else if record.owner.is_some_and(|owner| !self.owners.contains(owner)) {
             self.end_with_owner(record.id);
+        } else if record.spec.job.group.is_some() {
+            let members = self.actors[record.id].members.values();
+            let without_bundle = members.filter(|it| matches!(it.booked_on, Some((PoolId::Cluster, _))));
+            for index in without_bundle.map(|member| member.place.index).collect_vec() {
+                self.displace_member(record.id, index);
+            }
         }
     }
 
@@ -88,13 +94,10 @@ impl Scheduler {
         self.actors.end(id, FailureKind::Cancelled.because("its owner ended"), StopMode::Kill);
     }
 
-    /// Ends the actors of a group whose bundles have been freed. Their shares stay booked until they are gone.
+    /// Ends the actors of a group whose bundles have been freed.
     pub(super) fn end_actors_in(&mut self, group: GroupId) {
         for id in self.actors.in_group(group) {
             self.actors.end(id, group_removed(group), StopMode::Kill);
-            for (slot, share) in self.actors.move_out_of_group(id, |node| self.nodes[node].slot) {
-                self.pools.change_cluster().book(slot, &share, Use::Bundle);
-            }
         }
     }
 
@@ -155,6 +158,7 @@ impl Scheduler {
     pub(super) fn request_members(&mut self, id: ActorId) {
         let actor = &self.actors[id];
         let waiter = Waiter::Actor(id);
+        self.pools.set_wanted(actor.pool(), waiter, actor.bookings_wanted());
         let is_queued = self.pools.get(actor.pool()).is_some_and(|pool| pool.precedence(waiter).is_some());
         if is_queued == (actor.members_wanted() > 0) {
             return;
@@ -162,7 +166,7 @@ impl Scheduler {
         let demand = Arc::new(self.demand_of_actor(&actor.record.spec, actor.record.owner));
         match self.pools.change(actor.pool()) {
             Some(pool) if is_queued => pool.withdraw(waiter),
-            Some(pool) => pool.request(waiter, demand, actor.precedence()),
+            Some(pool) => pool.request(waiter, actor.tenant(), demand, actor.precedence()),
             None => {}
         }
     }

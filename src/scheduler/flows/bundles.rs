@@ -1,18 +1,28 @@
 //! A group's bundles are requested from the cluster's pool, reserved, lost and freed.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::sync::Arc;
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use crate::{
-    model::{GroupId, NodeId, Reservation, records::GroupRecord},
+    model::{ActorId, GroupId, LeaseId, NodeId, Reservation, records::GroupRecord},
     scheduler::{
         Commit, Scheduler,
-        capacity::{Booking, Capacity, Demand, Host, Precedence, Purpose, Share, Slot, Use, Waiter},
+        capacity::{
+            Booking, Capacity, Demand, Holding, Host, Occupant, Precedence, Purpose, Share, Slot, Tenant, Use, Waiter,
+        },
         groups::{NodeNeeds, demand_of},
         ids::PoolId,
     },
 };
+
+/// The work that was in bundles which have been freed.
+#[derive(Default)]
+pub struct Displaced {
+    pub leases: Vec<LeaseId>,
+    pub members: Vec<(ActorId, u32)>,
+}
 
 impl Scheduler {
     /// Queues the group for its lost bundles, or else for its new ones.
@@ -21,9 +31,9 @@ impl Scheduler {
         let group = &self.groups[id];
         if !group.wanted.is_empty() {
             let purpose = if has_lost_any { Purpose::Repair } else { Purpose::Ordinary };
-            let precedence = Precedence { purpose, priority: Reverse(group.record.spec.priority), leases: 0 };
+            let precedence = Precedence::new(purpose, group.record.spec.priority, 0);
             let demand = Arc::new(self.demand_of_group(&group.record, &group.wanted, &group.node_needs));
-            self.pools.change_cluster().request(Waiter::Group(id), demand, precedence);
+            self.pools.change_cluster().request(Waiter::Group(id), Tenant::of_group(&group.record), demand, precedence);
         }
     }
 
@@ -41,8 +51,14 @@ impl Scheduler {
         let indexes = self.groups.reserve(id, places.collect(), self.now, &mut self.effects);
         for ((index, node), (_, share)) in indexes.into_iter().zip(nodes).zip(booking) {
             self.add_bundle_to_pool(id, index as Slot, node, &share);
+            self.occupy_with_bundle(id, index as u32, node, share);
         }
         self.request_bundles(id);
+    }
+
+    pub(super) fn occupy_with_bundle(&mut self, id: GroupId, index: u32, node: NodeId, share: Share) {
+        let holding = Holding { tenant: Tenant::of_group(&self.groups[id].record), slot: self.nodes[node].slot, share };
+        self.pools.occupy(PoolId::Cluster, Occupant::Bundle(id, index), holding);
     }
 
     /// Makes the pool of a live group, unless it has one. Many groups never run a task, and so need none.
@@ -77,6 +93,7 @@ impl Scheduler {
     pub(super) fn lose_bundles_on(&mut self, nodes: &[NodeId]) {
         for (id, lost) in self.groups.lose_bundles_on(nodes, &mut self.effects) {
             for index in lost {
+                self.pools.vacate(PoolId::Cluster, Occupant::Bundle(id, index));
                 self.remove_bundle_from_pool(id, index);
             }
             self.request_bundles(id);
@@ -95,34 +112,62 @@ impl Scheduler {
         if is_well_placed || (placed.is_empty() && !have_changed) {
             return;
         }
-        let commit = self.groups.unplace(id, &mut self.effects);
-        for (index, node, share) in placed {
-            self.remove_bundle_from_pool(id, index);
-            self.free_bundle(node, &share, commit);
-        }
+        self.give_up_bundles(id);
         self.end_actors_in(id);
+    }
+
+    /// Has the group wait for all of its bundles again.
+    pub(super) fn give_up_bundles(&mut self, id: GroupId) {
+        let record = self.groups[id].record.clone();
+        let commit = self.groups.unplace(id, &mut self.effects);
+        self.free_bundles(&record, record.shares().collect(), commit);
         self.request_bundles(id);
     }
 
-    fn free_bundle(&mut self, node: NodeId, share: &Share, commit: Commit) {
-        self.nodes.note_freed_bundle(node, commit);
-        self.pools.change_cluster().release(self.nodes[node].slot, share, Use::Bundle);
-    }
-
-    /// Frees a removed group's bundles, except for what its leases hold until their processes are gone.
-    pub(super) fn release_bundles(&mut self, record: &GroupRecord, commit: Commit) {
-        let had_tasks = self.pools.remove(PoolId::Group(record.id));
-        for (_, node, share) in record.shares() {
-            self.free_bundle(node, &share, commit);
+    /// Frees bundles that `commit` takes from their group. The work in them stays booked on the nodes, at the group's
+    /// expense, until its processes are gone. The caller must end that work.
+    pub(super) fn free_bundles(
+        &mut self,
+        record: &GroupRecord,
+        bundles: Vec<(u32, NodeId, Share)>,
+        commit: Commit,
+    ) -> Displaced {
+        let pool = PoolId::Group(record.id);
+        for (index, node, share) in &bundles {
+            self.nodes.note_freed_bundle(*node, commit);
+            self.pools.vacate(PoolId::Cluster, Occupant::Bundle(record.id, *index));
+            self.pools.change_cluster().release(self.nodes[*node].slot, share, Use::Bundle);
         }
-        if !had_tasks {
-            return;
+        let mut displaced = Displaced::default();
+        if self.pools.get(pool).is_none() {
+            return displaced;
         }
-        for node in record.reservations.iter().flatten().map(|reservation| reservation.node).unique() {
+        let indexes: FxHashSet<_> = bundles.iter().map(|(index, ..)| *index).collect();
+        let is_gone = |host: (PoolId, Slot)| host.0 == pool && indexes.contains(&host.1);
+        let tenant = Tenant::of_group(record);
+        for node in bundles.iter().map(|(_, node, _)| *node).unique() {
             let slot = self.nodes[node].slot;
-            for share in self.leases.move_out_of_group(record.id, node, slot) {
-                self.pools.change_cluster().book(slot, &share, Use::Lease);
+            let mut rebook = |occupant, share: Share, usage| {
+                self.pools.vacate(pool, occupant);
+                let cluster = self.pools.change_cluster();
+                cluster.book(slot, &share, usage);
+                cluster.occupy(occupant, Holding { tenant: tenant.clone(), slot, share });
+                cluster.mark_leaving(occupant);
+            };
+            for id in self.leases.move_to_node(node, slot, |place| is_gone((place.pool, place.slot))) {
+                let lease = self.leases.lease(id).expect("the lease has just been moved");
+                rebook(Occupant::Lease(id), lease.place.share.clone(), Use::Lease);
+                displaced.leases.push(id);
+            }
+            for (id, index) in self.actors.move_to_node(node, slot, is_gone) {
+                let actor = &self.actors[id];
+                rebook(actor.occupant(index), actor.share_of(&actor.members[&index]), Use::Bundle);
+                displaced.members.push((id, index));
             }
         }
+        for (index, ..) in bundles {
+            self.remove_bundle_from_pool(record.id, index);
+        }
+        displaced
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     },
     scheduler::{
         Scheduler,
-        capacity::{Booking, Demand, Use, Waiter, WorkerKind},
+        capacity::{Booking, Demand, Holding, Occupant, Use, Waiter, WorkerKind},
         ids::{KeyId, PoolId},
         key::{Delivery, Reuse, SchedulingKey},
         leases::{Action, Batch, Place},
@@ -64,12 +64,8 @@ impl Scheduler {
             self.review_gang(key, job);
         }
         while let Some(lease) = self.leases.next_changed(key) {
-            self.leases.review_lease(key, lease, self.now, |place, precedence| {
-                let pool = self.pools.get(place.pool);
-                pool.is_some_and(|pool| {
-                    pool.has_rival(Waiter::Key(key), precedence, place.slot, &place.share.resources, self.now)
-                })
-            });
+            self.leases
+                .review_lease(key, lease, self.now, |pool, lease| self.pools.must_give_way(pool, lease, self.now));
             // A returned lease is freed before the next review. It may satisfy the request that waits, and then the key
             // can keep its other leases.
             self.apply_lease_actions();
@@ -96,12 +92,13 @@ impl Scheduler {
             let pool = self.pools.change(id).expect("the pool exists");
             match precedence {
                 Some(precedence) => {
-                    pool.request(Waiter::Key(key), demand, precedence);
+                    pool.request(Waiter::Key(key), entry.tenant.clone(), demand, precedence);
                     self.leases.queue_for_loan(key);
                 }
                 None => pool.withdraw(Waiter::Key(key)),
             }
         }
+        self.pools.set_wanted(id, Waiter::Key(key), wanted);
         self.leases.set_leases_wanted(key, wanted);
     }
 
@@ -115,7 +112,13 @@ impl Scheduler {
             self.pools.choose_gpus(pool, place, &entry.demand, kind, |owner| self.owners.contains(owner));
         }
         let ids = booking.iter().map(|_| LeaseId(self.ids.next())).collect_vec();
+        let tenant = entry.tenant.clone();
         for (id, (slot, share)) in ids.iter().zip(booking) {
+            self.pools.occupy(
+                pool,
+                Occupant::Lease(*id),
+                Holding { tenant: tenant.clone(), slot, share: share.clone() },
+            );
             let place = Place { node: self.pools.node_of(pool, slot), pool, slot, share };
             self.leases.start_lease(key, *id, place, None, self.now);
         }
@@ -147,6 +150,7 @@ impl Scheduler {
                 Action::Send(batch) => self.send_batch(batch),
                 Action::Return { lease, place } => {
                     if let Some(pool) = self.pools.change(place.pool) {
+                        pool.vacate(Occupant::Lease(lease));
                         pool.release(place.slot, &place.share, Use::Lease);
                     }
                     // The message is urgent only if a worker process must release GPUs.

@@ -1,16 +1,21 @@
-//! Groups are created, grown and removed.
+//! Groups are created, grown, shrunk and removed.
+
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
 use crate::{
     model::{
-        Bundle, ErrorKind, Failure, FailureKind, GroupId, GroupRef, GroupRequest, JobId, Outcome, Result,
-        records::GroupRecord, views::GroupView,
+        ActorId, Bundle, ErrorKind, Eviction, Failure, FailureKind, Grace, GroupId, GroupRef, GroupRequest, JobId,
+        Outcome, Result, limits,
+        records::{GroupRecord, StopMode},
+        views::GroupView,
     },
     scheduler::{
         Scheduler,
         capacity::{Subject, Waiter},
         groups::NodeNeeds,
+        ids::PoolId,
     },
 };
 
@@ -45,6 +50,7 @@ impl Scheduler {
             original_bundles: spec.bundles.len(),
             spec,
             reservations: Vec::new(),
+            removed_bundles: BTreeSet::new(),
             owner,
             gang,
             request_id,
@@ -83,14 +89,52 @@ impl Scheduler {
         if self.groups.withdraw_additions(id, &mut self.effects) {
             self.pools.change_cluster().withdraw(Waiter::Group(id));
             self.request_bundles(id);
-            self.refuse_jobs_without_room(id);
+            self.end_work_without_room(id);
             self.clean_up();
             self.allocate();
         }
         self.group(&id.into())
     }
 
-    fn refuse_jobs_without_room(&mut self, group: GroupId) {
+    pub fn remove_bundles(&mut self, reference: &GroupRef, indexes: BTreeSet<u32>) -> Result<GroupView> {
+        let id = self.groups.live_id(reference)?;
+        let before = self.groups[id].record.clone();
+        let commit = self.groups.remove_bundles(id, &indexes, &mut self.effects)?;
+        let displaced =
+            self.free_bundles(&before, before.shares().filter(|it| indexes.contains(&it.0)).collect(), commit);
+        self.pools.change_cluster().withdraw(Waiter::Group(id));
+        self.request_bundles(id);
+        self.end_work_without_room(id);
+        for lease in displaced.leases {
+            self.evict_lease(lease, &bundle_gone());
+        }
+        for (actor, index) in displaced.members {
+            self.displace_member(actor, index);
+        }
+        self.clean_up();
+        self.allocate();
+        self.group(&id.into())
+    }
+
+    /// Moves a member whose bundle is gone, unless that would lose state which its actor may not lose.
+    pub(super) fn displace_member(&mut self, id: ActorId, index: u32) {
+        let spec = &self.actors[id].record.spec;
+        let is_preemptible =
+            spec.job.group.and_then(|it| self.groups.live(it)).is_some_and(|it| it.record.spec.preemptible.is_some());
+        if spec.is_pool() || spec.restarts > 0 || is_preemptible {
+            self.evict_member(id, index, &bundle_gone());
+        } else {
+            self.actors.end(id, FailureKind::GroupRemoved.because("its bundle was removed"), StopMode::Kill);
+        }
+    }
+
+    fn end_work_without_room(&mut self, group: GroupId) {
+        for id in self.actors.in_group(group) {
+            let record = &self.actors[id].record;
+            if let Err(error) = self.check_fits_group(&record.spec.job, record.owner, &self.groups[group].record) {
+                self.actors.end(id, FailureKind::Refused.because(error.message), StopMode::Kill);
+            }
+        }
         for id in self.jobs.in_group(group).collect_vec() {
             let job = &self.jobs[id];
             if let Err(error) = self.check_fits_group(&job.spec, job.owner(), &self.groups[group].record) {
@@ -100,8 +144,7 @@ impl Scheduler {
     }
 
     fn refuse_if_infeasible(&self, record: &GroupRecord, needs: &NodeNeeds) -> Result<()> {
-        let unplaced =
-            (0..record.spec.bundles.len()).filter(|index| record.reservation(*index).is_none()).collect_vec();
+        let unplaced = record.unplaced().collect_vec();
         match self.pools.cluster().refusal(&self.demand_of_group(record, &unplaced, needs), Subject::Group, &unplaced) {
             Some(reason) => Err(ErrorKind::Infeasible.because(format!("the group {reason}"))),
             None => Ok(()),
@@ -120,7 +163,8 @@ impl Scheduler {
     pub(super) fn end_group(&mut self, id: GroupId) {
         let Some((record, commit)) = self.groups.remove(id, &mut self.effects) else { return };
         self.pools.change_cluster().withdraw(Waiter::Group(id));
-        self.release_bundles(&record, commit);
+        self.free_bundles(&record, record.shares().collect(), commit);
+        self.pools.remove(PoolId::Group(id));
         self.end_actors_in(id);
         for job in self.jobs.in_group(id).collect_vec() {
             self.stop_job(job, Failure::group_removed(), commit);
@@ -148,4 +192,9 @@ impl Scheduler {
             self.end_group(id);
         }
     }
+}
+
+/// The order for work whose bundle is no longer there.
+pub(super) fn bundle_gone() -> Eviction {
+    Eviction { cause: "its bundle was removed or given up".into(), grace: Grace(limits::STOP_GRACE) }
 }

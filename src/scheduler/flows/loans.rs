@@ -4,22 +4,26 @@ use itertools::Itertools;
 
 use crate::scheduler::{
     Scheduler,
-    capacity::{Presence, Share, Use, Waiter},
+    capacity::{Holding, Occupant, Presence, Share, Sums, Use, Waiter},
     leases::{LoanRequest, Place},
 };
 
 impl Scheduler {
     /// Returns whether any lease was started.
     pub(super) fn arrange_loans(&mut self) -> bool {
-        let book = |LoanRequest { key, pool: id, demand, lender, rest }: LoanRequest| {
+        let book = |LoanRequest { key, lease, tenant, pool: id, demand, lender, rest }: LoanRequest| {
             let slot = lender.slot_in(id, self.nodes[lender.node].slot)?;
-            let host = self.pools.get(id)?.hosts().get(slot)?;
-            if host.presence != Presence::Open || !demand.allows(slot, host.node, &host.spec) {
+            let pool = self.pools.get(id)?;
+            let host = pool.hosts().get(slot)?;
+            let need = Sums::from(&rest);
+            let may_book = need.is_empty() || (pool.admits(tenant, &need) && !host.has_holds());
+            if !may_book || host.presence != Presence::Open || !demand.allows(slot, host.node, &host.spec) {
                 return None;
             }
             let share = Share { devices: host.free.fit(&rest)?, resources: rest };
             let pool = self.pools.change(id)?;
             pool.book(slot, &share, Use::Lease);
+            pool.occupy(Occupant::Lease(lease), Holding { tenant: tenant.clone(), slot, share: share.clone() });
             pool.withdraw(Waiter::Key(key));
             Some(Place { node: lender.node, pool: id, slot, share })
         };

@@ -14,7 +14,7 @@ use crate::{
     scheduler::{
         Scheduler,
         actors::{Member, Status},
-        capacity::{Booking, Capacity, Demand, Host, Share, Slot, Use},
+        capacity::{Booking, Capacity, Demand, Holding, Host, Occupant, Share, Slot, Use},
         ids::PoolId,
         key::{SchedulingKey, one_member},
     },
@@ -37,12 +37,19 @@ impl Scheduler {
     pub(super) fn place_members(&mut self, id: ActorId, pool: PoolId, mut booking: Booking) {
         // Neighbouring ranks share a host, and in a group rank 0 has the first bundle.
         booking.sort_by_key(|(slot, _)| *slot);
-        for (slot, Share { devices, .. }) in booking {
+        for (slot, share) in booking {
             let node = self.pools.node_of(pool, slot);
-            self.pools.note_cold_gpus(node, &devices);
-            let bundle_index = pool.group().map(|_| slot);
-            let grant = Grant { lease: LeaseId(self.ids.next()), bundle_index, devices, lender: None };
-            self.actors.add_member(id, node, grant, (pool, slot));
+            self.pools.note_cold_gpus(node, &share.devices);
+            let grant = Grant {
+                lease: LeaseId(self.ids.next()),
+                bundle_index: pool.group().map(|_| slot),
+                devices: share.devices.clone(),
+                lender: None,
+                memory_bytes: share.resources.memory_bytes(),
+            };
+            let index = self.actors.add_member(id, node, grant, (pool, slot));
+            let actor = &self.actors[id];
+            self.pools.occupy(pool, actor.occupant(index), Holding { tenant: actor.tenant(), slot, share });
         }
         self.request_members(id);
     }
@@ -55,7 +62,9 @@ impl Scheduler {
         let (pool, slot) = self.host_of(record.spec.job.group, place.grant.bundle_index, place.node);
         let share = Share { resources: record.spec.job.resources.trimmed(), devices: place.grant.devices.clone() };
         if let Some(pool) = self.pools.change(pool) {
+            let actor = &self.actors[record.id];
             pool.book(slot, &share, Use::Bundle);
+            pool.occupy(actor.occupant(place.index), Holding { tenant: actor.tenant(), slot, share });
         }
         self.actors.restore_member(record.id, place, Some((pool, slot)), Status::Started(MemberState::Starting));
     }
@@ -63,10 +72,12 @@ impl Scheduler {
     /// Frees what a dropped member had, and ends the owners that ran inside it.
     pub(super) fn release_member(&mut self, id: ActorId, member: Member) {
         let MemberPlace { index, node, ref grant } = member.place;
+        self.counters.count_out_of_memory(member.failure());
         self.remove_host_of_pool(id, index, node);
         if let Some((pool, slot)) = member.booked_on {
             self.nodes.note_freed_bundle(node, self.effects.latest_commit());
             if let Some(pool) = self.pools.change(pool) {
+                pool.vacate(self.actors[id].occupant(index));
                 pool.release(slot, &self.actors[id].share_of(&member), Use::Bundle);
             }
             self.effects.send(node, ToNode::Actor(id, ToActor::Forget(grant.lease)));
@@ -125,7 +136,9 @@ impl Scheduler {
         let Some(pool) = self.pools.change(PoolId::Actor(id)) else { return };
         pool.remove_host(index);
         if let Some(on) = self.nodes.get(node) {
-            self.leases.move_off_member((PoolId::Actor(id), index), node, on.slot);
+            for lease in self.leases.move_off_member((PoolId::Actor(id), index), node, on.slot) {
+                pool.vacate(Occupant::Lease(lease));
+            }
         }
     }
 }

@@ -5,13 +5,14 @@
 //! | `startup` | The stored records are loaded |
 //! | `pass` | Time passes, and what events have marked as due is done |
 //! | `peers`, `nodes`, `owners` | Peers connect, send messages and leave |
-//! | `groups`, `bundles` | Groups are made and removed, and their bundles are placed |
+//! | `groups`, `bundles`, `repairs` | Groups are made and removed, and their bundles are placed |
 //! | `actors`, `members`, `calls` | Actors are made and ended, their members are placed, and calls are passed on |
 //! | `submit`, `detached` | Jobs are admitted, and their tasks are queued |
 //! | `dispatch`, `loans`, `gangs` | Leases are booked, and tasks are sent to nodes |
 //! | `reports`, `delivery` | Tasks leave their pipelines, and results go to their owners |
 //! | `values` | Value stores find each other, and tasks go to their data |
-//! | `avoidance` | A job keeps away from nodes that fail its tasks |
+//! | `avoidance`, `memory` | A job keeps away from nodes that fail its tasks, and books more after it ran out of memory |
+//! | `quotas`, `preemption` | Quotas are set, and work is evicted for more urgent work |
 //! | `cancel`, `teardown` | Tasks are cancelled, and jobs and owners end |
 //! | `recovery` | The server finds out what was in flight after a broken stream or a restart |
 
@@ -27,15 +28,20 @@ mod gangs;
 mod groups;
 mod loans;
 mod members;
+mod memory;
 mod nodes;
 mod owners;
 mod pass;
 mod peers;
+mod preemption;
+mod quotas;
 mod recovery;
+mod repairs;
 mod reports;
 mod startup;
 mod submit;
 mod teardown;
 mod values;
 
+pub use preemption::Evictions;
 pub use teardown::Cleanup;

@@ -208,6 +208,12 @@ impl Scheduler {
             self.lose_lease(id, lease, &failure, departure);
         }
         self.actors.close_routes_to(id);
+        for (actor, index) in self.actors.members_on(id) {
+            let actor = &self.actors[actor];
+            if let Some((pool, _)) = actor.members[&index].booked_on {
+                self.pools.vacate(pool, actor.occupant(index));
+            }
+        }
         self.actors.lose_members_on(id, &failure);
         self.values.remove_store(Location::Node(id), &failure.message);
         self.forget_definitions_on(id);

@@ -2,7 +2,11 @@
 
 use crate::{
     model::Time,
-    scheduler::{Commit, Scheduler, capacity::Waiter, nodes::NodeEvent},
+    scheduler::{
+        Commit, Scheduler,
+        capacity::{Served, Waiter},
+        nodes::NodeEvent,
+    },
 };
 
 /// One pass searches for about ten milliseconds at most, and leaves the rest for the next.
@@ -23,6 +27,7 @@ impl Scheduler {
         while let Some(node) = self.nodes.next_to_resume(self.now) {
             self.change_node(node, NodeEvent::Resumed);
         }
+        self.end_pause_when_all_are_back();
         self.pools.wake(self.now);
         self.allocate();
         self.review_values();
@@ -35,7 +40,7 @@ impl Scheduler {
 
     /// When the next pass is due, if no event comes first.
     pub fn deadline(&self) -> Time {
-        [self.pools.deadline(), self.nodes.deadline()].into_iter().flatten().fold(self.next_tick, Time::min)
+        [self.pools.deadline(), self.nodes.deadline(), self.evictions.deadline()].into_iter().flatten().fold(self.next_tick, Time::min)
     }
 
     /// Tells the scheduler that the writes up to and including this commit are durable.
@@ -52,6 +57,8 @@ impl Scheduler {
         self.close_idle_actors();
         self.expire_jobs();
         self.retry_loans();
+        self.watch_evictions();
+        self.untangle_repairs();
         self.values.tick(self.now);
         self.counters.sample(self.now);
         self.clean_up();
@@ -76,18 +83,19 @@ impl Scheduler {
         let mut steps = 0;
         loop {
             self.review_due();
-            let mut has_booked = false;
-            while let Some((pool, waiter, booking)) = self.pools.serve(self.now, &mut steps, PASS_STEPS) {
-                has_booked = true;
-                match waiter {
-                    Waiter::Group(group) => self.reserve_bundles(group, booking),
-                    Waiter::Actor(actor) => self.place_members(actor, pool, booking),
-                    Waiter::Key(key) => self.start_leases(key, pool, booking),
+            let mut has_served = false;
+            while let Some((pool, served)) = self.pools.serve(self.now, &mut steps, PASS_STEPS) {
+                has_served = true;
+                match served {
+                    Served::Booked(Waiter::Group(group), booking) => self.reserve_bundles(group, booking),
+                    Served::Booked(Waiter::Actor(actor), booking) => self.place_members(actor, pool, booking),
+                    Served::Booked(Waiter::Key(key), booking) => self.start_leases(key, pool, booking),
+                    Served::MayEvict(waiter) => self.preempt_for(pool, waiter, &mut steps),
                 }
                 self.clean_up();
             }
             // A key borrows CPU only after its pool has failed to serve it.
-            if !has_booked && !self.arrange_loans() {
+            if !has_served && !self.arrange_loans() {
                 return;
             }
         }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+use super::groups::bundle_gone;
 use crate::{
     model::{
         Failure, FailureKind, GroupId, JobId, LeaseId, NodeId, OutcomeCounts, Selection, Task,
@@ -16,7 +17,7 @@ use crate::{
     },
     scheduler::{
         Scheduler,
-        capacity::{Share, Slot, Use},
+        capacity::{Holding, Occupant, Share, Slot, Use},
         ids::PoolId,
         jobs::{JobState, NewJob, Stop},
         key::Reuse,
@@ -71,6 +72,11 @@ impl Scheduler {
                 self.take_back(node, lease, job, &indexes, Cause::Requeue);
             }
         }
+        for id in self.leases.on_node(node) {
+            if let Some(eviction) = self.leases.lease(id).and_then(|lease| lease.eviction.as_deref()) {
+                self.effects.send(node, ToNode::Evict(id, eviction.clone()));
+            }
+        }
         // The oldest go first, so that lenders come before their borrowers.
         for pipeline in held.into_values() {
             self.adopt_lease(node, pipeline);
@@ -108,13 +114,16 @@ impl Scheduler {
         let (pool, slot) = self.host_of(key.pool.group(), grant.bundle_index, node);
         let lender = grant.lender.filter(|lender| self.leases.lease(*lender).is_some_and(|it| it.place.node == node));
         let loan = lender.map(|lender| self.leases.loan_for(key.cpu(), lender));
-        let resources =
-            loan.map_or_else(|| key.need.resources.clone(), |loan| loan.remaining_need(&key.need.resources));
+        // The key may have come to book more memory since the lease was granted, which its node may not have room for.
+        let need = self.jobs[first_job].spec.resources.trimmed();
+        let resources = loan.map_or_else(|| need.clone(), |loan| loan.remaining_need(&need));
         // A lease for a pool's calls is not booked on its member again. It only finishes the calls that it has.
         let is_on_member = matches!(key.pool, PoolId::Actor(_));
         let share = if is_on_member { Share::default() } else { Share { resources, devices: grant.devices } };
         if let Some(pool) = self.pools.change(pool) {
             pool.book(slot, &share, Use::Lease);
+            let tenant = self.leases.entry(key_id).expect("the entry has just been made").tenant.clone();
+            pool.occupy(Occupant::Lease(grant.lease), Holding { tenant, slot, share: share.clone() });
         }
 
         let most = if key.reuse == Reuse::Shared { usize::MAX } else { 1 };
@@ -126,6 +135,10 @@ impl Scheduler {
             }
         }
         self.leases.adopt_lease(key_id, grant.lease, Place { node, pool, slot, share }, loan, tasks, self.now);
+        // A crash can have come before the node heard that the lease's bundle was gone.
+        if pool == PoolId::Cluster && key.pool.group().is_some_and(|group| self.groups.live(group).is_some()) {
+            self.evict_lease(grant.lease, &bundle_gone());
+        }
     }
 
     /// Where to book work that an earlier server placed on a node: on its bundle, or if that is gone on the node itself.

@@ -28,6 +28,9 @@ impl Scheduler {
         let succeeded = results.iter().filter(|result| result.failure().is_none()).count();
         self.leases.note_progress(node, lease, Progress { finished: finished.len(), succeeded, busy }, self.now);
         if !finished.is_empty() {
+            if succeeded < results.len() {
+                self.counters.count_out_of_memory(results.iter().filter_map(TaskResult::failure));
+            }
             // While a job recovers, only the tasks that its owner sends again take credit, not those in pipelines.
             if !self.jobs[job].is_recovering() {
                 self.jobs.release_credit(job, weight_of(&finished));
@@ -63,6 +66,10 @@ impl Scheduler {
                 if !self.try_avoid_nodes(job, &[node]) {
                     self.fail_tasks(job, std::mem::take(&mut tasks), failure);
                 }
+            }
+            Cause::OutOfMemory(failure, need) => {
+                let booked = self.leases.lease(lease).map_or(0, |lease| lease.place.share.resources.memory_bytes());
+                self.retry_with_more_memory(job, &mut tasks, booked, failure, need);
             }
             Cause::Shortage(lacking) => {
                 self.nodes.note_shortage(node, lacking, self.now);

@@ -36,6 +36,7 @@ impl Scheduler {
             pools: Default::default(),
             leases: LeaseManager::new(config),
             values: Default::default(),
+            evictions: Default::default(),
             cleanups: VecDeque::new(),
             counters: Default::default(),
             effects: Effects::default(),
@@ -59,14 +60,17 @@ impl Scheduler {
             Record::Group(record) => {
                 self.groups.restore(record.clone(), self.now);
                 if !record.removed {
-                    for (_, node, share) in record.shares() {
+                    for (index, node, share) in record.shares() {
                         self.pools.change_cluster().book(self.nodes[node].slot, &share, Use::Bundle);
+                        self.occupy_with_bundle(record.id, index, node, share);
                     }
                     self.request_bundles(record.id);
                 }
             }
             Record::ActorContext { actor, data, .. } => self.actors.restore_context(actor, data),
             Record::Actor(record) => self.restore_actor(record),
+            Record::Quota(namespace, quota) => self.pools.change_cluster().set_quota(&namespace, quota),
+            Record::Evicting => self.pause_until_all_are_back(),
             Record::Dispatch { job, index, node, recipient } => self.at_most_once.restore(job, index, node, recipient),
             Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
                 self.detached.restore(record, &mut self.effects)

@@ -111,7 +111,14 @@ impl Scheduler {
         let bundle = Bundle { resources: spec.resources.trimmed(), selector: spec.selector.clone() };
         let bundles = vec![bundle; gang.size as usize];
         let request = GroupRequest {
-            spec: GroupSpec { strategy: gang.strategy, bundles, priority: spec.priority, ..GroupSpec::default() },
+            spec: GroupSpec {
+                strategy: gang.strategy,
+                bundles,
+                priority: spec.priority,
+                namespace: spec.namespace.clone(),
+                preemptible: spec.preemptible,
+                ..GroupSpec::default()
+            },
             current: self.leases.ancestors(owner).find_map(|(_, lease)| lease.place.pool.group()),
             inherit: false,
             owner,

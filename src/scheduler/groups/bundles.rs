@@ -1,12 +1,12 @@
 //! Changes to a group's bundles: adding and withdrawing them, placing them, and losing their nodes.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use itertools::Itertools;
 
 use super::{GroupTable, NodeNeeds, removed_error};
 use crate::{
-    model::{Bundle, GroupId, GroupRef, GroupSpec, NodeId, Reservation, Result, Time, records::GroupRecord},
+    model::{Bundle, Error, GroupId, GroupRef, GroupSpec, NodeId, Reservation, Result, Time, records::GroupRecord},
     scheduler::{capacity::Share, effects::Effects, outbox::Commit},
 };
 
@@ -66,7 +66,9 @@ impl GroupTable {
 
     /// Drops the added bundles that were never placed. Returns whether there were any.
     pub fn withdraw_additions(&mut self, id: GroupId, effects: &mut Effects) -> bool {
-        let has_any = self[id].record.has_waiting_additions();
+        let record = &self[id].record;
+        // A group whose other bundles have all been removed must keep these.
+        let has_any = record.has_waiting_additions() && record.removed_bundles.len() < record.permanent_bundles();
         if has_any {
             let record = Arc::make_mut(&mut self.group_mut(id).record);
             record.spec.bundles.truncate(record.permanent_bundles());
@@ -78,11 +80,10 @@ impl GroupTable {
     /// Has the group wait for its lost bundles, or else for its new ones. Returns whether any are lost.
     pub fn update_wanted(&mut self, id: GroupId) -> bool {
         let group = self.group_mut(id);
-        group.wanted = group.record.reservations.iter().positions(Option::is_none).collect();
-        let has_lost_any = !group.wanted.is_empty();
-        if !has_lost_any {
-            group.wanted = (group.record.reservations.len()..group.record.spec.bundles.len()).collect();
-        }
+        let (lost, new): (Vec<_>, _) =
+            group.record.unplaced().partition(|index| *index < group.record.reservations.len());
+        let has_lost_any = !lost.is_empty();
+        group.wanted = if has_lost_any { lost } else { new };
         has_lost_any
     }
 
@@ -97,6 +98,7 @@ impl GroupTable {
             reservations[*index] = Some(place);
         }
         group.last_used = now;
+        group.eviction = None;
         self.store(id, effects);
         wanted
     }
@@ -127,6 +129,36 @@ impl GroupTable {
         self.unlist_bundles(&self[id].record.clone());
         Arc::make_mut(&mut self.group_mut(id).record).reservations.fill(None);
         self.store(id, effects)
+    }
+
+    /// Has an evicted group wait for all of its bundles, as a new one does.
+    pub fn start_over(&mut self, id: GroupId, cause: String, effects: &mut Effects) -> Commit {
+        self.unlist_bundles(&self[id].record.clone());
+        let group = self.group_mut(id);
+        group.eviction = Some(cause);
+        Arc::make_mut(&mut group.record).reservations.clear();
+        self.store(id, effects)
+    }
+
+    pub fn remove_bundles(&mut self, id: GroupId, indexes: &BTreeSet<u32>, effects: &mut Effects) -> Result<Commit> {
+        let record = &self[id].record;
+        let count = record.spec.bundles.len();
+        if let Some(index) = indexes.last().filter(|index| **index as usize >= count) {
+            return Err(Error::invalid(format!("there is no bundle {index}: the group's last is {}", count - 1)));
+        } else if record.gang.is_some() {
+            return Err(Error::invalid("the group was made for a gang, which needs all of its bundles"));
+        } else if record.removed_bundles.union(indexes).count() == count {
+            return Err(Error::invalid("that would leave the group no bundle; remove the group instead"));
+        }
+        let record = Arc::make_mut(&mut self.live.get_mut(&id).expect("only live groups are changed").record);
+        record.removed_bundles.extend(indexes);
+        for index in indexes {
+            let place = record.reservations.get_mut(*index as usize).and_then(Option::take);
+            if let Some(bundles) = place.and_then(|place| self.bundles_by_node.get_mut(&place.node)) {
+                bundles.remove(&(id, *index));
+            }
+        }
+        Ok(self.store(id, effects))
     }
 
     pub(super) fn unlist_bundles(&mut self, record: &GroupRecord) {

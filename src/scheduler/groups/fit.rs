@@ -12,13 +12,16 @@ pub fn check_fits(spec: &JobSpec, record: &GroupRecord, ancestors: &[(Slot, &Sha
     let usable = match spec.bundle_index.map(|index| index as usize) {
         Some(index) if index >= bundles.len() => Err(ErrorKind::Infeasible
             .because(format!("there is no bundle {index}: the group's last is {}", bundles.len() - 1)))?,
+        Some(index) if !record.has_bundle(index) => {
+            Err(ErrorKind::Infeasible.because(format!("bundle {index} has been removed from the group")))?
+        }
         Some(index) => index..index + 1,
         None => 0..bundles.len(),
     };
     let ranks = spec.gang.map_or(1, |gang| gang.size as usize);
     // Single tasks can borrow their ancestors' CPU, and gangs cannot.
     let in_the_way = if spec.gang.is_some() { ancestors } else { &[] };
-    let room = usable.clone().map(|index| {
+    let room = usable.clone().filter(|index| record.has_bundle(*index)).map(|index| {
         let mut left = bundles[index].resources.clone();
         for (_, share) in in_the_way.iter().filter(|(slot, _)| *slot as usize == index) {
             left.add(&share.resources, -1);

@@ -32,6 +32,8 @@ pub struct Group {
     /// The group that its creator ran in.
     pub outer: Option<GroupId>,
     pub node_needs: NodeNeeds,
+    /// Why it was evicted, until it has been placed again.
+    pub eviction: Option<String>,
     /// The commit that last changed its record. No lease starts in it before that is durable.
     pub stored_by_commit: Commit,
     last_used: Time,
@@ -160,7 +162,15 @@ impl GroupTable {
         let node_needs = NodeNeeds::default();
         self.live.insert(
             id,
-            Group { record, wanted: Vec::new(), outer: None, node_needs, stored_by_commit: NO_WRITE, last_used: now },
+            Group {
+                record,
+                wanted: Vec::new(),
+                outer: None,
+                node_needs,
+                eviction: None,
+                stored_by_commit: NO_WRITE,
+                last_used: now,
+            },
         );
     }
 

@@ -28,6 +28,8 @@ pub struct Job {
     /// The nodes whose agents have its definition.
     pub defined_on: FxHashSet<NodeId>,
     pub node_failures: NodeFailures,
+    /// The cause of the latest eviction of any of its tasks.
+    pub last_eviction: Option<String>,
     /// Tasks with lower indexes are repeats, which an owner sends after it has reconnected.
     pub(super) next_index: u64,
     pub(super) cancelled: FxHashSet<u64>,
@@ -78,6 +80,7 @@ impl Job {
             task_bytes: 0,
             defined_on: FxHashSet::default(),
             node_failures: NodeFailures::default(),
+            last_eviction: None,
             next_index: 0,
             cancelled: FxHashSet::default(),
             not_to_start: FxHashSet::default(),

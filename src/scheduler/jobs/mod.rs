@@ -18,7 +18,7 @@ pub use node_failures::NodeFailures;
 pub use recovery::Recovery;
 use rustc_hash::FxHashMap;
 
-use crate::model::{GroupId, JobId, NodeId, OutcomeCounts, OwnerId, Recipient, Task, TaskResult};
+use crate::model::{Amount, GroupId, JobId, NodeId, OutcomeCounts, OwnerId, Recipient, Resource, Task, TaskResult};
 
 #[derive(Default)]
 pub struct JobTable {
@@ -234,6 +234,16 @@ impl JobTable {
         } else {
             self.avoiding.insert(id);
         }
+    }
+
+    /// Changes how much memory the job's key books.
+    pub fn set_memory(&mut self, id: JobId, amount: Amount) {
+        std::sync::Arc::make_mut(&mut self.job_mut(id).key).need.resources.set(Resource::Memory, amount);
+    }
+
+    /// Returns whether the cause differs from that of the job's last eviction.
+    pub fn note_eviction(&mut self, id: JobId, cause: &str) -> bool {
+        self.job_mut(id).last_eviction.replace(cause.into()).as_deref() != Some(cause)
     }
 
     /// Lists the jobs from where the last round of waiting reasons stopped.

@@ -45,7 +45,8 @@ impl NodeFailures {
             match outcome {
                 None => successes += 1,
                 // A node reports `NodeLost` for a task that its drain has ended.
-                Some(kind) if kind.is_interruption() || kind == FailureKind::NodeLost => {}
+                Some(kind)
+                    if kind.is_interruption() || matches!(kind, FailureKind::NodeLost | FailureKind::Preempted) => {}
                 Some(_) => {
                     self.record_successes(node, std::mem::take(&mut successes));
                     self.record_failure(node);

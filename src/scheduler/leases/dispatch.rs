@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::{
     Action, Batch, LeaseManager, SchedulingKeyEntry,
-    lease::{Lease, Place, Status, TERM},
+    lease::{Lease, Status, TERM},
     window::Window,
 };
 use crate::{
     model::{Amount, JobId, LeaseId, Task, Time, limits, messages::Rank},
     scheduler::{
-        capacity::Precedence,
+        capacity::{Incumbent, Waiter},
         ids::{KeyId, PoolId},
         key::Reuse,
     },
@@ -33,14 +33,22 @@ impl LeaseManager {
 
     /// Renews or retires a lease whose term is over, and notes whether its pipeline has room.
     ///
-    /// `has_rival` says whether a request that goes before this key waits for what the lease has booked.
-    pub fn review_lease(&mut self, key: KeyId, id: LeaseId, now: Time, has_rival: impl Fn(&Place, Precedence) -> bool) {
+    /// `must_give_way` asks the lease's pool whether somebody else should have what the lease has booked.
+    pub fn review_lease(
+        &mut self,
+        key: KeyId,
+        id: LeaseId,
+        now: Time,
+        must_give_way: impl FnOnce(PoolId, &Incumbent) -> bool,
+    ) {
         let entry = self.entry_mut(key);
         let precedence = entry.precedence();
         let Some(lease) = entry.leases.get_mut(&id).filter(|_| !entry.ranks.waits_for_port(id)) else { return };
         if now >= lease.term_ends && lease.status != Status::Retiring {
+            let (slot, resources) = (lease.place.slot, &lease.place.share.resources);
+            let incumbent = Incumbent { waiter: Waiter::Key(key), precedence, tenant: &entry.tenant, slot, resources };
             // A loan always ends with its term, since the lender or another borrower may want the CPU.
-            if lease.borrowed.is_some() || has_rival(&lease.place, precedence) {
+            if lease.borrowed.is_some() || must_give_way(lease.place.pool, &incumbent) {
                 lease.status = Status::Retiring;
             }
             lease.term_ends = now + TERM;
@@ -111,7 +119,8 @@ impl LeaseManager {
         match entry.key.reuse {
             Reuse::Gang { size, .. } if entry.queue.len() == size && entry.leases.is_empty() => size,
             Reuse::Shared if entry.all_pipelines_full() && !is_at_limit => {
-                entry.queue.len().div_ceil(entry.window(Duration::ZERO, &self.config).tasks)
+                let useful = entry.queue.len().div_ceil(entry.window(Duration::ZERO, &self.config).tasks);
+                useful.min(self.room_under_cap(key).unwrap_or(usize::MAX))
             }
             Reuse::Gang { .. } | Reuse::Shared => 0,
         }
@@ -128,6 +137,7 @@ impl LeaseManager {
         }
         let entry = self.entries.remove(&key).expect("the entry exists");
         self.ids.remove(&entry.key);
+        self.caps.remove(key, &entry.key);
         if let PoolId::Group(group) = entry.key.pool {
             let count = self.keys_in_group.get_mut(&group).expect("the key was counted");
             *count -= 1;

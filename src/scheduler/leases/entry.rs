@@ -1,6 +1,6 @@
 //! Everything about one scheduling key.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 
@@ -14,13 +14,14 @@ use crate::{
     model::LeaseId,
     scheduler::{
         Config,
-        capacity::{Demand, Precedence, Purpose},
+        capacity::{Demand, Precedence, Purpose, Tenant},
         key::{Delivery, SchedulingKey},
     },
 };
 
 pub struct SchedulingKeyEntry {
     pub key: Arc<SchedulingKey>,
+    pub tenant: Tenant,
     pub demand: Arc<Demand>,
     pub queue: Queue,
     pub leases: FxHashMap<LeaseId, Lease>,
@@ -37,9 +38,10 @@ pub struct SchedulingKeyEntry {
 }
 
 impl SchedulingKeyEntry {
-    pub(super) fn new(key: Arc<SchedulingKey>, demand: Demand) -> Self {
+    pub(super) fn new(key: Arc<SchedulingKey>, tenant: Tenant, demand: Demand) -> Self {
         Self {
             key,
+            tenant,
             demand: Arc::new(demand),
             queue: Queue::default(),
             leases: FxHashMap::default(),
@@ -72,7 +74,7 @@ impl SchedulingKeyEntry {
     }
 
     pub fn precedence(&self) -> Precedence {
-        Precedence { purpose: Purpose::Ordinary, priority: Reverse(self.key.priority), leases: self.leases.len() }
+        Precedence::new(Purpose::Ordinary, self.key.priority, self.leases.len())
     }
 
     /// Of the leases with room, returns the one that holds the fewest tasks.

@@ -195,7 +195,8 @@ impl LeaseManager {
         };
         let mut nodes = Vec::new();
         for (id, lease) in in_flight {
-            if entry.ranks.told_to_stop.insert(*id) {
+            // An evicted rank is ending already, and another order would cut its grace time short.
+            if lease.eviction.is_none() && entry.ranks.told_to_stop.insert(*id) {
                 nodes.push(lease.place.node);
             }
         }

@@ -7,7 +7,7 @@ use super::{
     lease::{Lease, Loan, Place, Status},
 };
 use crate::{
-    model::{GroupId, JobId, LeaseId, NodeId, Task, Time, messages::Grant},
+    model::{Eviction, JobId, LeaseId, NodeId, Task, Time, messages::Grant},
     scheduler::{
         capacity::{Share, Slot},
         ids::{KeyId, PoolId},
@@ -22,6 +22,7 @@ impl LeaseManager {
             bundle_index: (place.pool != PoolId::Cluster).then_some(place.slot),
             devices: place.share.devices.clone(),
             lender: loan.map(|loan| loan.lender),
+            memory_bytes: place.share.resources.memory_bytes(),
         };
         self.actions.push_back(Action::Grant { node: place.node, pool: place.pool, grant });
         self.insert_lease(key, id, Lease::new(place, loan, now));
@@ -53,6 +54,7 @@ impl LeaseManager {
         self.node_mut(lease.place.node).leases.insert(id);
         self.entry_mut(key).leases.insert(id, lease);
         self.key_of_lease.insert(id, key);
+        self.mark_cap_changed(key);
         self.mark_changed(id);
     }
 
@@ -64,6 +66,7 @@ impl LeaseManager {
         entry.ranks.forget(id);
         let Lease { place, borrowed, .. } = entry.leases.remove(&id).expect("the lease is in its key's entry");
         self.due.insert(key);
+        self.mark_cap_changed(key);
         self.node_mut(place.node).leases.remove(&id);
         self.end_loans_of(id, borrowed);
         self.actions.push_back(Action::Return { lease: id, place });
@@ -76,28 +79,34 @@ impl LeaseManager {
         }
     }
 
-    /// Retires a removed group's leases on the node. Returns their shares, which the caller books on the node itself.
-    pub fn move_out_of_group(&mut self, group: GroupId, node: NodeId, slot: Slot) -> Vec<Share> {
-        let mut shares = Vec::new();
-        for id in self.nodes[&node].leases.clone() {
-            if let Some(lease) = self.lease_mut(id).filter(|lease| lease.place.pool == PoolId::Group(group)) {
-                lease.place.pool = PoolId::Cluster;
-                lease.place.slot = slot;
-                lease.status = Status::Retiring;
-                shares.push(lease.place.share.clone());
-            }
+    /// Gives the lease no more tasks, and keeps the order that its node must be sent.
+    pub fn evict(&mut self, id: LeaseId, eviction: Eviction) {
+        if let Some(lease) = self.lease_mut(id) {
+            lease.status = Status::Retiring;
+            lease.eviction = Some(eviction.into());
+            self.mark_changed(id);
         }
-        shares
+    }
+
+    /// Retires the node's leases whose place is gone, and returns them. The caller books them on the node itself.
+    pub fn move_to_node(&mut self, node: NodeId, slot: Slot, is_gone: impl Fn(&Place) -> bool) -> Vec<LeaseId> {
+        let moved: Vec<_> =
+            self.on_node(node).filter(|id| self.lease(*id).is_some_and(|it| is_gone(&it.place))).collect();
+        for id in &moved {
+            let lease = self.lease_mut(*id).expect("the lease has just been listed");
+            (lease.place.pool, lease.place.slot) = (PoolId::Cluster, slot);
+            lease.status = Status::Retiring;
+            self.mark_changed(*id);
+        }
+        moved
     }
 
     /// Retires the lease on a member that takes no more calls. It books nothing from now on.
-    pub fn move_off_member(&mut self, member: (PoolId, Slot), node: NodeId, slot: Slot) {
-        for id in self.nodes[&node].leases.clone() {
-            if let Some(lease) = self.lease_mut(id).filter(|lease| (lease.place.pool, lease.place.slot) == member) {
-                lease.place = Place { node, pool: PoolId::Cluster, slot, share: Share::default() };
-                lease.status = Status::Retiring;
-                self.mark_changed(id);
-            }
+    pub fn move_off_member(&mut self, member: (PoolId, Slot), node: NodeId, slot: Slot) -> Vec<LeaseId> {
+        let moved = self.move_to_node(node, slot, |place| (place.pool, place.slot) == member);
+        for id in &moved {
+            self.lease_mut(*id).expect("the lease has just been moved").place.share = Share::default();
         }
+        moved
     }
 }

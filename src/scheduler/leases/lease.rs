@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use rustc_hash::FxHashSet;
 
 use crate::{
-    model::{Amount, JobId, LeaseId, NodeId, OwnerId, Task, Time, limits},
+    model::{Amount, Eviction, JobId, LeaseId, NodeId, OwnerId, Task, Time, limits},
     scheduler::{
         capacity::{Share, Slot},
         ids::PoolId,
@@ -20,6 +20,8 @@ const TERM_PER_START_UP: u32 = 10;
 pub struct Lease {
     pub place: Place,
     pub pipeline: VecDeque<(JobId, Task)>,
+    /// The order that its node has been sent, which is repeated on a new stream.
+    pub eviction: Option<Box<Eviction>>,
     pub(super) status: Status,
     pub(super) borrowed: Option<Loan>,
     /// The CPU that it has lent to other leases.
@@ -81,6 +83,7 @@ impl Lease {
         Self {
             place,
             pipeline: VecDeque::new(),
+            eviction: None,
             status: Status::Open,
             borrowed,
             lent: Amount::ZERO,

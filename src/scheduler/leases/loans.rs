@@ -16,7 +16,7 @@ use super::{
 use crate::{
     model::{Amount, LeaseId, NodeId, Resource, Resources, Time, limits},
     scheduler::{
-        capacity::Demand,
+        capacity::{Demand, Tenant},
         ids::{Ids, KeyId, PoolId},
     },
 };
@@ -54,6 +54,8 @@ impl Loans {
 /// Asks the caller to book the rest of the borrower's resources on the lender's node.
 pub struct LoanRequest<'a> {
     pub key: KeyId,
+    pub lease: LeaseId,
+    pub tenant: &'a Tenant,
     pub pool: PoolId,
     pub demand: &'a Demand,
     pub lender: &'a Place,
@@ -102,8 +104,9 @@ impl LeaseManager {
         mut book: impl FnMut(LoanRequest) -> Option<Place>,
     ) -> bool {
         let mut borrow = |manager: &mut Self, key, lender| {
-            let Some((place, loan)) = manager.book_loan(key, lender, &mut book) else { return false };
-            manager.start_lease(key, LeaseId(ids.next()), place, Some(loan), now);
+            let id = LeaseId(ids.next());
+            let Some((place, loan)) = manager.book_loan(key, id, lender, &mut book) else { return false };
+            manager.start_lease(key, id, place, Some(loan), now);
             true
         };
         while let Some(lender) = self.loans.repaid.pop() {
@@ -176,14 +179,16 @@ impl LeaseManager {
     fn book_loan(
         &self,
         key: KeyId,
+        borrower: LeaseId,
         lender: LeaseId,
         book: impl FnOnce(LoanRequest) -> Option<Place>,
     ) -> Option<(Place, Loan)> {
-        let entry = self.entry(key)?;
+        let entry = self.entry(key).filter(|_| self.room_under_cap(key) != Some(0))?;
         let lease = self.lease(lender).filter(|lease| !lease.pipeline.is_empty())?;
         let loan = Some(self.loan_for(entry.key.cpu(), lender)).filter(|loan| loan.cpu > Amount::ZERO)?;
         let rest = loan.remaining_need(&entry.key.need.resources);
-        let place = book(LoanRequest { key, pool: entry.key.pool, demand: &entry.demand, lender: &lease.place, rest })?;
+        let (tenant, pool, demand) = (&entry.tenant, entry.key.pool, &*entry.demand);
+        let place = book(LoanRequest { key, lease: borrower, tenant, pool, demand, lender: &lease.place, rest })?;
         Some((place, loan))
     }
 

@@ -17,8 +17,10 @@
 //! | `pipelines` | Tasks that leave a pipeline |
 //! | `nesting`, `loans` | Tasks that submit tasks, and CPU that one lease lends to another |
 //! | `gang` | Tasks that start and end together |
+//! | `caps` | How many leases a job may have |
 
 mod backlog;
+mod caps;
 mod dispatch;
 mod entry;
 mod gang;
@@ -44,7 +46,7 @@ pub use loans::LoanRequest;
 pub use pipelines::Progress;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::{loans::Loans, window::RoundTrip};
+use self::{caps::Caps, loans::Loans, window::RoundTrip};
 use super::{
     Config,
     capacity::Demand,
@@ -68,6 +70,7 @@ pub struct LeaseManager {
     /// The lease of the task that each nested owner runs in.
     parents: FxHashMap<OwnerId, LeaseId>,
     loans: Loans,
+    caps: Caps,
     /// The keys that have changed since they were last scheduled.
     due: BTreeSet<KeyId>,
     actions: VecDeque<Action>,
@@ -127,6 +130,7 @@ impl LeaseManager {
             keys_in_group: FxHashMap::default(),
             parents: FxHashMap::default(),
             loans: Loans::default(),
+            caps: Caps::default(),
             due: BTreeSet::new(),
             actions: VecDeque::new(),
         }
@@ -152,7 +156,7 @@ impl LeaseManager {
         self.entries.get_mut(&key).expect("an entry outlives its leases and its request")
     }
 
-    fn entry_of(&self, lease: LeaseId) -> Option<&SchedulingKeyEntry> {
+    pub fn entry_of(&self, lease: LeaseId) -> Option<&SchedulingKeyEntry> {
         self.entries.get(self.key_of_lease.get(&lease)?)
     }
 
@@ -200,7 +204,9 @@ impl LeaseManager {
         if let PoolId::Group(group) = key.pool {
             *self.keys_in_group.entry(group).or_default() += 1;
         }
-        self.entries.insert(id, SchedulingKeyEntry::new(key.clone(), demand));
+        self.caps.add(id, &key);
+        let tenant = key.tenant(self.root_owner(key.owner));
+        self.entries.insert(id, SchedulingKeyEntry::new(key.clone(), tenant, demand));
         self.ids.insert(key, id);
         self.jobs.entry(job).or_default().key = Some(id);
         self.due.insert(id);

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::records::page;
+use super::{records::page, waiting::after_eviction};
 use crate::{
     model::{
-        ActorId, ActorRef, ActorState, Result, WaitingKind, WaitingReason,
+        ActorId, ActorRef, ActorState, FailureKind, Result, WaitingKind, WaitingReason,
         actor_messages::MemberState,
         limits,
         records::{ActorPhase, ActorRecord},
@@ -37,7 +37,7 @@ impl Scheduler {
     pub fn actors(&self, namespace: Option<&str>, first: u64, size: usize) -> Page<ActorView> {
         page(self.actors.starting_at(ActorId(first)).map(|actor| (actor.record.id.0, actor)), size, |actor| {
             let spec = &actor.record.spec;
-            if namespace.is_some_and(|namespace| namespace != spec.namespace) {
+            if namespace.is_some_and(|namespace| namespace != spec.job.namespace) {
                 return (None, 16);
             }
             let texts = spec.methods.iter().chain(spec.job.env.iter().flat_map(|(name, value)| [name, value]));
@@ -60,7 +60,11 @@ impl Scheduler {
         let subject = if record.spec.job.group.is_some() { Subject::MemberInBundle } else { Subject::MemberOnNode };
         let waiter = Waiter::Actor(record.id);
         let reason = self.pools.get(actor.pool())?.explain(waiter, subject, &[])?;
-        Some(self.complete_reason(reason, waiter, &record.spec.job, record.owner))
+        let eviction = record
+            .cause()
+            .filter(|cause| cause.kind == FailureKind::Preempted && record.spec.job.preemptible.is_some());
+        let reason = self.complete_reason(reason, waiter, &record.spec.job, record.owner);
+        Some(after_eviction(reason, eviction.map(|cause| cause.message.as_str())))
     }
 
     fn member_reason(&self, member: &Member) -> Option<WaitingReason> {

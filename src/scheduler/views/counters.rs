@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use crate::model::{
-    TaskResult, Time,
+    Failure, FailureKind, TaskResult, Time,
     views::{Counts, Loss},
 };
 
@@ -22,6 +22,11 @@ pub struct Counters {
 impl Counters {
     pub fn count_results(&mut self, results: &[TaskResult]) {
         self.counts.ended.count(results.iter().map(TaskResult::failure_kind));
+    }
+
+    pub fn count_out_of_memory<'a>(&mut self, failures: impl IntoIterator<Item = &'a Failure>) {
+        self.counts.out_of_memory +=
+            failures.into_iter().filter(|it| it.kind == FailureKind::OutOfMemory).count() as u64;
     }
 
     pub fn count_loss(&mut self, loss: Loss) {

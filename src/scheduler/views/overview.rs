@@ -1,18 +1,18 @@
 //! Reads of the whole cluster: its totals, what waits, and the overview that the status page draws.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
 use itertools::Itertools;
 
 use crate::{
     model::{
-        Amount, GroupId, GroupState, Resource, Resources, shorten,
-        views::{ClusterStatus, KeyView, Overview, PipelineView, Totals, Waiting},
+        GroupId, GroupState, shorten,
+        views::{ClusterStatus, KeyView, Overview, PipelineView, QuotaView, Totals, Waiting},
     },
     scheduler::{
         Scheduler,
         actors::Actor,
-        capacity::{Presence, Waiter},
+        capacity::{Presence, Sums, Waiter},
         groups::Group,
         ids::PoolId,
         leases::{Lease, SchedulingKeyEntry},
@@ -26,29 +26,6 @@ const GROUPS_SHOWN: usize = 50;
 const KEYS_SHOWN: usize = 30;
 const PIPELINES_SHOWN: usize = 64;
 
-/// Adds up amounts over all nodes. The sums can be larger than an `Amount` holds.
-#[derive(Default)]
-struct Sums(BTreeMap<Resource, i128>);
-
-impl Sums {
-    fn add(&mut self, resource: &Resource, steps: i128) {
-        match self.0.get_mut(resource) {
-            Some(sum) => *sum += steps,
-            None => _ = self.0.insert(resource.clone(), steps),
-        }
-    }
-
-    fn add_all(&mut self, resources: &Resources, times: usize) {
-        resources
-            .named()
-            .for_each(|(resource, amount)| self.add(resource, i128::from(amount.0.max(0)) * times as i128));
-    }
-
-    fn amounts(self) -> BTreeMap<Resource, f64> {
-        self.0.into_iter().map(|(resource, steps)| (resource, Amount::sum_to_f64(steps))).collect()
-    }
-}
-
 impl Scheduler {
     pub fn totals(&self) -> Totals {
         let mut totals = Totals {
@@ -57,15 +34,13 @@ impl Scheduler {
             counts: self.counters.counts,
             ..Totals::default()
         };
-        let mut total = Sums::default();
         let mut free = Sums::default();
         let mut unmet = Sums::default();
         for (_, host) in self.pools.cluster().hosts().iter() {
             totals.nodes += 1;
             totals.away_nodes += usize::from(host.presence == Presence::Away);
             totals.draining_nodes += usize::from(host.presence == Presence::Draining);
-            total.add_all(&host.total.amounts, 1);
-            free.add_all(&host.free.amounts, 1);
+            free.add_resources(&host.free.amounts, 1);
         }
         for entry in self.leases.entries() {
             totals.scheduling_keys += 1;
@@ -75,7 +50,7 @@ impl Scheduler {
             totals.windows += self.pipelines(entry).map(|(_, window)| window).sum::<usize>();
             // A group's tasks do not count as unmet demand, since more nodes would not help them.
             if entry.key.pool == PoolId::Cluster && entry.leases_wanted > 0 {
-                unmet.add_all(&entry.key.need.resources, entry.leases_wanted);
+                unmet.add_resources(&entry.key.need.resources, entry.leases_wanted as i128);
             }
         }
         let recoveries = self.jobs.recovering().filter_map(|job| self.jobs[job].recovery.as_ref());
@@ -85,15 +60,24 @@ impl Scheduler {
                 GroupState::Repairing => totals.repairing_groups += 1,
                 _ => totals.pending_groups += 1,
             }
-            group.wanted.iter().for_each(|index| unmet.add_all(&group.record.spec.bundles[*index].resources, 1));
+            group.wanted.iter().for_each(|index| unmet.add_resources(&group.record.spec.bundles[*index].resources, 1));
         }
         totals.actors = self.actors.len();
         (totals.values, totals.value_bytes) = self.values.totals();
         for actor in self.waiting_actors() {
-            unmet.add_all(&actor.record.spec.job.resources, actor.members_wanted());
+            unmet.add_resources(&actor.record.spec.job.resources, actor.members_wanted() as i128);
         }
         let ready_groups = self.groups.len() - totals.pending_groups - totals.repairing_groups;
-        Totals { ready_groups, total: total.amounts(), free: free.amounts(), unmet: unmet.amounts(), ..totals }
+        let pool = self.pools.cluster();
+        let total = pool.hosts().capacity().to_amounts();
+        // A resource that is all booked is still listed.
+        let free = total.keys().map(|it| (it.clone(), 0.0)).chain(free.to_amounts()).collect();
+        Totals { ready_groups, total, free, unmet: unmet.to_amounts(), over_quota: pool.over_quota_count(), ..totals }
+    }
+
+    pub fn quotas(&self) -> Vec<QuotaView> {
+        let pool = self.pools.cluster();
+        pool.namespaces_with_quota().sorted().map(|namespace| pool.quota(namespace)).collect()
     }
 
     pub fn status(&self) -> ClusterStatus {

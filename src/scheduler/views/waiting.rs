@@ -30,6 +30,14 @@ struct Caller {
     parent: Option<LeaseId>,
 }
 
+/// Says first what has evicted the waiting work, if anything has.
+pub(super) fn after_eviction(reason: WaitingReason, cause: Option<&str>) -> WaitingReason {
+    match cause {
+        Some(cause) => WaitingReason { message: format!("{cause}; {reason}"), ..reason },
+        None => reason,
+    }
+}
+
 impl Scheduler {
     pub(super) fn group_reason(&self, group: &Group) -> Option<WaitingReason> {
         let waiter = Waiter::Group(group.record.id);
@@ -42,7 +50,7 @@ impl Scheduler {
         } else if reason.kind == WaitingKind::Infeasible && group.record.has_waiting_additions() {
             reason.message += "; `billet group withdraw-bundles` takes back the additions that wait";
         }
-        Some(reason)
+        Some(after_eviction(reason, group.eviction.as_deref()))
     }
 
     /// Returns `None` unless the job has queued tasks and none in flight.
@@ -55,6 +63,9 @@ impl Scheduler {
             return Some(self.recovering());
         }
         let key = self.leases.key_of(id).filter(|_| self.leases.queued_count(id) > 0)?;
+        if let Some(most) = job.spec.max_running.filter(|_| self.leases.room_under_cap(key) == Some(0)) {
+            return Some(WaitingKind::Quota.because(format!("waiting for a turn under max_running={most}")));
+        }
         let waiter = Waiter::Key(key);
         let demand = &self.leases.entry(key)?.demand;
         let pool = self.pools.get(job.key.pool)?;
@@ -72,7 +83,17 @@ impl Scheduler {
                 reason = pool.explain_instead(waiter, &rest, subject);
             }
         }
-        Some(self.complete_reason(reason, waiter, &job.spec, job.owner()))
+        let eviction =
+            job.last_eviction.as_deref().filter(|_| job.spec.preemptible.is_some() && job.spec.gang.is_none());
+        Some(after_eviction(self.complete_reason(reason, waiter, &job.spec, job.owner()), eviction))
+    }
+
+    pub(in crate::scheduler) fn title_of(&self, waiter: Waiter) -> Option<String> {
+        match waiter {
+            Waiter::Group(id) => Some(self.groups.live(id)?.record.title()),
+            Waiter::Actor(id) => Some(self.actors.live(id)?.record.title()),
+            Waiter::Key(key) => self.leases.entry(key)?.queue.jobs().next().map(|job| job.to_string()),
+        }
     }
 
     /// Adds to a pool's reason who holds what is short, or why the work's group is not ready.
@@ -158,11 +179,7 @@ impl Scheduler {
                 reason.message += &format!("; held: {}", holders.format("; "));
             }
         }
-        let claimants = pool.claimants_ahead(waiter).into_iter().filter_map(|claimant| match claimant {
-            Waiter::Group(id) => Some(self.groups.live(id)?.record.title()),
-            Waiter::Actor(id) => Some(self.actors.live(id)?.record.title()),
-            Waiter::Key(key) => self.leases.entry(key)?.queue.jobs().next().map(|job| job.to_string()),
-        });
+        let claimants = pool.claimants_ahead(waiter).into_iter().filter_map(|claimant| self.title_of(claimant));
         let claimants = claimants.collect_vec();
         if !claimants.is_empty() {
             reason.message += &format!("; claimed ahead of it by {}", claimants.join(", "));

@@ -179,6 +179,7 @@ impl Host {
     pub fn end(
         mut self,
         patience: Patience,
+        grace: impl Fn() -> Duration,
         problem: Option<io::Error>,
         print: impl FnMut(Channel, &[u8]),
     ) -> (Heard, Failure) {
@@ -188,7 +189,7 @@ impl Host {
                 if patience == Patience::LetExit {
                     process.let_exit(sink);
                 }
-                explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), process.child.end_tree(sink))
+                explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), process.child.end_tree(grace, sink))
             }
             Body::Thread(_) => {
                 FailureKind::Crashed.because(problem.map_or("its thread panicked".into(), |it| it.to_string()))

@@ -75,7 +75,9 @@ pub fn run(
             Ok(sink.finish_with(result.value, failure))
         }
         Err(breakdown) => {
-            let status = process.child.end_tree(&mut sink);
+            // A worker whose task handles TERM and returns must not wait for another task.
+            process.socket.close();
+            let status = process.child.end_tree(|| call.grace(), &mut sink);
             call.control.confirm_recall(call.lease());
             process.socket.look_for_hello();
             // A SIGKILL before the Hello is taken to mean that memory ran out. The task has not started by then.
@@ -122,6 +124,7 @@ fn find(
     let pooled = std::iter::from_fn(|| idle.take_warm(&key));
     let warm = last.map(|last| last.process).into_iter().chain(pooled).find_map(Process::if_alive);
     let mut process = warm.map_or_else(|| start(call, launch, idle, &key), Ok)?;
+    call.control.note_process(call.lease(), process.child.pid());
     process.socket.send_running(call);
     Ok(Box::new(Assigned { process, key }))
 }

@@ -99,6 +99,20 @@ impl Pool {
         }
     }
 
+    pub fn retire_all_idle(&mut self) {
+        while !self.idle.is_empty() {
+            self.retire(0);
+        }
+    }
+
+    pub fn idle_pids(&self) -> impl Iterator<Item = u32> {
+        self.idle.iter().map(|idle| idle.process.child.pid())
+    }
+
+    pub fn has_exiting(&self) -> bool {
+        !self.exiting.is_empty()
+    }
+
     /// Takes a retired process. The caller must end it, and then call `note_exit`.
     pub fn next_retired(&mut self) -> Option<Process> {
         self.retired.pop()

@@ -113,7 +113,7 @@ impl Process {
     /// Closes its socket, gives it time to exit by itself, and then ends its tree.
     pub fn end(mut self) {
         self.let_exit(&mut Log);
-        if let Err(error) = self.child.end_tree(&mut Log) {
+        if let Err(error) = self.child.end_tree(|| limits::STOP_GRACE, &mut Log) {
             tracing::warn!(%error, "cannot end a worker process");
         }
     }

@@ -1,6 +1,6 @@
 //! One member's life on its node, from the start of its process to its exit.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use itertools::Itertools;
@@ -11,8 +11,9 @@ use super::{
     replies::{Replies, ReplyTo},
 };
 use crate::{
+    agent::state::pipeline::grace_after,
     model::{
-        ActorId, ActorSpec, Amount, Channel, Failure, FailureKind, HandleId, OwnerId, Time,
+        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, OwnerId, Time,
         actor_messages::{MemberEnd, MemberReport, MemberState, Request},
         after_printing, limits,
         messages::Grant,
@@ -44,6 +45,8 @@ pub enum Patience {
 
 pub struct Member {
     pub grant: Arc<Grant>,
+    /// The time between TERM and KILL.
+    pub grace: Duration,
     pub(super) actor: ActorId,
     pub(super) index: u32,
     pub(super) phase: Phase,
@@ -59,6 +62,8 @@ pub struct Member {
     pid: u32,
     started: Time,
     must_close: bool,
+    /// What a pool's call that it is running fails with, if it has been evicted.
+    eviction: Option<Failure>,
     ending: MemberEnd,
     /// Standard output and error so far, until it has had a call.
     early_output: Option<[Vec<u8>; 2]>,
@@ -72,6 +77,7 @@ impl Member {
     pub(super) fn new(actor: ActorId, index: u32, spec: Arc<ActorSpec>, grant: Arc<Grant>, now: Time) -> Self {
         Self {
             grant,
+            grace: limits::STOP_GRACE,
             actor,
             index,
             phase: Phase::Starting,
@@ -85,6 +91,7 @@ impl Member {
             pid: 0,
             started: now,
             must_close: false,
+            eviction: None,
             ending: MemberEnd::default(),
             early_output: Some(Default::default()),
             was_used: false,
@@ -95,6 +102,11 @@ impl Member {
 
     pub fn has_ended(&self) -> bool {
         self.phase == Phase::Ended
+    }
+
+    /// Returns `None` for a thread of the agent, and while it has no process.
+    pub fn own_process(&self) -> Option<u32> {
+        Some(self.pid).filter(|pid| ![0, std::process::id()].contains(pid) && !self.has_ended())
     }
 
     pub fn share_of_each_gpu(&self) -> Amount {
@@ -147,9 +159,19 @@ impl Member {
     }
 
     /// Has the process end. With no failure, that is on the server's order. Only the first reason counts.
-    pub(super) fn kill(&mut self, failure: Option<Failure>) {
-        let is_idle = self.phase == Phase::Ready && self.oldest_call().is_none();
+    pub fn kill(&mut self, failure: Option<Failure>) {
+        self.grace = self.grace.min(grace_after(failure.as_ref()));
+        let is_idle = self.phase == Phase::Ready && self.oldest_call().is_none() && !self.grace.is_zero();
         self.end_with(failure, if is_idle { Patience::LetExit } else { Patience::KillNow });
+    }
+
+    /// It gets TERM even if it is idle, since that is its sign to save a checkpoint.
+    pub(super) fn evict(&mut self, eviction: &Eviction) {
+        if self.end.is_none() {
+            self.grace = eviction.grace.0;
+            self.eviction = Some(eviction.failure());
+            self.end_with(None, Patience::KillNow);
+        }
     }
 
     fn end_with(&mut self, failure: Option<Failure>, patience: Patience) {
@@ -296,7 +318,11 @@ impl Member {
         }
         self.phase = Phase::Ended;
         self.ending.first_unstarted = self.calls.end(self.queues_calls);
-        self.ending.failure.clone().unwrap_or_else(|| FailureKind::Crashed.because("its actor was killed"))
+        self.ending
+            .failure
+            .clone()
+            .or(self.eviction.take())
+            .unwrap_or_else(|| FailureKind::Crashed.because("its actor was killed"))
     }
 }
 

@@ -44,6 +44,7 @@ impl NodeState {
             ToActor::CloseHandle(handle) => self.change_members_of(actor, |member, _| member.close_handle(handle)),
             ToActor::Close(lease) => self.change_member(lease, Member::close),
             ToActor::Kill(lease) => self.change_member(lease, |member| member.kill(None)),
+            ToActor::Evict(lease, eviction) => self.change_member(lease, |member| member.evict(&eviction)),
             ToActor::Forget(lease) => {
                 self.change_member(lease, |member| {
                     member.is_forgotten = true;

@@ -59,6 +59,10 @@ impl Capacity {
         self.amounts.covers(need).then(|| pick_devices(&self.devices, need.get(&Resource::Gpu)))?
     }
 
+    pub fn is_overbooked(&self) -> bool {
+        self.amounts.named().any(|(_, amount)| amount < Amount::ZERO) || self.devices.iter().any(|left| *left < 0)
+    }
+
     pub fn holds(&self, share: &Share) -> bool {
         let each = per_device(share.resources.get(&Resource::Gpu));
         let has_room = |device: &u16| self.devices.get(usize::from(*device)).is_some_and(|left| *left >= each);

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::{Capacity, Demand};
 use crate::{
     model::{Amount, Bundle, DirectoryId, GroupId, NodeId, NodeSpec, Resource, Resources, Strategy, WaitingKind},
-    scheduler::capacity::pool::{Booking, Host, Pool, Precedence, Presence, Purpose, Subject, Waiter},
+    scheduler::capacity::pool::{Booking, Host, Pool, Precedence, Presence, Purpose, Served, Subject, Tenant, Waiter},
 };
 
 const STRATEGIES: [Strategy; 4] = [Strategy::Pack, Strategy::Spread, Strategy::StrictPack, Strategy::StrictSpread];
@@ -117,14 +117,11 @@ impl Case {
             );
         }
         let demand = Demand { same_label: self.same_label.clone(), ..Demand::new(&self.bundles, self.strategy) };
-        pool.request(
-            waiter,
-            Arc::new(demand),
-            Precedence { purpose: Purpose::Ordinary, priority: Reverse(0), leases: 0 },
-        );
+        let tenant = Tenant { namespace: "".into(), program: None, priority: 0, is_preemptible: false };
+        pool.request(waiter, tenant, Arc::new(demand), Precedence::new(Purpose::Ordinary, 0, 0));
         loop {
             pool.allow_search();
-            if let Some((_, booking)) = pool.serve(Duration::from_secs(1), &mut 0, u64::MAX) {
+            if let Some(Served::Booked(_, booking)) = pool.serve(Duration::from_secs(1), &mut 0, u64::MAX) {
                 self.check(&booking);
                 return Ok(booking);
             }

@@ -35,7 +35,7 @@ impl Pool {
     }
 
     pub(super) fn requester(&self, waiter: Waiter) -> Requester {
-        Requester { position: self.requests[&waiter].position, usage: waiter.usage() }
+        Requester { waiter, position: self.requests[&waiter].position, usage: waiter.usage() }
     }
 
     pub(super) fn attempt(&mut self, waiter: Waiter, now: Time, steps: &mut u64) -> Option<Booking> {
@@ -47,6 +47,15 @@ impl Pool {
             return None;
         }
         *steps += ATTEMPT_STEPS;
+        if !self.passes_quota(waiter) {
+            self.note_failure(waiter, ATTEMPT_STEPS, now);
+            return None;
+        }
+        let request = &self.requests[&waiter];
+        // A hard placement need not be solved again.
+        if let Some(held) = self.holds.of(waiter).last().filter(|it| self.hosts.can_book(it, &request.demand, view)) {
+            return Some(held.clone());
+        }
         let spreads = request.demand.takes_turns;
         let unsolved = match self.hosts.find(&request.demand, view, if spreads { self.spread_from } else { 0 }, steps) {
             Found::Fit(booking) => {
@@ -63,31 +72,50 @@ impl Pool {
         self.classify(waiter, steps);
         // While a search is running, no claim is planned, since that would mean solving the same hard problem again.
         let request = &self.requests[&waiter];
-        if request.class != QueueClass::Infeasible && !matches!(request.search, Search::Running { .. }) {
+        let is_searching = matches!(request.search, Search::Running { .. });
+        if request.class != QueueClass::Infeasible && !is_searching && !self.holds.has(waiter) {
             self.plan_claim(waiter, now, steps);
         }
+        self.note_failure(waiter, *steps - before, now);
+        None
+    }
+
+    /// Moves the request into or out of the class of those that a quota holds back.
+    fn passes_quota(&mut self, waiter: Waiter) -> bool {
+        let passes = self.quota_refusal(waiter).is_none();
+        if !passes {
+            self.move_to_class(waiter, QueueClass::OverQuota);
+        } else if self.requests[&waiter].class == QueueClass::OverQuota {
+            self.move_to_class(waiter, waiter.class());
+            self.request_mut(waiter).classified_at = 0;
+        }
+        passes
+    }
+
+    fn note_failure(&mut self, waiter: Waiter, cost: u64, now: Time) {
         self.await_resources(waiter);
         // The version is raised so that `tried_at` is never 0, which marks a request that has yet to be tried.
         self.changes.latest += 1;
         let version = self.changes.latest;
-        let cost = *steps - before;
         let request = self.request_mut(waiter);
         request.tried_at = version;
         if cost > CHEAP_STEPS {
             request.rests_until = now + rest_after(cost);
         }
         self.sweep.steps += cost;
-        None
     }
 
-    /// Notes which resources the request waits for. If one of them is free on no host, it waits for that one alone.
+    /// Notes which resources the request waits for. If one of them is free on no host, it waits for that one alone,
+    /// unless an eviction could free it.
     fn await_resources(&mut self, waiter: Waiter) {
         let request = &self.requests[&waiter];
         let needed = request.demand.total.keys();
         match needed.clone().find(|resource| self.hosts.is_out_of(resource)) {
             _ if request.class == QueueClass::Infeasible => {}
-            Some(lacking) => _ = self.changes.awaited.insert(lacking.clone()),
-            None => self.changes.awaited.extend(needed.cloned()),
+            Some(lacking) if request.class != QueueClass::OverQuota && !self.may_evict(request) => {
+                self.changes.awaited.insert(lacking.clone());
+            }
+            _ => self.changes.awaited.extend(needed.cloned()),
         }
     }
 
@@ -101,19 +129,24 @@ impl Pool {
             Found::Impossible => QueueClass::Infeasible,
             Found::Fit(_) | Found::Unknown(_) => waiter.class(),
         };
-        let position = request.position;
-        let left = request.class;
-        let classified_at = self.changes.hosts + 1;
+        self.request_mut(waiter).classified_at = self.changes.hosts + 1;
+        self.move_to_class(waiter, class);
+    }
+
+    fn move_to_class(&mut self, waiter: Waiter, class: QueueClass) {
         let request = self.request_mut(waiter);
-        request.class = class;
-        request.classified_at = classified_at;
+        let position = request.position;
+        let left = std::mem::replace(&mut request.class, class);
         if class != left {
             self.queues[left as usize].remove(&position);
             self.queues[class as usize].insert(position, waiter);
             self.is_front_due = true;
             self.drop_claim(waiter);
         }
-        if class == QueueClass::Infeasible {
+        if left == QueueClass::OverQuota && class != left {
+            self.wake_those_behind(&self.requests[&waiter].demand.clone());
+        }
+        if matches!(class, QueueClass::Infeasible | QueueClass::OverQuota) {
             self.request_mut(waiter).search = Search::NotNeeded;
             self.searching.remove(&position);
         }
@@ -140,6 +173,10 @@ impl Pool {
 
     pub(super) fn continue_search(&mut self, waiter: Waiter, now: Time, pass_steps: &mut u64) -> Option<Booking> {
         let view = View::Free(self.requester(waiter));
+        if !self.passes_quota(waiter) {
+            self.note_failure(waiter, 0, now);
+            return None;
+        }
         let request = self.requests.get_mut(&waiter)?;
         let Search::Running { current, remaining, steps } = &mut request.search else { return None };
         // A step of the local search takes longer than one of the other solvers.
@@ -152,9 +189,8 @@ impl Pool {
                     // The request is tried once more, so that it can plan the claim that it did not get during the
                     // search.
                     request.search = Search::GaveUp { rests_until: now + rest_after(*steps) / 4 };
-                    request.tried_at = 0;
-                    self.sweep.another_round = true;
                     self.searching.remove(&request.position);
+                    self.try_in_next_sweep(waiter);
                 }
             }
             return None;

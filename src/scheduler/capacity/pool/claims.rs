@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{Booking, FRONT_LENGTH, Hosts, Pool, Precedence, QueueClass, Use, Version, View, Waiter, hosts::HostClaim};
+use super::{Booking, FRONT_LENGTH, Hosts, Pool, QueueClass, Use, Version, View, Waiter, hosts::HostClaim};
 use crate::{
-    model::{Resources, Time},
+    model::Time,
     scheduler::capacity::placement::{Demand, Slot},
 };
 
@@ -43,7 +43,7 @@ pub(super) struct Claim {
     activity: u64,
     quiet_reviews: u32,
     /// Until this time the claim ends no lease, so that the requests that it has let through can get work done.
-    gives_way_until: Time,
+    pub gives_way_until: Time,
 }
 
 impl Claim {
@@ -150,7 +150,7 @@ impl Pool {
         self.note_unclaimed(&booking);
     }
 
-    fn note_unclaimed(&mut self, booking: &Booking) {
+    pub(super) fn note_unclaimed(&mut self, booking: &Booking) {
         booking.iter().map(|(_, share)| &share.resources).dedup().for_each(|resources| self.note_freed(resources));
         self.changes.layout = self.changes.latest;
     }
@@ -214,28 +214,14 @@ impl Pool {
         })
     }
 
-    /// Whether a request with a higher precedence than `holder` waits for what one of its leases has on this host.
-    pub fn has_rival(&self, holder: Waiter, precedence: Precedence, slot: Slot, held: &Resources, now: Time) -> bool {
-        let Some(host) = self.hosts.get(slot) else { return false };
-        let competes = |rival: Waiter, need: &Resources| {
-            let theirs = self.requests[&rival].position.precedence;
-            // The rival's count includes the lease that it would gain. Otherwise a lease would go back and forth
-            // between a key with one and a key with two.
-            let after_swap = Precedence { leases: if theirs.leases == 0 { 0 } else { theirs.leases + 1 }, ..theirs };
-            rival != holder && after_swap < precedence && need.iter().any(|(resource, _)| held.has(resource))
-        };
-        let by_claim = host.claims.iter().any(|part| {
-            let is_gathering = part.binds_leases && now >= self.requests[&part.waiter].claim.gives_way_until;
-            is_gathering && competes(part.waiter, &part.share.resources)
-        });
-        by_claim
-            || self.first_keys().map(Waiter::Key).any(|rival| {
-                let request = &self.requests[&rival];
-                let offer = Hosts::offer(slot, host, &request.demand, View::Unreserved(self.requester(rival)));
-                now >= request.claim.gives_way_until
-                    && competes(rival, &request.demand.floor)
-                    && offer.is_some_and(|left| left.fit(&request.demand.floor).is_some())
-            })
+    /// Lets the request's claim bind those who are behind its new position.
+    pub(super) fn move_claim(&mut self, waiter: Waiter) {
+        let request = self.requests.get_mut(&waiter).expect("the waiter is queued");
+        request.claim.planned_at = 0;
+        for slot in request.claim.slots() {
+            let parts = self.hosts.get_mut(slot).into_iter().flat_map(|host| &mut host.claims);
+            parts.filter(|part| part.waiter == waiter).for_each(|part| part.position = request.position);
+        }
     }
 
     /// Lists the first few requests whose claims keep the waiter from capacity that is free.

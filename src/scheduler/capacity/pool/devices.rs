@@ -33,6 +33,7 @@ impl Pool {
             (may_move || other == slot)
                 && host.presence == Presence::Open
                 && host.claims.is_empty()
+                && !host.has_holds()
                 && demand.allows(*other, host.node, &host.spec)
                 && host.free.fit(&share.resources).is_some()
         });

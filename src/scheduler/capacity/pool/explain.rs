@@ -27,6 +27,12 @@ impl Pool {
     /// Returns `None` unless the waiter is queued. `indexes` gives a group's index for each bundle of the demand.
     pub fn explain(&self, waiter: Waiter, subject: Subject, indexes: &[usize]) -> Option<WaitingReason> {
         let request = self.requests.get(&waiter)?;
+        if self.holds.has(waiter) {
+            return Some(WaitingKind::Preempting.because("waiting for the work that it has evicted to exit"));
+        }
+        if let Some(reason) = self.explain_quota(waiter).filter(|_| request.class == QueueClass::OverQuota) {
+            return Some(reason);
+        }
         let examiner = |view| Examiner::new(&self.hosts, &request.demand, view, subject, indexes);
         Some(match (&request.search, request.class) {
             (_, QueueClass::Infeasible) => examiner(View::TotalIgnoringClaims).reason(),

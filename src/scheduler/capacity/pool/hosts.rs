@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::{QueuePosition, Waiter};
 use crate::{
     model::{NodeId, NodeSpec, Resource},
-    scheduler::capacity::placement::{Capacity, Demand, Share, Slot},
+    scheduler::capacity::{Capacity, Demand, Share, Slot, Sums},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,8 @@ pub struct Host {
     /// The total, less the bundles and the leases.
     pub free: Capacity,
     pub(super) claims: Vec<HostClaim>,
+    /// What is held for requests that have evicted others.
+    pub(super) holds: Vec<(Waiter, Share)>,
 }
 
 /// The part of a claim that lies on one host.
@@ -56,6 +58,7 @@ pub(super) struct HostClaim {
 /// Who is asking for capacity, which decides the claims that it must respect.
 #[derive(Clone, Copy, Debug)]
 pub struct Requester {
+    pub waiter: Waiter,
     pub position: QueuePosition,
     pub usage: Use,
 }
@@ -73,6 +76,8 @@ impl HostClaim {
 pub enum View {
     /// What can be had now.
     Free(Requester),
+    /// What is not booked, whoever has claimed it or holds it.
+    FreeIgnoringClaims,
     /// What can be had once the present tasks have ended.
     Unreserved(Requester),
     /// What can be had once the present groups have ended too.
@@ -81,18 +86,34 @@ pub enum View {
     TotalIgnoringClaims,
 }
 
+impl View {
+    fn is_of_free(self) -> bool {
+        matches!(self, Self::Free(_) | Self::FreeIgnoringClaims)
+    }
+}
+
 impl Host {
     pub fn new(node: NodeId, spec: Arc<NodeSpec>, total: Capacity, presence: Presence) -> Self {
-        Self { node, spec, presence, unreserved: total.clone(), free: total.clone(), total, claims: Vec::new() }
+        Self {
+            node,
+            spec,
+            presence,
+            unreserved: total.clone(),
+            free: total.clone(),
+            total,
+            claims: Vec::new(),
+            holds: Vec::new(),
+        }
     }
 
     pub(super) fn is_in(&self, view: View) -> bool {
-        self.presence == Presence::Open || (self.presence == Presence::Away && !matches!(view, View::Free(_)))
+        self.presence == Presence::Open || (self.presence == Presence::Away && !view.is_of_free())
     }
 
     pub(super) fn capacity(&self, view: View, beside: Option<&Vec<Share>>) -> Cow<'_, Capacity> {
         let (capacity, requester, beside) = match view {
             View::Free(requester) => (&self.free, Some(requester), None),
+            View::FreeIgnoringClaims => (&self.free, None, None),
             View::Unreserved(requester) => {
                 (&self.unreserved, Some(requester), beside.filter(|_| requester.usage == Use::Lease))
             }
@@ -100,11 +121,18 @@ impl Host {
             View::TotalIgnoringClaims => (&self.total, None, beside),
         };
         let claimed = self.claims.iter().filter(|claim| requester.is_some_and(|requester| claim.binds(requester)));
+        let held = self.holds.iter().filter(|(holder, _)| matches!(view, View::Free(it) if it.waiter != *holder));
         let mut capacity = Cow::Borrowed(capacity);
-        for share in claimed.map(|claim| &claim.share).chain(beside.into_iter().flatten()) {
+        for share in
+            claimed.map(|claim| &claim.share).chain(held.map(|(_, share)| share)).chain(beside.into_iter().flatten())
+        {
             capacity.to_mut().add(share, -1);
         }
         capacity
+    }
+
+    pub fn has_holds(&self) -> bool {
+        !self.holds.is_empty()
     }
 
     /// Hosts with GPUs come last, so that work that needs none goes elsewhere first.
@@ -121,11 +149,17 @@ pub struct Hosts {
     all: BTreeSet<SearchOrder>,
     /// For each resource, the hosts with any of it free. In a busy cluster there are few.
     with_free: FxHashMap<Resource, BTreeSet<SearchOrder>>,
+    capacity: Sums,
 }
 
 impl Hosts {
     pub fn len(&self) -> usize {
         self.all.len()
+    }
+
+    /// What all of the hosts have together.
+    pub fn capacity(&self) -> &Sums {
+        &self.capacity
     }
 
     pub fn get(&self, slot: Slot) -> Option<&Host> {
@@ -158,6 +192,7 @@ impl Hosts {
             self.slots.resize_with(slot as usize + 1, || None);
         }
         self.all.insert(host.search_order(slot));
+        self.capacity.add_resources(&host.total.amounts, 1);
         for (resource, _) in host.total.amounts.iter() {
             self.with_free.entry(resource.clone()).or_default().insert(host.search_order(slot));
         }
@@ -167,6 +202,7 @@ impl Hosts {
     pub(super) fn remove(&mut self, slot: Slot) -> Option<Host> {
         let host = self.slots.get_mut(slot as usize)?.take()?;
         self.all.remove(&host.search_order(slot));
+        self.capacity.add_resources(&host.total.amounts, -1);
         for (resource, _) in host.total.amounts.iter() {
             if let Some(hosts) = self.with_free.get_mut(resource) {
                 hosts.remove(&host.search_order(slot));
@@ -195,7 +231,7 @@ impl Hosts {
     pub(super) fn likely(&self, demand: &Demand, view: View, from: Slot) -> impl Iterator<Item = (Slot, &Host)> {
         static NONE: BTreeSet<SearchOrder> = BTreeSet::new();
         let indexed = demand.floor.iter().map(|(resource, _)| self.with_free.get(resource).unwrap_or(&NONE));
-        let narrowest = indexed.filter(|_| matches!(view, View::Free(_))).min_by_key(|hosts| hosts.len());
+        let narrowest = indexed.filter(|_| view.is_of_free()).min_by_key(|hosts| hosts.len());
         let hosts = narrowest.unwrap_or(&self.all);
         let from = from % self.slots.len().max(1) as Slot;
         let rotated = move |gpu| hosts.range((gpu, from)..(gpu, Slot::MAX)).chain(hosts.range((gpu, 0)..(gpu, from)));

@@ -2,13 +2,28 @@
 //!
 //! When capacity changes, only the requests at the front of the queue are tried at once. A *sweep* tries the others in
 //! slices, and waits twenty times as long as it has worked, so that a long queue cannot slow anything else.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `hosts`, `find`, `devices` | The hosts, and which of them a demand gets |
+//! | `attempt`, `claims`, `explain` | One try at a request, what it claims while it waits, and why it does |
+//! | `ledger`, `account` | Whose each booking is |
+//! | `shares`, `rivals`, `quotas` | Whose turn it is, when a lease gives way, and what a namespace may book |
+//! | `eviction`, `holds` | What a request evicts, and the capacity that is then kept for it |
 
+mod account;
 mod attempt;
 mod claims;
 mod devices;
+mod eviction;
 mod explain;
 mod find;
+mod holds;
 mod hosts;
+mod ledger;
+mod quotas;
+mod rivals;
+mod shares;
 
 use std::{
     cmp::Reverse,
@@ -22,10 +37,13 @@ pub use explain::Subject;
 pub use find::{Booking, Found};
 pub use hosts::{Host, Hosts, Presence, Requester, Use, View};
 use itertools::Itertools;
+pub use ledger::{Holding, Occupant, Tenant};
+pub use rivals::Incumbent;
 use rustc_hash::{FxHashMap, FxHashSet};
+pub use shares::Standing;
 
-use self::{attempt::Search, claims::Claim};
-use super::placement::{Demand, Share, Slot};
+use self::{attempt::Search, claims::Claim, holds::Holds, ledger::Ledger, shares::Shares};
+use super::{Demand, Share, Slot, Sums};
 use crate::model::{ActorId, GroupId, Resource, Resources, Time};
 use crate::scheduler::ids::KeyId;
 
@@ -49,8 +67,12 @@ pub enum Waiter {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
-    /// A group has lost bundles. That goes before everything else.
+    /// Capacity is held for it.
+    Evicting,
+    /// A group has lost bundles.
     Repair,
+    /// It is within its namespace's guarantee.
+    Guaranteed,
     Ordinary,
 }
 
@@ -59,8 +81,22 @@ pub enum Purpose {
 pub struct Precedence {
     pub purpose: Purpose,
     pub priority: Reverse<i32>,
-    /// Keys of one priority share evenly because the one with the fewest leases goes first.
+    pub standing: Standing,
+    /// A program's keys share evenly because the one with the fewest leases goes first.
     pub leases: usize,
+}
+
+impl Precedence {
+    pub fn new(purpose: Purpose, priority: i32, leases: usize) -> Self {
+        Self { purpose, priority: Reverse(priority), standing: Standing::LAST, leases }
+    }
+}
+
+/// What serving a pool's queue has come to.
+pub enum Served {
+    Booked(Waiter, Booking),
+    /// The request does not fit, and there is work that it might evict.
+    MayEvict(Waiter),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,14 +111,24 @@ enum QueueClass {
     Groups,
     Keys,
     Infeasible,
+    OverQuota,
 }
 
 /// Counts the changes to a pool. Comparing versions shows whether anything has changed since a request was last tried.
 type Version = u64;
 
 struct Request {
+    /// The precedence that it was queued with. Fair shares and holds move its position forward from there.
+    precedence: Precedence,
     position: QueuePosition,
+    tenant: Tenant,
     demand: Arc<Demand>,
+    /// The demand's total.
+    need: Sums,
+    keeps_turn: bool,
+    /// How many bookings its last plan of evictions was for, and when it may make another.
+    planned_for: usize,
+    plans_after: Time,
     class: QueueClass,
     tried_at: Version,
     /// The version at which it was last checked for whether it would fit if the hosts were idle.
@@ -95,8 +141,11 @@ struct Request {
 #[derive(Default)]
 pub struct Pool {
     hosts: Hosts,
+    ledger: Ledger,
+    shares: Shares,
+    holds: Holds,
     requests: FxHashMap<Waiter, Request>,
-    queues: [BTreeMap<QueuePosition, Waiter>; 3],
+    queues: [BTreeMap<QueuePosition, Waiter>; 4],
     /// The requests to try next.
     to_try: BTreeMap<QueuePosition, Waiter>,
     /// The requests whose long search is under way.
@@ -172,12 +221,14 @@ impl Pool {
     }
 
     pub fn remove_host(&mut self, slot: Slot) {
+        self.drop_holds_on(slot);
         let claims = self.hosts.remove(slot).into_iter().flat_map(|host| host.claims);
         claims.map(|claim| claim.waiter).dedup().for_each(|waiter| self.drop_claim(waiter));
         self.changes.hosts = self.note_change();
     }
 
     pub fn set_presence(&mut self, slot: Slot, presence: Presence) {
+        self.drop_holds_on(slot);
         if let Some(host) = self.hosts.get_mut(slot) {
             host.presence = presence;
             self.changes.hosts = self.note_change();
@@ -201,22 +252,65 @@ impl Pool {
         }
     }
 
+    /// Records whose a booked share is.
+    pub fn occupy(&mut self, occupant: Occupant, holding: Holding) {
+        if holding.share.resources.iter().next().is_some() {
+            self.shares.note_change(&holding.tenant.program_id());
+            self.ledger.insert(occupant, holding);
+        }
+    }
+
+    /// Takes an occupant out of the ledger. Its share is released separately, unless its host is gone.
+    pub fn vacate(&mut self, occupant: Occupant) {
+        if let Some(holding) = self.ledger.remove(occupant) {
+            self.shares.note_change(&holding.tenant.program_id());
+        }
+    }
+
+    /// Takes note that the occupant has been told to end, so that nothing else is evicted in its place.
+    pub fn mark_leaving(&mut self, occupant: Occupant) {
+        self.ledger.mark_leaving(occupant);
+    }
+
     /// Queues a request, in place of any earlier one of the waiter's.
-    pub fn request(&mut self, waiter: Waiter, demand: Arc<Demand>, precedence: Precedence) {
-        self.withdraw(waiter);
+    pub fn request(&mut self, waiter: Waiter, tenant: Tenant, demand: Arc<Demand>, precedence: Precedence) {
+        self.dequeue(waiter);
+        let need = Sums::from(&demand.total);
+        if self.holds.is_for_other_need(waiter, &need) {
+            self.keep_holds(waiter, 0);
+        }
         self.arrivals += 1;
         let position = QueuePosition { precedence, arrival: self.arrivals };
         let class = waiter.class();
-        let claim = Claim::default();
-        let search = Search::default();
-        let request =
-            Request { position, demand, class, tried_at: 0, classified_at: 0, rests_until: Time::ZERO, claim, search };
+        let request = Request {
+            precedence,
+            position,
+            tenant,
+            demand,
+            need,
+            keeps_turn: false,
+            planned_for: 0,
+            plans_after: Time::ZERO,
+            class,
+            tried_at: 0,
+            classified_at: 0,
+            rests_until: Time::ZERO,
+            claim: Claim::default(),
+            search: Search::default(),
+        };
+        self.shares.insert(waiter, &request);
         self.requests.insert(waiter, request);
         self.queues[class as usize].insert(position, waiter);
         self.to_try.insert(position, waiter);
+        self.update_position(waiter);
     }
 
     pub fn withdraw(&mut self, waiter: Waiter) {
+        self.dequeue(waiter);
+        self.keep_holds(waiter, 0);
+    }
+
+    fn dequeue(&mut self, waiter: Waiter) {
         self.drop_claim(waiter);
         if let Some(request) = self.requests.remove(&waiter) {
             for queue in [&mut self.queues[request.class as usize], &mut self.to_try, &mut self.searching] {
@@ -224,11 +318,67 @@ impl Pool {
             }
             // Another request may have moved up to the front.
             self.is_front_due |= self.queues[request.class as usize].len() >= FRONT_LENGTH;
+            self.shares.remove(&request);
+            if request.class == QueueClass::OverQuota {
+                self.wake_those_behind(&request.demand);
+            }
         }
     }
 
+    fn move_in_queue(&mut self, waiter: Waiter, precedence: Precedence) {
+        let request = self.requests.get_mut(&waiter).expect("the waiter is queued");
+        let before = request.position;
+        request.position.precedence = precedence;
+        for queue in [&mut self.queues[request.class as usize], &mut self.to_try, &mut self.searching] {
+            if queue.remove(&before).is_some() {
+                queue.insert(request.position, waiter);
+            }
+        }
+        if request.position < before {
+            self.try_again(waiter);
+        } else if request.class == QueueClass::OverQuota || !request.claim.booking.is_empty() {
+            let demand = request.demand.clone();
+            self.wake_those_behind(&demand);
+        }
+        self.move_claim(waiter);
+    }
+
+    /// Has the requests tried again that one with this demand may have held back.
+    fn wake_those_behind(&mut self, demand: &Demand) {
+        demand.shapes.iter().for_each(|shape| self.note_freed(&shape.bundle.resources));
+    }
+
+    fn try_again(&mut self, waiter: Waiter) {
+        if let Some(request) = self.requests.get_mut(&waiter) {
+            request.tried_at = 0;
+            self.to_try.insert(request.position, waiter);
+        }
+    }
+
+    fn try_in_next_sweep(&mut self, waiter: Waiter) {
+        self.request_mut(waiter).tried_at = 0;
+        self.sweep.another_round = true;
+    }
+
+    /// Whether the request would fit once present tasks have ended, if these bundles were gone. Returns its place then.
+    pub fn place_without(&mut self, waiter: Waiter, bundles: &[(Slot, Share)]) -> Option<Booking> {
+        bundles.iter().for_each(|(slot, share)| self.hosts.adjust(*slot, share, Use::Bundle, 1));
+        let found =
+            self.hosts.find(&self.requests[&waiter].demand, View::Unreserved(self.requester(waiter)), 0, &mut 0);
+        bundles.iter().for_each(|(slot, share)| self.hosts.adjust(*slot, share, Use::Bundle, -1));
+        found.booking()
+    }
+
+    /// Lists the groups under repair that would fit idle hosts, in the order of the queue.
+    pub fn repairs(&self) -> impl Iterator<Item = Waiter> {
+        let first = self.queues[QueueClass::Groups as usize]
+            .iter()
+            .take_while(|(at, _)| at.precedence.purpose <= Purpose::Repair);
+        first.filter(|(at, _)| at.precedence.purpose == Purpose::Repair).map(|(_, waiter)| *waiter)
+    }
+
     pub fn precedence(&self, waiter: Waiter) -> Option<Precedence> {
-        self.requests.get(&waiter).map(|request| request.position.precedence)
+        self.requests.get(&waiter).map(|request| request.precedence)
     }
 
     pub fn demand(&self, waiter: Waiter) -> Option<&Demand> {
@@ -254,9 +404,10 @@ impl Pool {
     }
 
     /// Books for the first request that fits, and takes it out of the queue. Stops trying once `steps` reaches `limit`.
-    pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<(Waiter, Booking)> {
+    pub fn serve(&mut self, now: Time, steps: &mut u64, limit: u64) -> Option<Served> {
         self.review_claims(now, steps, limit);
         while *steps < limit {
+            self.update_fronts(steps);
             if std::mem::take(&mut self.is_front_due) {
                 let front = self.queues.iter().flat_map(|class| class.iter().take(FRONT_LENGTH));
                 self.to_try.extend(front.filter(|(_, waiter)| self.requests[waiter].is_stale(&self.changes)));
@@ -271,10 +422,17 @@ impl Pool {
                     (waiter, self.continue_search(waiter, now, steps))
                 }
             };
-            let Some(booking) = booking else { continue };
+            let Some(booking) = booking else {
+                let request = &self.requests[&waiter];
+                if request.class != QueueClass::Infeasible && self.may_evict(request) {
+                    return Some(Served::MayEvict(waiter));
+                }
+                continue;
+            };
             booking.iter().for_each(|(slot, share)| self.book(*slot, share, waiter.usage()));
-            self.withdraw(waiter);
-            return Some((waiter, booking));
+            self.dequeue(waiter);
+            self.use_hold(waiter, &booking);
+            return Some(Served::Booked(waiter, booking));
         }
         None
     }
@@ -284,7 +442,7 @@ impl Pool {
         if self.requests.is_empty() {
             return None;
         }
-        if self.is_front_due || !self.to_try.is_empty() || !self.searching.is_empty() {
+        if self.is_front_due || self.shares.has_changed() || !self.to_try.is_empty() || !self.searching.is_empty() {
             return Some(Time::ZERO);
         }
         let sweep = (self.sweep.another_round || self.sweep.reached.is_some()).then_some(self.sweep.rests_until);
@@ -321,6 +479,24 @@ impl Pool {
             self.changes.freed.insert(resource.clone(), version);
             self.changes.awaited.remove(resource);
         }
+    }
+
+    /// Checks that all that is booked is in the ledger, and that the requests are listed where they belong.
+    #[cfg(test)]
+    pub fn check(&self) {
+        let mut free: BTreeMap<_, _> =
+            self.hosts.iter().map(|(slot, host)| (slot, host.total.amounts.clone())).collect();
+        for Holding { slot, share, .. } in self.ledger.holdings() {
+            free.get_mut(slot).expect("an occupant has a host").add(&share.resources, -1);
+        }
+        assert!(
+            self.hosts.iter().all(|(slot, host)| host.free.amounts.trimmed() == free[&slot].trimmed()),
+            "the ledger"
+        );
+        let held = self.hosts.iter().map(|(_, host)| host.holds.len()).sum::<usize>();
+        assert_eq!(held, self.holds.all().flatten().count());
+        assert!(self.requests.iter().all(|(waiter, it)| self.queues[it.class as usize][&it.position] == *waiter));
+        self.check_shares();
     }
 
     fn request_mut(&mut self, waiter: Waiter) -> &mut Request {
