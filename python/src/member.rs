@@ -1,6 +1,6 @@
 //! The connection to its agent of a Python worker that hosts an actor. Any thread may use it.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, task::Poll, time::Duration};
 
 use billet::worker::{Flow, Step, Worker};
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
@@ -16,6 +16,9 @@ pub struct Member {
 
 /// What to do, the call's id, its method and its payload.
 type Order = (&'static str, u64, String, Pickle);
+
+/// A signal ends a wait at once, unless it comes just before the wait begins.
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 fn order(step: Step) -> Option<Order> {
     let about = |what, id| Some((what, id, String::new(), Pickle::from(bytes::Bytes::new())));
@@ -41,9 +44,16 @@ fn flow_name(flow: Flow) -> &'static str {
 #[pymethods]
 impl Member {
     /// Waits for the next order. `None` means that the agent is done with this process.
-    fn next(&self, py: Python) -> io::Result<Option<Order>> {
-        let step = self.worker.next_if_ready().map_or_else(|| py.detach(|| self.worker.next()), |step| Ok(Some(step)));
-        Ok(step?.and_then(order))
+    fn next(&self, py: Python) -> PyResult<Option<Order>> {
+        if let Some(step) = self.worker.next_if_ready() {
+            return Ok(order(step));
+        }
+        loop {
+            match py.detach(|| self.worker.next_within(Some(SIGNAL_CHECK_INTERVAL)))? {
+                Poll::Ready(step) => return Ok(step.and_then(order)),
+                Poll::Pending => py.check_signals()?,
+            }
+        }
     }
 
     /// Like `next`, but returns all the orders that have come.

@@ -91,10 +91,13 @@ def test_a_task_that_can_never_fit_fails_for_good(small):
     assert small.submit(pow, 2, 3).result() == 8
 
 
-def test_idle_workers_go_first(small):
+def test_idle_workers_go_first(small, tmp_path):
     idle = small.options(env={"KIND": "other"}).submit(lambda: take(200) or os.getpid()).result()
-    assert small.options(retries=0).submit(take_briefly, 200).result() == 200
-    assert not is_running(idle)
+    task = small.options(retries=0).submit(take_and_hold, 200, tmp_path / "gate")
+    until(lambda: not is_running(idle))
+    holder(tmp_path / "gate")
+    (tmp_path / "gate").unlink()
+    task.result()
 
 
 def test_the_file_cache_does_not_count_and_a_shared_value_counts_once(small, tmp_path):

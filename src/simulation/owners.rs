@@ -271,7 +271,11 @@ impl World {
         let heartbeat = state.heartbeat().unwrap_or(limits::LONGEST_HEARTBEAT);
         let has_beaten = *is_greeted && said.beat(heartbeat, self.now, arrival);
         if state.has_urgent() || values.has_outgoing() || (has_beaten && self.heartbeats_carry_messages) {
-            for message in state.take_outgoing() {
+            for mut message in state.take_outgoing() {
+                // A real stream copies the payloads. The owner's own bytes keep values alive, wherever they are.
+                if let FromOwner::Submit { tasks, .. } = &mut message {
+                    tasks.iter_mut().for_each(|task| task.payload = Bytes::copy_from_slice(&task.payload));
+                }
                 if self.overtakes && matches!(message, FromOwner::Cancel { .. }) {
                     said.add_early(message.clone());
                 }

@@ -143,9 +143,12 @@ impl Trial {
                 JobSpec { namespace: namespace.into(), priority: -1, ..job("CPU=1") },
                 Work::lasting(LONG).times(guarantee),
             );
-            self.world.run_for(ms(400));
-            let has_it = self.booked_cpus(namespace) >= guarantee || self.world.running(&[id]) == guarantee;
-            assert!(has_it, "{namespace} lacks its guarantee: {:?}", self.world.leader().job(id).unwrap().waiting);
+            // It may have to wait until a claim of its own namespace gives way.
+            let started = self.world.now;
+            while self.booked_cpus(namespace) < guarantee {
+                assert!(self.world.now - started < ms(10_000), "{namespace}: {:?}", self.world.leader().job(id));
+                self.world.step(ms(3));
+            }
         }
     }
 

@@ -11,6 +11,7 @@ use std::{
     io::{self, Write},
     os::unix::net::UnixStream,
     sync::Arc,
+    task::Poll,
     thread,
     time::Duration,
 };
@@ -114,17 +115,29 @@ impl Worker {
 
     /// Waits for the next step. `None` means that the agent is done with this process.
     pub fn next(&self) -> io::Result<Option<Step>> {
+        loop {
+            if let Poll::Ready(step) = self.next_within(None)? {
+                return Ok(step);
+            }
+        }
+    }
+
+    /// Like `next`, but stops waiting at a signal or after the time-out. This is for an interpreter, which runs its signal
+    /// handlers only between calls.
+    pub fn next_within(&self, timeout: Option<Duration>) -> io::Result<Poll<Option<Step>>> {
         let mut state = self.0.state.lock();
         loop {
             if let Some(step) = state.take_step() {
-                return Ok(Some(step));
+                return Ok(Poll::Ready(Some(step)));
             }
             // The lock is released, since other threads may be finishing calls.
             state.is_waiting = true;
-            MutexGuard::unlocked(&mut state, || self.0.wait_until_readable());
+            let is_readable = MutexGuard::unlocked(&mut state, || self.0.wait_until_readable(timeout));
             state.is_waiting = false;
-            if !self.0.receive(&mut state)? {
-                return Ok(None);
+            if !is_readable {
+                return Ok(Poll::Pending);
+            } else if !self.0.receive(&mut state)? {
+                return Ok(Poll::Ready(None));
             }
         }
     }
@@ -179,15 +192,16 @@ impl Shared {
     }
 
     /// Waits with `poll`, since a blocking read would also be woken each time that the agent reads a result.
-    fn wait_until_readable(&self) {
-        _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
+    fn wait_until_readable(&self, timeout: Option<Duration>) -> bool {
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        !matches!(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], timeout.as_ref()), Ok(0) | Err(rustix::io::Errno::INTR))
     }
 
     /// Reads the socket while the main thread runs a task. Errors are left for the main thread, which meets them again
     /// and reports them.
     fn watch(&self) {
         loop {
-            self.wait_until_readable();
+            self.wait_until_readable(None);
             // If the lock is taken, the main thread is reading the socket or is about to start a task. Anything that it
             // leaves unread is read here after the sleep.
             let mut interval = WATCH_INTERVAL;

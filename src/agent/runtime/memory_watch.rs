@@ -1,7 +1,7 @@
 //! A thread that watches the node's memory, and frees some before the kernel has to.
 //!
 //! The machine and the cgroups are cheap to read, and are read often. The processes are measured only when memory may
-//! be running out.
+//! be running out, or the node offers less than the system allows.
 
 use std::{
     io,
@@ -28,6 +28,8 @@ const FASTEST_GROWTH: f64 = 8e9;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
 const MEASURING_INTERVAL: Duration = Duration::from_secs(1);
+/// The thread rests this many times as long as it has measured.
+const REST_PER_WORK: u32 = 10;
 /// How long exiting workers get to free their memory, before running work is ended.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A SIGKILL is put down to the kernel if that has ended any process this recently.
@@ -70,9 +72,6 @@ struct Watch {
     /// What the node offers, if that is less than the system allows. It then limits the work and the values.
     offer: Option<u64>,
     last_measured: Instant,
-    /// What the work and the values used then, and what the system did.
-    own_use: u64,
-    system_use: u64,
     short_since: Option<Instant>,
 }
 
@@ -85,8 +84,6 @@ impl Node {
             scopes: MemoryScopes::of_this_process(),
             offer: offer.filter(|offer| (1..system::usable_memory()).contains(offer)),
             last_measured: Instant::now(),
-            own_use: 0,
-            system_use: 0,
             short_since: None,
         };
         let (guard, stop) = mpsc::channel::<()>();
@@ -111,40 +108,33 @@ impl Watch {
         let Some(system) = self.scopes.tightest() else { return LONGEST_INTERVAL };
         let room = system.free().saturating_sub(reserve(system));
         let is_low = room < reserve(system);
-        let is_stale = self.last_measured.elapsed() >= MEASURING_INTERVAL;
-        let is_worth_knowing = self.offer.is_some() || system.used > system.limit / 2;
-        let has_work =
-            (is_low || self.room_in_offer(system) == 0 || (is_stale && is_worth_knowing)) && self.measure(system);
+        // A figure from shortly before is all that can be reported if the kernel ends a process.
+        let is_stale = system.used > system.limit / 2 && self.last_measured.elapsed() >= MEASURING_INTERVAL;
+        let started = Instant::now();
+        let own_use = if is_low || is_stale || self.offer.is_some() { self.measure() } else { 0 };
+        let rest = started.elapsed() * REST_PER_WORK;
 
-        let past_offer = self.offer.map_or(0, |offer| self.own_use.saturating_sub(offer));
-        let lacking = past_offer.max(reserve(system).saturating_sub(system.free()));
+        let offer = self.offer.unwrap_or(u64::MAX);
+        let lacking = own_use.saturating_sub(offer).max(reserve(system).saturating_sub(system.free()));
         if is_low || lacking > 0 {
             self.node.setup.values.drop_spare_copies();
         }
         self.relieve(is_low, lacking);
-        let room = if is_low && !has_work { u64::MAX } else { room.min(self.room_in_offer(system)) };
-        Duration::from_secs_f64(room as f64 / FASTEST_GROWTH).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+        let until_full = Duration::from_secs_f64(room.min(offer.saturating_sub(own_use)) as f64 / FASTEST_GROWTH);
+        until_full.max(rest).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
     }
 
-    /// Assumes that all that the system's use has grown by since the last measurement is the work's.
-    fn room_in_offer(&self, system: MemoryUse) -> u64 {
-        let estimate = self.own_use + system.used.saturating_sub(self.system_use);
-        self.offer.map_or(u64::MAX, |offer| offer.saturating_sub(estimate))
-    }
-
-    /// Returns whether there is any process.
-    fn measure(&mut self, system: MemoryUse) -> bool {
+    /// Returns what the work and the values use together.
+    fn measure(&mut self) -> u64 {
         let pids: Vec<_> = {
             let locked = self.node.locked.lock();
             locked.state.pids().chain(locked.processes.idle_pids()).collect()
         };
-        let has_any = !pids.is_empty();
-        let used = if has_any { memory_of_trees(pids) } else { Default::default() };
-        self.own_use = used.values().sum::<u64>() + self.node.setup.values.memory_bytes();
-        self.system_use = system.used;
+        let used = if pids.is_empty() { Default::default() } else { memory_of_trees(pids) };
+        let total = used.values().sum::<u64>() + self.node.setup.values.memory_bytes();
         self.last_measured = Instant::now();
         self.node.locked.lock().state.note_memory(used);
-        has_any
+        total
     }
 
     /// Ends idle workers first, and then one task or member at a time.
