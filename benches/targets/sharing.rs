@@ -74,12 +74,14 @@ pub async fn namespaces() -> Result<()> {
     let _agents = Process(role(&["simulated", &cluster.address, &NODES.to_string()])?.stdin(Stdio::piped()).spawn()?);
     cluster.until_nodes(NODES).await?;
     let share = CPUS / NAMESPACES;
-    let quota = &Quota { guarantee: format!("CPU={}", share / 2).parse()?, limit: format!("CPU={}", 3 * share).parse()? };
+    let quota =
+        &Quota { guarantee: format!("CPU={}", share / 2).parse()?, limit: format!("CPU={}", 3 * share).parse()? };
     let client = &cluster.client;
     try_join_all((0..NAMESPACES).map(async |number| client.set_quota(&number.to_string(), quota).await)).await?;
     let owner = client.owner().await?;
     let start = |number: usize| -> Result<Job> {
-        let spec = JobSpec { namespace: number.to_string(), preemptible: Some(Grace::default()), ..JobSpec::handler(ENDLESS) };
+        let spec =
+            JobSpec { namespace: number.to_string(), preemptible: Some(Grace::default()), ..JobSpec::handler(ENDLESS) };
         let job = owner.open(spec)?;
         job.submit_all(vec![""; 4 * share])?;
         Ok(job)

@@ -13,10 +13,9 @@ MIB = 1 << 20
 kept = []
 
 
-def take(mebibytes):
-    # The pauses give the agent time to look, so that it acts before the kernel does.
-    for _ in range(mebibytes // 10):
-        kept.append(b"x" * (10 * MIB))
+def take(mebibytes, step=10):
+    for _ in range(mebibytes // step):
+        kept.append(b"x" * (step * MIB))
         time.sleep(0.01)
 
 
@@ -74,7 +73,8 @@ def small(request, cluster):
 def test_the_task_that_is_furthest_over_its_booking_is_ended(small, tmp_path):
     larger = small.options(resources={"memory": 260 * MIB}, retries=0).submit(take_and_hold, 230, tmp_path / "larger")
     holder(tmp_path / "larger")
-    error = small.options(resources={"memory": 10 * MIB}, retries=0).submit(take, 220).exception()
+    # It grows slowly, so that the agent acts before the kernel does, which would pick the larger.
+    error = small.options(resources={"memory": 10 * MIB}, retries=0).submit(take, 220, step=1).exception()
     assert error.kind == "OutOfMemory"
     assert re.search(r"node a ran out of memory .* booked 10.0 MiB and used \d+.\d MiB", str(error))
     (tmp_path / "larger").unlink()

@@ -264,7 +264,9 @@ impl World {
                 Some(None) => started == *ranks,
                 None => started.is_subset(ranks),
                 Some(Some(_)) if must_succeed => false,
-                Some(Some(FailureKind::Crashed | FailureKind::NodeLost | FailureKind::Preempted)) => started.is_subset(ranks),
+                Some(Some(FailureKind::Crashed | FailureKind::NodeLost | FailureKind::Preempted)) => {
+                    started.is_subset(ranks)
+                }
                 Some(Some(FailureKind::Cancelled)) => started.is_empty() || request.items > 0,
                 Some(Some(FailureKind::ActorEnded)) => started.is_empty(),
                 Some(Some(_)) => false,

@@ -194,7 +194,10 @@ impl Shared {
     /// Waits with `poll`, since a blocking read would also be woken each time that the agent reads a result.
     fn wait_until_readable(&self, timeout: Option<Duration>) -> bool {
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-        !matches!(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], timeout.as_ref()), Ok(0) | Err(rustix::io::Errno::INTR))
+        !matches!(
+            poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], timeout.as_ref()),
+            Ok(0) | Err(rustix::io::Errno::INTR)
+        )
     }
 
     /// Reads the socket while the main thread runs a task. Errors are left for the main thread, which meets them again

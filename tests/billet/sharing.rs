@@ -13,7 +13,8 @@ fn a_stored_guarantee_takes_back_what_was_borrowed() {
     cluster.start_server();
     cluster.until_connected();
 
-    let script = "sh -c 'trap \"echo $BILLET_ITEM >> saved; exit\" TERM; echo >> started; until [ -e go ]; do sleep 0.02; done'";
+    let script =
+        "sh -c 'trap \"echo $BILLET_ITEM >> saved; exit\" TERM; echo >> started; until [ -e go ]; do sleep 0.02; done'";
     let sweep = cluster.background(&format!("run --preemptible --grace 1m --priority 9 --array 1-2 -- {script}"));
     until("both run", || read(cluster.path("started")).lines().count() == 2);
     let mut urgent = cluster.command("run -- sh -c 'echo $BILLET_NAMESPACE; billet quota list; wc -l < saved'");

@@ -1,7 +1,7 @@
 //! A thread that watches the node's memory, and frees some before the kernel has to.
 //!
-//! The machine and the cgroups are cheap to read, and are read often. The processes are measured only when memory may
-//! be running out, or the node offers less than the system allows.
+//! The machine and the cgroups are cheap to read, and are read often. Measuring the processes costs more, and is rare
+//! unless memory may be running out, or the node offers less than the system allows.
 
 use std::{
     io,
@@ -28,8 +28,9 @@ const FASTEST_GROWTH: f64 = 8e9;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
 const MEASURING_INTERVAL: Duration = Duration::from_secs(1);
-/// The thread rests this many times as long as it has measured.
+/// The next measuring waits this many times as long as the last one took, and longer while there is much room.
 const REST_PER_WORK: u32 = 10;
+const CALM_REST_PER_WORK: u32 = 200;
 /// How long exiting workers get to free their memory, before running work is ended.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A SIGKILL is put down to the kernel if that has ended any process this recently.
@@ -72,6 +73,9 @@ struct Watch {
     /// What the node offers, if that is less than the system allows. It then limits the work and the values.
     offer: Option<u64>,
     last_measured: Instant,
+    measuring_took: Duration,
+    /// What the work and the values used together at that time.
+    own_use: u64,
     short_since: Option<Instant>,
 }
 
@@ -84,6 +88,8 @@ impl Node {
             scopes: MemoryScopes::of_this_process(),
             offer: offer.filter(|offer| (1..system::usable_memory()).contains(offer)),
             last_measured: Instant::now(),
+            measuring_took: Duration::ZERO,
+            own_use: 0,
             short_since: None,
         };
         let (guard, stop) = mpsc::channel::<()>();
@@ -108,33 +114,43 @@ impl Watch {
         let Some(system) = self.scopes.tightest() else { return LONGEST_INTERVAL };
         let room = system.free().saturating_sub(reserve(system));
         let is_low = room < reserve(system);
-        // A figure from shortly before is all that can be reported if the kernel ends a process.
-        let is_stale = system.used > system.limit / 2 && self.last_measured.elapsed() >= MEASURING_INTERVAL;
-        let started = Instant::now();
-        let own_use = if is_low || is_stale || self.offer.is_some() { self.measure() } else { 0 };
-        let rest = started.elapsed() * REST_PER_WORK;
+        let lacking_in_system = reserve(system).saturating_sub(system.free());
+        let rest = match () {
+            _ if lacking_in_system > 0 => Duration::ZERO,
+            _ if is_low || self.offer.is_some() => self.measuring_took * REST_PER_WORK,
+            // A figure from shortly before is all that can be reported if the kernel ends a process.
+            _ if system.used > system.limit / 2 => MEASURING_INTERVAL.max(self.measuring_took * REST_PER_WORK),
+            _ => MEASURING_INTERVAL.max(self.measuring_took * CALM_REST_PER_WORK),
+        };
+        let is_due = self.last_measured.elapsed() >= rest;
+        if is_due {
+            self.measure();
+        }
 
         let offer = self.offer.unwrap_or(u64::MAX);
-        let lacking = own_use.saturating_sub(offer).max(reserve(system).saturating_sub(system.free()));
+        let lacking = self.own_use.saturating_sub(offer).max(lacking_in_system);
         if is_low || lacking > 0 {
             self.node.setup.values.drop_spare_copies();
         }
-        self.relieve(is_low, lacking);
-        let until_full = Duration::from_secs_f64(room.min(offer.saturating_sub(own_use)) as f64 / FASTEST_GROWTH);
-        until_full.max(rest).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+        // Old figures may count a victim that is gone by now.
+        if is_due || lacking == 0 {
+            self.relieve(is_low, lacking);
+        }
+        let until_full = room.min(offer.saturating_sub(self.own_use)) as f64 / FASTEST_GROWTH;
+        Duration::from_secs_f64(until_full).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
     }
 
-    /// Returns what the work and the values use together.
-    fn measure(&mut self) -> u64 {
+    fn measure(&mut self) {
+        let started = Instant::now();
         let pids: Vec<_> = {
             let locked = self.node.locked.lock();
             locked.state.pids().chain(locked.processes.idle_pids()).collect()
         };
         let used = if pids.is_empty() { Default::default() } else { memory_of_trees(pids) };
-        let total = used.values().sum::<u64>() + self.node.setup.values.memory_bytes();
+        self.own_use = used.values().sum::<u64>() + self.node.setup.values.memory_bytes();
         self.last_measured = Instant::now();
-        self.node.locked.lock().state.note_memory(used);
-        total
+        self.measuring_took = started.elapsed();
+        self.node.update(|state| state.note_memory(used));
     }
 
     /// Ends idle workers first, and then one task or member at a time.

@@ -40,7 +40,10 @@ impl Scheduler {
 
     /// When the next pass is due, if no event comes first.
     pub fn deadline(&self) -> Time {
-        [self.pools.deadline(), self.nodes.deadline(), self.evictions.deadline()].into_iter().flatten().fold(self.next_tick, Time::min)
+        [self.pools.deadline(), self.nodes.deadline(), self.evictions.deadline()]
+            .into_iter()
+            .flatten()
+            .fold(self.next_tick, Time::min)
     }
 
     /// Tells the scheduler that the writes up to and including this commit are durable.

@@ -299,8 +299,20 @@ impl<'a, Occupants: Iterator<Item = (Occupant, &'a Holding)>> Planner<'a, Occupa
         }
         let account = self.ledger.account(candidate.namespace());
         let taken = self.taken.get(candidate.namespace()).filter(|_| self.grounds != Grounds::GuaranteeAtAnyCost);
-        !account
-            .is_within_guarantee(&candidate.amounts, |it| account.staying(it) - taken.map_or(0, |sums| sums.get(it)))
+        let kept = |resource: &_| account.staying(resource) - taken.map_or(0, |sums| sums.get(resource));
+        if account.is_within_guarantee(&candidate.amounts, kept) {
+            return false;
+        }
+        // A victim that its namespace's guarantee then covers would evict the request in turn, and so on for ever.
+        let left = |resource: &_| kept(resource) - candidate.amounts.get(resource);
+        let could_return = |other: &Candidate| {
+            other.namespace() == candidate.namespace()
+                && account.is_within_guarantee(&other.amounts, |it| left(it) + other.amounts.get(it))
+        };
+        let goes_below = candidate.amounts.iter().any(|(it, _)| left(it) < account.guarantee(it));
+        !(self.grounds == Grounds::Priority
+            && goes_below
+            && self.victims.iter().chain(&self.on_trial).any(could_return))
     }
 
     fn could_help(&self, candidate: &Candidate) -> bool {
