@@ -103,6 +103,15 @@ pub async fn namespaces() -> Result<()> {
     urgent_group(&owner, 1000).await?;
     figure("An urgent group of 1,000 bundles is ready", milliseconds(started), "ms");
     judge("Turns of the loop that took over 50 ms", Some(slow_turns(&probes)? - turns_before), AtMost(0.0));
+
+    let mut times = Samples::default();
+    for _ in 0..5 {
+        let started = Instant::now();
+        let list = client.tasks(client.target("", None), 100).await?;
+        ensure!(list.silent_nodes.is_empty() && list.total > CPUS as u64 / 2, "ps has missed some tasks");
+        times.add(milliseconds(started));
+    }
+    judge("The slowest `ps` of all their tasks, in ms", times.percentile(100), AtMost(1000.0));
     Ok(())
 }
 

@@ -105,6 +105,18 @@ impl Agent {
                 let tasks = self.endless.extract_if(.., |(id, _)| *id == lease).next().map(|(_, tasks)| tasks);
                 return Some(from_node::Message::GaveBack(from_node::GaveBack { lease, tasks, ..Default::default() }));
             }
+            to_node::Message::Inspect(api::Inspection { read, .. }) => {
+                let task = |(_, tasks): &(u64, api::TaskSet)| api::RunningTask {
+                    id: billet::model::JobId(tasks.job).to_string(),
+                    node_name: self.spec.name.clone(),
+                    age: Duration::from_millis(fastrand::u64(..100_000)).try_into().ok(),
+                    ..Default::default()
+                };
+                let tasks: Vec<_> = self.endless.iter().map(task).collect();
+                let answer = api::InspectionAnswer { total: tasks.len() as u64, tasks, ..Default::default() };
+                let data = prost::Message::encode_to_vec(&answer).into();
+                return Some(from_node::Message::Data(from_node::Data { read, data, error: String::new() }));
+            }
             to_node::Message::ForgetJob(job) => self.jobs.retain(|(known, ..)| *known != job),
             to_node::Message::Run(to_node::Run { lease, tasks, .. }) => return self.finish(lease, tasks?),
             to_node::Message::Actor(api::ToActor { actor, message }) => return self.hear_for_actor(actor, message?),

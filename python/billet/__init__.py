@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._executor import Executor, Gang, Pool
     from ._future import Future
     from ._groups import Bundle, PlacementGroup
+    from ._inspect import Event, FailedTask, JobInfo, LogPiece, RunningTask
     from ._quotas import Quota
 
     __version__: str
@@ -41,6 +42,7 @@ _HOMES = {
     **dict.fromkeys(["Error", "RemoteTraceback", "TaskError"], "._errors"),
     **dict.fromkeys(["Executor", "Gang", "Pool"], "._executor"),
     **dict.fromkeys(["Bundle", "PlacementGroup"], "._groups"),
+    **dict.fromkeys(["Event", "FailedTask", "JobInfo", "LogPiece", "RunningTask"], "._inspect"),
     "Future": "._future",
     "Quota": "._quotas",
     "__version__": "._runtime",
@@ -51,13 +53,18 @@ __all__ = [
     "ActorInfo",
     "Bundle",
     "Error",
+    "Event",
     "Executor",
+    "FailedTask",
     "Future",
     "Gang",
+    "JobInfo",
+    "LogPiece",
     "PlacementGroup",
     "Pool",
     "Quota",
     "RemoteTraceback",
+    "RunningTask",
     "TaskError",
     "apply",
     "check_alive",

@@ -16,6 +16,7 @@ Path = str | os.PathLike[str]
 def connect(
     address: str | None = None,
     *,
+    name: str = "",
     namespace: str | None = None,
     credentials: Path | None = None,
     token: str | None = None,
@@ -28,6 +29,8 @@ def connect(
 
     What is not given comes from the `BILLET_*` variables, as for the `billet` command. So with no arguments this finds
     the cluster of `billet up` on this machine, or inside a task the cluster that runs it.
+
+    `name` goes before the names of this connection's jobs, as in "sweep/train".
     """
     _environment.export()
     given = {
@@ -40,7 +43,7 @@ def connect(
         "tls_identity": tls_identity,
         "allow_plaintext": allow_plaintext,
     }
-    return Executor(Session(_native.Client(given)))
+    return Executor(Session(_native.Client(given), name=name))
 
 
 def local(resources: Mapping[str, float] | None = None) -> Executor:

@@ -2,6 +2,7 @@
 
 import traceback
 from logging import getLogger
+from typing import NamedTuple
 
 from ._native import LargePickle, loads
 
@@ -19,7 +20,29 @@ class Error(Exception):
         return str(self.args[0])
 
 
-class TaskError(Error):
+class Origin(NamedTuple):
+    """The task or call that has failed. `node` is empty if it ended on none."""
+
+    title: str
+    number: int
+    node: str
+    attempt: int
+    rank: int | None
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f", rank {self.rank},"
+        return f"{self.title}{rank} on node {self.node}, attempt {self.attempt}"
+
+
+class _FromTask:
+    """Says which task an error is from. These are `None` if it ran on no node."""
+
+    index: int | None = None
+    node: str | None = None
+    attempt: int | None = None
+
+
+class TaskError(Error, _FromTask):
     """A task or a call ended with neither a result nor an exception that could come back.
 
     `kind` is "Crashed", "TimedOut", "Cancelled", "GroupRemoved", "NodeLost", "CannotStart", "Refused", "ActorEnded",
@@ -28,7 +51,7 @@ class TaskError(Error):
     """
 
 
-class RemoteTraceback(Exception):
+class RemoteTraceback(Exception, _FromTask):
     """The `__cause__` of an exception that a task raised. Its text is the traceback on the worker."""
 
 
@@ -41,17 +64,24 @@ def timed_out(seconds: float | None, waiting_reason: str | None) -> TaskError:
     return TaskError(f"the call timed out after {seconds:g} s, and goes on if it has started{why}", "TimedOut")
 
 
-def from_failure(kind: str, message: str, value: bytes | LargePickle, rank: int | None = None) -> BaseException:
+def from_failure(kind: str, message: str, value: bytes | LargePickle, origin: Origin | None = None) -> BaseException:
     """The task's own exception if it can be had, and otherwise a `TaskError`."""
+    rank = origin.rank if origin else None
+    facts = {"index": origin.number, "node": origin.node, "attempt": origin.attempt} if origin and origin.node else {}
     if kind != "Failed" or not value:
-        return TaskError(message, kind)
+        first, newline, rest = message.partition("\n")
+        failure = TaskError(f"{first} ({origin}){newline}{rest}" if facts else message, kind)
+        vars(failure).update(facts)
+        return failure
     text, pickled = loads(value)
-    if rank is not None:
-        text = f"rank {rank}: {text}"
+    if facts:
+        text = f"{origin}:\n{text}"
     try:
         error: BaseException = loads(pickled)
+        cause = RemoteTraceback(f"\n{text}")
+        vars(cause).update(facts)
         # A frozen dataclass refuses a plain assignment.
-        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{text}"))
+        BaseException.__setattr__(error, "__cause__", cause)
         if rank is not None:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"raised by rank {rank}"]
     except Exception as problem:

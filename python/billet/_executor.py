@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, TypeVar
 
-from . import _actors, _inputs, _map, _native
+from . import _actors, _inputs, _inspect, _map, _native
 from ._actors import Actor
 from ._code.context import ItemExtras, capture
 from ._code.parts import UnexpectedFuture, wait_for
@@ -34,6 +34,8 @@ class Executor(concurrent.futures.Executor):
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
         for_actors = {name: options.pop(name) for name in _ACTOR_OPTIONS if name in options}
+        if "name" in for_actors:
+            options["name"] = for_actors["name"]
         self._actor_options: dict[str, object] = {**(base._actor_options if base else {}), **for_actors}
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
         self._options = (repr(sorted(self._given.items())), _native.Options(HANDLER, self._given))
@@ -84,7 +86,7 @@ class Executor(concurrent.futures.Executor):
             preemptible: Whether more urgent work may evict the tasks and actors, which then wait and start again.
             grace: The seconds between TERM and KILL in an eviction. By default 30.
             max_running: How many of this executor's tasks may run at once.
-            name: Makes `actor` find the actor of this name if there is one.
+            name: Names the jobs, in place of their functions. Makes `actor` find the actor of this name if there is one.
             namespace: The scope of names, and whose share and quota the work uses. By default the connection's.
             detached: Whether an actor outlives this connection.
             idle_timeout: Closes an actor once it has had no calls for this many seconds.
@@ -156,7 +158,7 @@ class Executor(concurrent.futures.Executor):
         except UnexpectedFuture:
             return self._start_map(call, ((fn, *args) for args in chain(first, calls)))
         self._session.wait_for_room(context.size())
-        job = self._session.open(MapJob, self._options[1], context)
+        job = self._session.open(MapJob, self._options[1], context, fn)
         self._track(job.future)
         pack = partial(_inputs.pack_with, self._session, ItemExtras(context, keys).add_to)
         return job, chain([payload for payload, _ in packed], map(pack, calls))
@@ -249,6 +251,26 @@ class Executor(concurrent.futures.Executor):
     def quotas(self) -> dict[str, Quota]:
         """The quota of each namespace that has one."""
         return {namespace: Quota(*amounts) for namespace, amounts in self._session.client.quotas().items()}
+
+    def jobs(self, *, all: bool = False) -> list[_inspect.JobInfo]:
+        """Everybody's open and detached jobs, and with `all` the last 1,000 that have finished too. The oldest is first."""
+        return _inspect.jobs(self._session.client, with_history=all)
+
+    def tasks(
+        self, of: _inspect.Target = "", *, index: int | None = None, stacks: bool = False, limit: int = 100
+    ) -> list[_inspect.RunningTask]:
+        """Running tasks, calls and actors, the oldest first. `of` is a job or an actor, or its id or name."""
+        return _inspect.tasks(self._session.client, of, index, limit, stacks=stacks)
+
+    def logs(
+        self, of: _inspect.Target, *, index: int | None = None, follow: bool = False
+    ) -> Iterator[_inspect.LogPiece]:
+        """The latest output of a job or an actor. With `follow`, it goes on until that has ended."""
+        return _inspect.logs(self._session.client, of, index, follow=follow)
+
+    def events(self) -> list[_inspect.Event]:
+        """The latest lost nodes, repairs, evictions, kills for memory and failed actors. The oldest is first."""
+        return _inspect.events(self._session.client)
 
     @property
     def _max_workers(self) -> int:
@@ -371,7 +393,7 @@ class Gang:
         context = capture(partial(fn, *args, **kwargs), NO_KEYS, wait_for)[0]
         executor._session.wait_for_room(context.size())
         make = partial(GangJob, size=self._size)
-        job = executor._session.open(make, executor._options[1], context, (self._size, self._strategy))
+        job = executor._session.open(make, executor._options[1], context, fn, (self._size, self._strategy))
         return executor._track(job.future)
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:

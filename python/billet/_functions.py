@@ -68,7 +68,7 @@ class Functions:
             kept = self._remove(identity) if identity in self._jobs else None
             if not kept or not kept.job.is_open:
                 self._make_room()
-                job = self._session.open(FutureJob, options[1], captured)
+                job = self._session.open(FutureJob, options[1], captured, function)
                 job.definitions = _definitions_in(captured, function)
                 kept = _Kept(job, captured.size(), captured.function_size())
             self._jobs[identity] = kept

@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from . import _errors, _native
+from . import _errors, _native, _progress
 from ._code.names import Key
 from ._future import Ending, Future, Pickle, is_cancel, load_ending, settle_future
 
@@ -32,6 +33,8 @@ Payload = bytes | WithInputs
 
 class Job(ABC):
     """The session's thread calls `take` and `abort`. `on_end` is called once the job can have no more tasks."""
+
+    TASK_WORD = "task"
 
     def __init__(self, native: Any, on_end: Callable[["Job"], None]) -> None:
         self.native = native
@@ -57,6 +60,10 @@ class Job(ABC):
     @abstractmethod
     def abort(self, error: BaseException | None) -> None:
         """Ends every unfinished task with the error, or with `None` cancels them."""
+
+    def describe(self, index: int) -> str:
+        """Names one of its tasks, for an error."""
+        return f"call {index} to {self.actor}" if self.actor else f"{self.TASK_WORD} {index} of job-{self.native.id:016x}"
 
     def cancel(self, index: int) -> None:
         self.abort(None)
@@ -187,6 +194,8 @@ class FutureJob(Job):
 class MapJob(Job):
     """The tasks of one call of `map`. They have no futures, which would cost more than the tasks."""
 
+    TASK_WORD = "item"
+
     def __init__(self, native: _native.Job, on_end: Callable[[Job], None]) -> None:
         super().__init__(native, on_end)
         self._arrived = threading.Condition(threading.Lock())
@@ -244,9 +253,12 @@ class MapJob(Job):
     def results(self, deadline: float | None, submit_another: Callable[[], None] | None) -> Iterator[Any]:
         """Yields the results in task order. A time-out or Ctrl-C while it waits ends the remaining tasks."""
         index, values = 0, self._values
+        progress = _progress.Line.if_on_terminal()
         try:
             while index < self.submitted:
                 if index not in values:
+                    if progress:
+                        self._wait_showing(progress, index, deadline)
                     self._wait_for(index, deadline)
                 if submit_another and not self._has_all_tasks:
                     submit_another()
@@ -262,6 +274,24 @@ class MapJob(Job):
                 self.native.cancel_unstarted(list(range(index, self.submitted)))
             self.finish_submitting()
 
+    def _wait_showing(self, progress: _progress.Line, index: int, deadline: float | None) -> None:
+        """Returns shortly before the deadline at the latest. The line is gone whenever the caller's own code runs."""
+        try:
+            while deadline is None or time.monotonic() + 2 * _progress.INTERVAL < deadline:
+                is_shown = progress.draw(self._received, self.submitted if self._has_all_tasks else None)
+                # Results are left to gather, or else the line would be erased as soon as it is drawn. That would slow
+                # down a map that submits an item for each result.
+                is_gathering = is_shown and self._has_all_tasks
+                with self._arrived:
+                    self._arrived.wait_for(partial(self._has_news, None if is_gathering else index), _progress.INTERVAL)
+                if self._has_news(index):
+                    return
+        finally:
+            _progress.erase()
+
+    def _has_news(self, index: int | None) -> bool:
+        return index in self._values or self._error is not None or not self.unfinished
+
     def _wait_for(self, index: int, deadline: float | None) -> None:
         with self._arrived:
             timeout = None if deadline is None else deadline - time.monotonic()
@@ -274,6 +304,8 @@ class MapJob(Job):
 
 class GangJob(Job):
     """A gang's ranks, with one future for them all."""
+
+    TASK_WORD = "rank"
 
     def __init__(self, native: _native.Job, on_end: Callable[[Job], None], *, size: int) -> None:
         super().__init__(native, on_end)

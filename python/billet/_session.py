@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
-from . import _environment, _errors, _native
+from . import _environment, _errors, _native, _progress
 from ._code import importer, snapshot
 from ._code.context import Context
 from ._code.pickling import dumps
@@ -20,6 +21,8 @@ from ._future import Pickle
 from ._jobs import Job, callback_threads
 
 J = TypeVar("J", bound=Job)
+# The index, the kind, the message, the value, and the node, attempt and rank.
+_Failure = tuple[int, str, str, Pickle, Any]
 
 # With this much waiting for the server's credit, a caller that has more to submit waits too.
 _BACKLOG_BYTES = 64 << 20
@@ -29,9 +32,9 @@ _TASK_BYTES = 64
 
 
 class Session:
-    def __init__(self, client: _native.Client, local: _native.Local | None = None) -> None:
+    def __init__(self, client: _native.Client, local: _native.Local | None = None, *, name: str = "") -> None:
         self.client = client
-        self.owner = client.owner()
+        self.owner = client.owner(name)
         self._local = local
         self._jobs: dict[int, Job] = {}
         # Its links to actors, by their ids. The one that was looked up last comes last.
@@ -51,6 +54,7 @@ class Session:
         make: Callable[[_native.Job, Callable[[Job], None]], J],
         options: _native.Options,
         context: Context,
+        called: object,
         gang: tuple[int, str] | None = None,
     ) -> J:
         # A large function is a value of its own, so that each task can map it anew.
@@ -59,7 +63,8 @@ class Session:
         if not isinstance(function, bytes):
             function = bytes(stored := self.owner.store(function))
         pickled = dumps(context.with_function(function), is_result=True)[0].whole_if_small()
-        return self.add(make, lambda: self.owner.open(options, pickled, stored, context.code.generation, gang))
+        code_and_name = context.code.generation, _name_of(called)
+        return self.add(make, lambda: self.owner.open(options, pickled, stored, code_and_name, gang))
 
     def add(self, make: Callable[[Any, Callable[[Job], None]], J], open_native: Callable[[], object]) -> J:
         with self._changed:
@@ -142,13 +147,15 @@ class Session:
         id: int,
         prints: list[tuple[bool, str]],
         waiting: tuple[bool, str] | None,
-        failures: list[tuple[int, str, str, Pickle, int | None]],
+        failures: list[_Failure],
         indexes: list[int],
         values: list[Pickle | list[Pickle]],
         items: list[tuple[int, list[Pickle]]],
         not_cancelled: list[int],
         is_ready: bool,
     ) -> None:
+        if prints or waiting:
+            _progress.erase()
         for is_stderr, text in prints:
             _print(is_stderr, text)
         with self._changed:
@@ -170,7 +177,7 @@ class Session:
             with self._changed:
                 self._changed.notify_all()
 
-    def _errors_for(self, job: Job, failures: list[tuple[int, str, str, Pickle, int | None]]) -> list[BaseException]:
+    def _errors_for(self, job: Job, failures: list[_Failure]) -> list[BaseException]:
         """The calls to an actor whose constructor raised get that exception."""
         constructor: Pickle = b""
         if job.actor and any(kind == "ActorEnded" for _, kind, *_ in failures):
@@ -179,9 +186,17 @@ class Session:
         return [
             _errors.from_failure("Failed", message, constructor)
             if constructor and kind == "ActorEnded"
-            else _errors.from_failure(kind, message, value, rank)
-            for _, kind, message, value, rank in failures
+            else _errors.from_failure(kind, message, value, _errors.Origin(job.describe(index), index, **origin))
+            for index, kind, message, value, origin in failures
         ]
+
+
+def _name_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    named: Any = function if isinstance(function, FunctionType | MethodType | BuiltinFunctionType | type) else type(function)
+    name: str = getattr(named, "__qualname__", "")
+    return name.rpartition("<locals>.")[2].encode(errors="replace").decode()
 
 
 def _print(is_stderr: bool, text: str) -> None:

@@ -2,9 +2,11 @@
 
 import atexit
 import builtins
+import faulthandler
 import gc
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -94,10 +96,22 @@ def _flush_files() -> None:
                 file.flush()
 
 
+def _offer_stacks() -> None:
+    """`faulthandler` needs no GIL, so it works while a task holds that, or waits in C code."""
+    with suppress(KeyError, OSError):
+        path = os.path.join(os.environ["BILLET_STACKS"], str(os.getpid()))
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        faulthandler.register(signal.SIGURG, file)
+        faulthandler.enable(file)
+        # The crash of a task's child is not the worker's.
+        os.register_at_fork(after_in_child=faulthandler.disable)
+
+
 def main() -> None:
     if sys.argv[1:] == ["fork-server"]:
         _fork_server.serve()
     worker = _native.Worker()
+    _offer_stacks()
     runner, streams = _Runner(worker), Streams(worker.restore_outputs)
     _environment.take_over()
     script = ModuleType(SCRIPT)

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     conversions::exception,
-    events::{BATCH_BYTES, Events, Sender, Value, print, reason},
+    events::{BATCH_BYTES, Events, Origin, Sender, Value, print, reason},
     handoff::ResultHandoff,
     input::Input,
     pickles::{Pickle, shared},
@@ -141,7 +141,7 @@ impl Reader {
     async fn add(&mut self, event: CallEvent, events: &mut Events) -> usize {
         let weight = event.weight();
         match event {
-            CallEvent::Finished(Reply { call, mut values, failure, failed_rank }) => {
+            CallEvent::Finished(Reply { call, mut values, failure, failed_rank, failed_on }) => {
                 let has_printed = self.finish_lines(call, events);
                 let has_values = values.iter().any(|value| ValueRef::decode(value).is_some());
                 if self.handoff.offer(call, (failure.is_none() && !has_printed && !has_values).then_some(&mut values)) {
@@ -160,7 +160,10 @@ impl Reader {
                         events.indexes.push(call);
                         events.values.push(value);
                     }
-                    Err((failure, value)) => events.add_failure(call, failure, value, failed_rank),
+                    Err((failure, value)) => {
+                        let (node, attempt) = failed_on.unwrap_or_default();
+                        events.add_failure(call, failure, value, Origin { node, attempt, rank: failed_rank });
+                    }
                 }
             }
             CallEvent::Item { call, value } => match (self.owner.open_value(&value).await, events.items.last_mut()) {
@@ -168,7 +171,7 @@ impl Reader {
                 (Ok(item), _) => events.items.push((call, vec![item.into()])),
                 (Err(failure), _) => {
                     self.submitter.cancel(call);
-                    events.add_failure(call, failure, Bytes::new(), None);
+                    events.add_failure(call, failure, Bytes::new(), Origin::default());
                     // This closes the batch, so that no later item comes before the failure.
                     return BATCH_BYTES;
                 }

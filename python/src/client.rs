@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::{
     actors::{Actor, ActorArguments},
     conversions::{amounts, exception, grace, parse, seconds},
+    inspect,
     options::Options,
     owner::Owner,
     waiting::call,
@@ -119,8 +120,10 @@ impl Client {
         Ok(reply.version)
     }
 
-    fn owner(&self, py: Python) -> PyResult<Owner> {
-        Owner::new(call(py, self.0.owner())?)
+    /// `name` goes before the names of its jobs, unless it is empty.
+    fn owner(&self, py: Python, name: String) -> PyResult<Owner> {
+        billet::model::limits::check_name("name", &name).map_err(exception)?;
+        Owner::new(call(py, self.0.owner())?, name)
     }
 
     fn total_resources(&self, py: Python) -> PyResult<BTreeMap<String, f64>> {
@@ -198,6 +201,33 @@ impl Client {
     fn quotas(&self, py: Python) -> PyResult<BTreeMap<String, (Amounts, Amounts, Amounts)>> {
         let quotas = call(py, self.0.quotas())?.into_iter();
         Ok(quotas.map(|it| (it.namespace, (it.guarantee, it.limit, it.used))).collect())
+    }
+
+    fn jobs(&self, py: Python, all: bool) -> PyResult<Vec<inspect::Job>> {
+        let jobs = if all { call(py, self.0.all_jobs()) } else { call(py, self.0.jobs()) };
+        Ok(jobs?.into_iter().map(Into::into).collect())
+    }
+
+    /// The tasks, and the nodes that have not answered.
+    fn tasks(
+        &self,
+        py: Python,
+        target: &str,
+        index: Option<u64>,
+        limit: u32,
+        stacks: bool,
+    ) -> PyResult<(Vec<inspect::RunningTask>, Vec<String>)> {
+        let target = self.0.target(target, index);
+        let list = if stacks { call(py, self.0.stacks(target, limit)) } else { call(py, self.0.tasks(target, limit)) }?;
+        Ok((list.tasks.into_iter().map(Into::into).collect(), list.silent_nodes))
+    }
+
+    fn logs(&self, target: &str, index: Option<u64>, follow: bool) -> inspect::Logs {
+        inspect::Logs::new(&self.0, self.0.target(target, index), follow)
+    }
+
+    fn events(&self, py: Python) -> PyResult<Vec<inspect::Event>> {
+        Ok(call(py, self.0.events())?.into_iter().map(Into::into).collect())
     }
 
     fn remove_group(&self, py: Python, id: &str) -> PyResult<()> {

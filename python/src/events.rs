@@ -41,8 +41,17 @@ pub enum Value {
 type Print = (bool, String);
 /// Whether the job would wait for ever, and the reason.
 type Reason = (bool, String);
-/// The index, the kind, the message, the value, and the rank of a gang that has failed.
-type Failure = (u64, &'static str, String, Pickle, Option<u32>);
+/// The index, the kind, the message, the value and the origin.
+type Failure = (u64, &'static str, String, Pickle, Origin);
+
+/// Where a task or a call has failed, as far as that is known.
+#[derive(Default, IntoPyObject)]
+pub struct Origin {
+    pub node: String,
+    pub attempt: u32,
+    /// The rank that has failed, in a call to a gang.
+    pub rank: Option<u32>,
+}
 
 pub fn reason(reason: WaitingReason) -> Reason {
     let is_own_doing = reason.holders.iter().any(|holder| holder.callers_own);
@@ -61,8 +70,8 @@ impl Events {
         self.prints.is_empty() && self.waiting.is_none() && self.failures.is_empty() && self.indexes.is_empty()
     }
 
-    pub fn add_failure(&mut self, index: u64, failure: billet::model::Failure, value: Bytes, rank: Option<u32>) {
-        self.failures.push((index, failure_name(failure.kind), failure.message, value.into(), rank));
+    pub fn add_failure(&mut self, index: u64, failure: billet::model::Failure, value: Bytes, origin: Origin) {
+        self.failures.push((index, failure_name(failure.kind), failure.message, value.into(), origin));
     }
 
     /// Returns how many bytes the event adds. `on_value` is called for a result that is a value, and returns whether it
@@ -77,7 +86,7 @@ impl Events {
                     for (channel, end) in [(Channel::Stdout, &detail.stdout), (Channel::Stderr, &detail.stderr)] {
                         prints.extend(print(channel, lines.finish(index, detail.run, channel, end)));
                     }
-                    detail.failure
+                    Some((detail.failure?, Origin { node: detail.node_name, attempt: detail.attempt, rank: None }))
                 });
                 // An earlier attempt may have left a line open, although the last one printed nothing.
                 for channel in [Channel::Stdout, Channel::Stderr] {
@@ -85,7 +94,7 @@ impl Events {
                 }
                 let is_value = ValueRef::decode(&value).is_some();
                 match failure {
-                    Some(failure) => self.add_failure(index, failure, value, None),
+                    Some((failure, origin)) => self.add_failure(index, failure, value, origin),
                     None if is_value && on_value(index) => {}
                     None => {
                         indexes.push(index);
@@ -155,7 +164,7 @@ async fn fetch(id: u64, index: u64, future: Future, sender: Sender) {
     let mut events = Events { id, ..Events::default() };
     match future.open().await {
         Ok(data) => (events.indexes, events.values) = (vec![index], vec![Value::One(Pickle(data))]),
-        Err((failure, value)) => events.add_failure(index, failure, value, None),
+        Err((failure, value)) => events.add_failure(index, failure, value, Origin::default()),
     }
     drop(future);
     _ = sender.send(Ok(events)).await;

@@ -8,6 +8,7 @@ mod events;
 mod fork_server;
 mod handoff;
 mod input;
+mod inspect;
 mod layout;
 mod local;
 mod member;
@@ -33,6 +34,7 @@ mod _native {
         client::Client,
         fork_server::serve_forks,
         input::Input,
+        inspect::Logs,
         local::Local,
         member::Member,
         options::Options,

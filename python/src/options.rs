@@ -51,6 +51,7 @@ fn set(spec: &mut JobSpec, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
         "timeout" => spec.timeout = Some(seconds(value.extract()?)?),
         "env" => spec.env = value.extract()?,
         "fail_if_infeasible" => spec.fail_if_infeasible = value.extract()?,
+        "name" => spec.name = value.extract()?,
         "namespace" => spec.namespace = value.extract()?,
         "max_running" => spec.max_running = value.extract()?,
         // The options are set in the order of their names, so this one comes before "preemptible".

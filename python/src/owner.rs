@@ -5,7 +5,7 @@ use std::sync::Arc;
 use billet::{
     JobSpec,
     client::Submitter,
-    model::{Arguments, Gang},
+    model::{Arguments, Gang, limits, shorten},
 };
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -30,17 +30,24 @@ const UNREAD_BATCHES: usize = 4;
 #[pyclass(frozen, module = "billet._native")]
 pub struct Owner {
     owner: billet::Owner,
+    name: String,
     sender: mpsc::Sender<Result<Events, billet::Error>>,
     receiver: Mutex<mpsc::Receiver<Result<Events, billet::Error>>>,
 }
 
 impl Owner {
-    pub fn new(owner: billet::Owner) -> PyResult<Self> {
+    /// A function can have any name, and must not be refused for it.
+    fn job_name(&self, own: &str) -> String {
+        let name = if self.name.is_empty() { own.into() } else { format!("{}/{own}", self.name) };
+        shorten(&name.replace(char::is_control, " "), limits::NAME_BYTES - '…'.len_utf8())
+    }
+
+    pub fn new(owner: billet::Owner, name: String) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel(UNREAD_BATCHES);
         let watched = owner.clone();
         let last = sender.clone();
         runtime()?.spawn(async move { _ = last.send(Err(watched.ended().await)).await });
-        Ok(Self { owner, sender, receiver: Mutex::new(receiver) })
+        Ok(Self { owner, name, sender, receiver: Mutex::new(receiver) })
     }
 
     fn open_job(&self, spec: JobSpec) -> PyResult<Job> {
@@ -73,23 +80,30 @@ impl Owner {
         options: &Options,
         context: Pickled,
         function: Option<Py<Stored>>,
-        code: String,
+        code_and_name: (String, String),
         gang: Option<(u32, String)>,
     ) -> PyResult<Job> {
         let gang = gang.map(|(size, strategy)| parse(&strategy).map(|strategy| Gang { size, strategy })).transpose()?;
+        let (code, function_name) = code_and_name;
         let context = context.store(py, &self.owner)?;
         let context = match function {
             Some(function) => Arguments { payload: context, inputs: vec![function.get().0.clone()] }.encode(),
             None => context,
         };
         let mut spec = JobSpec { context, gang, ..options.0.clone() };
+        spec.name = self.job_name(if spec.name.is_empty() { &function_name } else { &spec.name });
         spec.env.insert("BILLET_PYTHON_CODE".into(), code);
         self.open_job(spec)
     }
 
     /// Opens a job that calls a method of a pool.
     fn open_method(&self, pool: &str, method: String, retries: u32, retry_failed: bool) -> PyResult<Job> {
-        self.open_job(JobSpec { retries, retry_failed, ..JobSpec::method(parse(pool)?, method) })
+        self.open_job(JobSpec {
+            name: self.job_name(&method),
+            retries,
+            retry_failed,
+            ..JobSpec::method(parse(pool)?, method)
+        })
     }
 
     fn open_handle(&self, actor: &str) -> PyResult<Calls> {

@@ -186,6 +186,7 @@ impl Agent {
             has_gpus_in_bus_order: gpus.are_in_bus_order,
             directory,
             kept_output,
+            logs: Default::default(),
             guardian,
         };
         let options = Options {

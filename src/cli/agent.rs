@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use humantime::parse_duration;
 
-use super::{ExitCode, Interrupts, SUCCESS, Usage, key_value, logs::Logs, output::Output};
+use super::{ExitCode, Interrupts, SUCCESS, Usage, key_value, logging::Logs, output::Output};
 use crate::{
     agent::{Agent, Python, Signals},
     client::Settings,

@@ -9,11 +9,11 @@ use std::{
 use anyhow::ensure;
 use clap::Subcommand;
 use futures_util::TryStreamExt;
-use itertools::Itertools;
 
 use super::{
     ExitCode, SUCCESS, exit_with,
-    output::{Output, Reasons, note, printable, word, write_json},
+    job_text::{describe, table},
+    output::{Output, Reasons, note, write_json},
     run::{describe_failure, task_name},
 };
 use crate::{
@@ -32,8 +32,15 @@ Examples:
 #[derive(Subcommand)]
 pub enum JobCommand {
     /// List detached jobs, and the owned ones that are open
-    List,
-    /// Show how far a job has got
+    List {
+        /// Also list the last 1,000 jobs that have finished
+        #[arg(long, short)]
+        all: bool,
+        /// Only this user's
+        #[arg(long, short)]
+        user: Option<String>,
+    },
+    /// Show how far a job has got, and its first failures
     Get { id: JobId },
     /// Wait for a detached job to end. Exits with 1 unless every task succeeded
     Wait { id: JobId },
@@ -68,16 +75,18 @@ pub enum JobCommand {
 }
 
 impl JobCommand {
-    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+    pub async fn run(
+        self,
+        client: &Client,
+        only_namespace: Option<String>,
+        output: Output,
+    ) -> anyhow::Result<ExitCode> {
         let show = |job| output.print(&api::JobServiceGetResponse { job: Some(job) }, |reply| describe(&reply.job));
         match self {
-            Self::List => {
-                let jobs = client
-                    .jobs()
-                    .await?
-                    .into_iter()
-                    .sorted_by_key(|job| job.submit_time.map(|time| time.seconds))
-                    .collect();
+            Self::List { all, user } => {
+                let mut jobs = if all { client.all_jobs().await? } else { client.jobs().await? };
+                jobs.retain(|job| user.as_ref().is_none_or(|user| *user == job.user));
+                jobs.retain(|job| only_namespace.as_ref().is_none_or(|namespace| *namespace == job.namespace));
                 output.print(&api::JobServiceListResponse { jobs, ..Default::default() }, |list| table(&list.jobs))?;
             }
             Self::Get { id } => show(client.job(id).await?)?,
@@ -219,52 +228,4 @@ async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, out
         token = Some(page.next_page_token).filter(|token| !token.is_empty());
     }
     Ok(stdout.flush()?)
-}
-
-fn own_failures(job: &api::Job) -> u64 {
-    job.failed.saturating_sub(job.cancelled)
-}
-
-fn describe(job: &Option<api::Job>) -> String {
-    let Some(job) = job else { return String::new() };
-    let queued = job.tasks.saturating_sub(job.succeeded + job.failed + job.in_flight);
-    let cancelled = if job.cancelled > 0 { format!(" {} cancelled,", job.cancelled) } else { String::new() };
-    let fields = [
-        ("id", job.id.clone()),
-        ("program", printable(&job.program)),
-        ("state", word(job.state().as_str_name()).into()),
-        ("reason", job.waiting_reason.as_ref().map_or(String::new(), |reason| printable(&reason.message))),
-        ("stopped", printable(&job.stop_reason)),
-        (
-            "tasks",
-            format!(
-                "{}: {} succeeded, {} failed,{cancelled} {} in flight, {queued} queued",
-                job.tasks,
-                job.succeeded,
-                own_failures(job),
-                job.in_flight
-            ),
-        ),
-        ("group", job.placement_group_id.clone()),
-        ("owner", job.owner_id.clone()),
-        ("avoided nodes", job.avoided_nodes.join(", ")),
-        ("submitted", job.submit_time.unwrap_or_default().to_string()),
-    ];
-    fields.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}\t{value}")).join("\n")
-}
-
-fn table(jobs: &[api::Job]) -> String {
-    let rows = jobs.iter().map(|job| {
-        let state = word(job.state().as_str_name());
-        let submitted = job.submit_time.unwrap_or_default();
-        format!(
-            "{}\t{state}\t{}/{}\t{}\t{submitted}\t{}\n",
-            job.id,
-            job.succeeded,
-            job.tasks,
-            own_failures(job),
-            printable(&job.program)
-        )
-    });
-    format!("ID\tSTATE\tSUCCEEDED\tFAILED\tSUBMITTED\tPROGRAM\n{}", rows.format(""))
 }

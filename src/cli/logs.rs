@@ -1,43 +1,93 @@
-//! The logs of long-running commands.
+//! `billet logs`.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, Write},
+    pin::pin,
+};
 
-use clap::{Args, ValueEnum};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use clap::Args;
+use futures_util::TryStreamExt;
 
-use super::{log_queue::LogQueue, output::Output};
+use super::{
+    ExitCode, SUCCESS,
+    output::{Output, note, note_silent, write_json},
+};
+use crate::{
+    client::Client,
+    wire::api::{Channel, LogPiece},
+};
 
 #[derive(Args)]
 pub struct Logs {
-    /// The form of the logs on standard error. RUST_LOG sets their level
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
-    log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    /// The id or the name of a job or an actor
+    #[arg(value_name = "JOB-OR-ACTOR")]
+    target: String,
+    /// Only the task or the member with this index. Otherwise each line starts with the index, if there are several
+    #[arg(long, value_name = "INDEX")]
+    task: Option<u64>,
+    /// Go on until the job or the actor has ended
+    #[arg(long, short)]
+    follow: bool,
 }
 
 impl Logs {
-    pub fn are_json(&self, output: Output) -> bool {
-        output.json || self.log_format == LogFormat::Json
+    pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+        let mut responses = pin!(client.logs(client.target(&self.target, self.task), self.follow));
+        let (mut stdout, mut stderr) = (Tagger::new(io::stdout()), Tagger::new(io::stderr()));
+        let mut is_empty = true;
+        while let Some(response) = responses.try_next().await? {
+            note_silent(&response.silent_nodes);
+            let is_tagged = self.task.is_none() && !response.is_single;
+            for piece in &response.pieces {
+                is_empty = false;
+                if piece.follows_gap && !output.json {
+                    note(format_args!(
+                        "some output of task {} is left out, since nodes keep only the latest",
+                        piece.index
+                    ));
+                }
+                match piece.channel() {
+                    _ if output.json => write_json(io::stdout(), piece)?,
+                    Channel::Stderr => stderr.write(piece, is_tagged)?,
+                    _ => stdout.write(piece, is_tagged)?,
+                }
+            }
+        }
+        if is_empty {
+            note(
+                "the nodes have no recent output of it; `billet job output` has all of a detached job's finished tasks",
+            );
+        }
+        Ok(SUCCESS)
+    }
+}
+
+/// Writes pieces so that no line has output of two tasks.
+struct Tagger<W> {
+    writer: W,
+    /// The index and the attempt whose line is not finished.
+    open_line: Option<(u64, u32)>,
+}
+
+impl<W: Write> Tagger<W> {
+    fn new(writer: W) -> Self {
+        Self { writer, open_line: None }
     }
 
-    pub fn start(&self, output: Output) -> io::Result<()> {
-        let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-        let queue = LogQueue::start()?;
-        let logs = tracing_subscriber::fmt()
-            .with_env_filter(filter)
-            .with_writer(move || queue.clone())
-            .with_target(false)
-            .log_internal_errors(false);
-        if self.are_json(output) {
-            logs.json().flatten_event(true).init();
-        } else {
-            logs.with_ansi(io::stderr().is_terminal()).init();
+    fn write(&mut self, piece: &LogPiece, is_tagged: bool) -> io::Result<()> {
+        let source = (piece.index, piece.attempt);
+        let mut text = Vec::new();
+        if self.open_line.take_if(|open| *open != source).is_some() {
+            text.push(b'\n');
         }
-        Ok(())
+        for line in piece.data.split_inclusive(|byte| *byte == b'\n') {
+            if is_tagged && self.open_line.is_none() {
+                write!(text, "{}: ", piece.index)?;
+            }
+            text.extend(line);
+            self.open_line = (!line.ends_with(b"\n")).then_some(source);
+        }
+        self.writer.write_all(&text)?;
+        self.writer.flush()
     }
 }

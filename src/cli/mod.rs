@@ -4,15 +4,19 @@ mod actor;
 mod agent;
 mod cluster;
 mod credentials;
+mod events;
 mod group;
 mod health;
 mod hints;
 mod interrupts;
 mod job;
+mod job_text;
 mod log_queue;
+mod logging;
 mod logs;
 mod output;
 mod placement;
+mod ps;
 mod quota;
 mod run;
 mod serve;
@@ -109,7 +113,15 @@ enum Command {
     Group(group::GroupCommand),
     /// Run a command on the cluster, once or for many items
     Run(Box<run::Run>),
-    /// Follow, cancel and delete detached jobs
+    /// List running tasks, calls and actors, the oldest first
+    Ps(ps::Ps),
+    /// Show at which line running Python tasks and actors are
+    Stack(ps::Stack),
+    /// Print what a job or an actor has printed lately
+    Logs(logs::Logs),
+    /// List lost nodes, repairs, evictions, kills for memory and failed actors
+    Events,
+    /// List, follow, cancel and delete jobs
     #[command(subcommand, after_help = job::EXAMPLES)]
     Job(job::JobCommand),
     /// Create, call and remove actors, which keep their state between calls
@@ -204,7 +216,11 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
         Command::Run(run) => run.run(&Client::new(settings), output).await,
         Command::Actor(actor) => actor.run(&Client::new(settings), only_namespace, output).await,
         Command::Quota(quota) => quota.run(&Client::new(settings), output).await,
-        Command::Job(job) => job.run(&Client::new(settings), output).await,
+        Command::Job(job) => job.run(&Client::new(settings), only_namespace, output).await,
+        Command::Ps(ps) => ps.run(&Client::new(settings), output).await,
+        Command::Stack(stack) => stack.run(&Client::new(settings), output).await,
+        Command::Logs(logs) => logs.run(&Client::new(settings), output).await,
+        Command::Events => events::run(&Client::new(settings), output).await,
     }
 }
 

@@ -67,6 +67,22 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
+/// Users' text of several lines, each made printable and set off from ours.
+pub fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("    {}", printable(line))).join("\n")
+}
+
+pub fn note_silent(nodes: &[String]) {
+    const NAMED: usize = 10;
+    if !nodes.is_empty() {
+        let more = if nodes.len() > NAMED { format!(" and {} more", nodes.len() - NAMED) } else { String::new() };
+        note(format_args!(
+            "no answer from node {}{more}, whose work is missing here",
+            nodes.iter().take(NAMED).format(", ")
+        ));
+    }
+}
+
 pub fn amount(resource: &str, amount: f64) -> String {
     resource.parse().map_or(amount.to_string(), |resource: Resource| resource.show(amount))
 }

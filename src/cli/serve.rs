@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     ExitCode, Interrupts, SUCCESS, Usage, hints,
-    logs::Logs,
+    logging::Logs,
     output::{Output, hint},
 };
 use crate::{

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-fn stub(service: Service) -> JobServiceClient<Service> {
+pub(super) fn stub(service: Service) -> JobServiceClient<Service> {
     JobServiceClient::new(service).max_decoding_message_size(REPLY_BYTES)
 }
 
@@ -37,13 +37,25 @@ impl Client {
         Ok(response.await?.job.unwrap_or_default())
     }
 
+    /// Lists open and stored jobs, the oldest first.
     pub async fn jobs(&self) -> Result<Vec<api::Job>> {
-        Self::all_pages(|page_token| async move {
-            let request = &api::JobServiceListRequest { page_size: 0, page_token };
+        self.list_jobs(false).await
+    }
+
+    /// Lists those and the history of finished ones.
+    pub async fn all_jobs(&self) -> Result<Vec<api::Job>> {
+        self.list_jobs(true).await
+    }
+
+    async fn list_jobs(&self, all: bool) -> Result<Vec<api::Job>> {
+        let mut jobs = Self::all_pages(|page_token| async move {
+            let request = &api::JobServiceListRequest { page_size: 0, page_token, all };
             let page = self.call(|service| async move { stub(service).list(request.clone()).await }).await?;
             Ok((page.jobs, page.next_page_token))
         })
-        .await
+        .await?;
+        jobs.sort_by_key(|job| job.submit_time.map(|time| time.seconds));
+        Ok(jobs)
     }
 
     pub async fn cancel_job(&self, id: JobId) -> Result<api::Job> {
@@ -71,7 +83,8 @@ impl Client {
         request: api::StreamResultsRequest,
     ) -> impl Stream<Item = Result<api::StreamResultsResponse>> {
         let open = |service, request| async move { stub(service).stream_results(request).await };
-        self.resuming(request, open, |request, response: &api::StreamResultsResponse| request.cursor = response.cursor)
+        self.clone()
+            .resuming(request, open, |request, response: &api::StreamResultsResponse| request.cursor = response.cursor)
     }
 
     /// Streams a task's output from its node. Use this when the task's result says that the output is kept there.
@@ -83,14 +96,14 @@ impl Client {
     ) -> impl Stream<Item = Result<api::ReadOutputResponse>> {
         let request = api::ReadOutputRequest { id: id.to_string(), index, channel: channel_to(channel), offset: 0 };
         let open = |service, request| async move { stub(service).read_output(request).await };
-        self.resuming(request, open, |request, response: &api::ReadOutputResponse| {
+        self.clone().resuming(request, open, |request, response: &api::ReadOutputResponse| {
             request.offset += response.data.len() as u64
         })
     }
 
     /// A stream that is opened again when it breaks. `advance` moves the request past each response.
-    fn resuming<Q: Clone, R, F>(
-        &self,
+    pub(super) fn resuming<Q: Clone, R, F>(
+        self,
         mut request: Q,
         open: impl Fn(Service, Q) -> F,
         advance: impl Fn(&mut Q, &R),

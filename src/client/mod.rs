@@ -5,6 +5,7 @@ mod assembler;
 mod detached;
 mod groups;
 mod health;
+mod inspect;
 mod lines;
 pub(crate) mod owner;
 mod quotas;

@@ -89,11 +89,11 @@ fn a_damaged_store_is_refused_or_else_runs() {
         for step in 0..20 {
             scheduler.advance(now + Duration::from_secs(step));
             scheduler.pass();
-            for job in scheduler.jobs(0, 0).items {
+            for job in scheduler.jobs(0, 0, true).items {
                 _ = scheduler.results(job.id, 0);
             }
         }
-        scheduler.overview("");
+        scheduler.overview(crate::model::overview::Filter::Search("a".into()), 10);
         loaded += 1;
     });
     assert!(loaded > 0, "no damage got past the checks");

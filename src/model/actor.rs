@@ -104,6 +104,15 @@ impl ActorSpec {
         (!has_same_arguments).then(|| "its constructor was given other arguments".into())
     }
 
+    /// Its name, or else that of its class or its handler.
+    pub(crate) fn display_name(&self) -> String {
+        [&self.name, &self.class_name]
+            .into_iter()
+            .find(|name| !name.is_empty())
+            .cloned()
+            .unwrap_or_else(|| self.job.display_name())
+    }
+
     fn options(&self) -> [(&'static str, String); 12] {
         fn or_none(value: Option<impl ToString>) -> String {
             value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or_else(|| "none".into())

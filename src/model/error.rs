@@ -63,8 +63,10 @@ pub fn shorten(text: &str, bytes: usize) -> String {
     }
 }
 
+pub(super) const AFTER_PRINTING: &str = ", after printing: ";
+
 /// The end of a process's standard error, to add to the message of a failure whose output nobody will see.
 pub(crate) fn after_printing(stderr: &[u8]) -> String {
     let end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(500)..]);
-    if end.trim().is_empty() { String::new() } else { format!(", after printing: {}", end.trim()) }
+    if end.trim().is_empty() { String::new() } else { format!("{AFTER_PRINTING}{}", end.trim()) }
 }

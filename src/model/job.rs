@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::{
     ActorId, Amount, ClusterId, Error, FailureKind, Grace, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource,
-    Resources, Result, Selector, Strategy,
+    Resources, Result, Selector, Strategy, shorten,
 };
 
 /// What a job's tasks run.
@@ -106,6 +106,11 @@ pub struct JobSpec {
     pub preemptible: Option<Grace>,
     /// How many of its tasks may run at once.
     pub max_running: Option<u32>,
+    /// What lists call it. If this is empty, they show its program.
+    pub name: String,
+    /// Who has submitted it, and from which machine. If these are empty, a client puts in its own.
+    pub user: String,
+    pub host: String,
 }
 
 impl JobSpec {
@@ -135,6 +140,9 @@ impl JobSpec {
             namespace: String::new(),
             preemptible: None,
             max_running: None,
+            name: String::new(),
+            user: String::new(),
+            host: String::new(),
         }
     }
 
@@ -151,6 +159,11 @@ impl JobSpec {
     /// A job that runs this command, with each payload in place of `{}`.
     pub fn command(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::new(Program::Command { args: args.into_iter().map_into().collect(), append_item: false })
+    }
+
+    /// Its name, or else the start of its program.
+    pub fn display_name(&self) -> String {
+        if self.name.is_empty() { shorten(&self.program.to_string(), 200) } else { self.name.clone() }
     }
 
     pub fn is_at_most_once(&self) -> bool {

@@ -65,6 +65,15 @@ pub const KEPT_OUTPUT_BYTES: u64 = 64 << 30;
 pub const UNREAD_JOB_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long a finished detached job is kept after its results were read, unless the store needs the room.
 pub const READ_JOB_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// The history has this many chunks of finished jobs and as many of events, which makes 1,000 of each.
+pub const HISTORY_CHUNKS: usize = 40;
+pub const HISTORY_CHUNK_ENTRIES: usize = 25;
+/// A node keeps this much of the latest output of each task and member, and this much of all that have ended.
+pub const LOG_BYTES: usize = 128 * KIB;
+pub const ENDED_LOGS_BYTES: usize = 8 * MIB;
+/// The running tasks in one reply, without and with their stacks.
+pub const LISTED_TASKS: usize = 10_000;
+pub const LISTED_STACKS: usize = 100;
 pub const JOBS_PER_OWNER: usize = 1_000_000;
 /// Calls that may wait for the loop or for a commit. More are refused.
 pub const CALLS: usize = 65_536;

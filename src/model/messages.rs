@@ -10,6 +10,7 @@ use super::{
     ActorId, Channel, ClusterId, Devices, Error, Eviction, Failure, HandleId, JobId, JobSpec, LeaseId, NodeId,
     NodeSpec, OutcomeCounts, OutputChunk, OwnerId, Parent, Recipient, Selection, Task, TaskResult, WaitingReason,
     actor_messages::{FromHandle, HeldActors, MemberReport, Route, ToActor},
+    inspection::Inspection,
     limits,
     value_messages::{FromValueStore, ToValueStore},
 };
@@ -195,6 +196,7 @@ pub enum FromNode {
     Member(MemberReport),
     Busy(HandleId, String),
     Values(FromValueStore),
+    PeakMemory(JobId, u64),
     Draining,
     Goodbye,
 }
@@ -226,6 +228,7 @@ pub enum ToNode {
     FindPort(LeaseId),
     Verdict(LeaseId, Verdict),
     Read { read: u64, range: OutputRange },
+    Inspect(Inspection),
     DeleteOutput(JobId),
     EndWorkers(OwnerId),
     Recall(LeaseId),

@@ -8,6 +8,8 @@ use smol_str::SmolStr;
 use super::{
     ActorId, ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Quota, Recipient,
     TaskResult, Time,
+    history::{Chunk, Event},
+    views::JobView,
 };
 pub use super::{
     actor_record::{ActorPhase, ActorRecord, IncarnationEnd, MemberPlace, StopMode},
@@ -67,6 +69,8 @@ pub enum Record {
     Quota(SmolStr, Quota),
     /// Some request waits for work that it has evicted.
     Evicting,
+    FinishedJobs(Chunk<JobView>),
+    Events(Chunk<Event>),
 }
 
 /// Records are loaded in this order.
@@ -84,6 +88,8 @@ pub enum Key {
     Actor(ActorId),
     Quota(SmolStr),
     Evicting,
+    FinishedJobs(u64),
+    Events(u64),
 }
 
 impl Record {
@@ -101,6 +107,8 @@ impl Record {
             Self::Actor(actor) => Key::Actor(actor.id),
             Self::Quota(namespace, _) => Key::Quota(namespace.clone()),
             Self::Evicting => Key::Evicting,
+            Self::FinishedJobs(chunk) => Key::FinishedJobs(chunk.place()),
+            Self::Events(chunk) => Key::Events(chunk.place()),
         }
     }
 }

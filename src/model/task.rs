@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use rustc_hash::FxHashSet;
 
-use super::{DirectoryId, ValueRef, limits};
+use super::{DirectoryId, ValueRef, error::AFTER_PRINTING, limits, shorten};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
@@ -131,9 +131,39 @@ impl Failure {
         FailureKind::TimedOut.because(format!("timed out after {}", humantime::format_duration(after)))
     }
 
+    /// Adds where the process was when it crashed or timed out, if that is known.
+    pub(crate) fn with_stack(self, stack: Option<String>) -> Self {
+        let Some(stack) = stack else { return self };
+        Self { message: shorten(&format!("{self}\n{stack}"), limits::MESSAGE_BYTES), ..self }
+    }
+
+    /// One line with nothing of the task's own in it but the type of its exception. Its output, its stack and the text of
+    /// an exception can all hold secrets.
+    pub(crate) fn headline(&self) -> String {
+        let first = self.message.lines().next().unwrap_or_default();
+        match (self.kind, self.exit_code) {
+            (FailureKind::Failed, Some(code)) => format!("exit status {code}"),
+            (FailureKind::Failed, None) => format!("raised {}", exception_in(&self.message).unwrap_or("an error")),
+            // Without an exit code, the message is that of a panic or an exception.
+            (FailureKind::Crashed, None) => "crashed".into(),
+            (FailureKind::ActorEnded, _) => "its actor has ended".into(),
+            _ => first.split(AFTER_PRINTING).next().unwrap_or_default().into(),
+        }
+    }
+
     pub fn group_removed() -> Self {
         FailureKind::GroupRemoved.because("group removed")
     }
+}
+
+/// Finds the type of the exception that a Python traceback ends with.
+fn exception_in(message: &str) -> Option<&str> {
+    let name = match message.rsplit_once("\n  File \"") {
+        Some((_, last_frame)) => last_frame.lines().skip(1).find(|line| !line.starts_with(' '))?.split(':').next()?,
+        // An exception from a function in C has no frames.
+        None => message.split(": ").find(|part| part.ends_with("Error"))?,
+    };
+    name.chars().all(|c| c.is_alphanumeric() || "._".contains(c)).then_some(name)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

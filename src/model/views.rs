@@ -1,12 +1,13 @@
 //! What reads return.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 
 use super::{
-    ActorState, Bundle, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Quota, Resource,
-    Resources, TaskResult, Time, WaitingReason,
+    ActorState, GroupId, GroupState, JobId, NodeId, NodeSpec, OutcomeCounts, OwnerId, Quota, Resource, Resources,
+    TaskResult, Time, WaitingReason,
+    history::{Event, JobStats},
     records::{ActorRecord, GroupRecord, MemberPlace},
 };
 
@@ -54,9 +55,13 @@ pub enum JobState {
     Cancelled,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct JobView {
     pub id: JobId,
+    pub name: String,
+    pub namespace: String,
+    pub user: String,
+    pub host: String,
     pub state: JobState,
     pub program: String,
     pub owner: Option<OwnerId>,
@@ -68,6 +73,8 @@ pub struct JobView {
     pub stopped: Option<String>,
     pub avoided_nodes: Vec<String>,
     pub submitted: Time,
+    pub finished: Option<Time>,
+    pub stats: JobStats,
 }
 
 /// Some of a detached job's results, each with its payload.
@@ -140,49 +147,19 @@ pub struct Counts {
 pub struct ClusterStatus {
     pub totals: Totals,
     pub waiting: Vec<Waiting>,
-    /// Only the latest few are kept.
-    pub losses: Vec<Loss>,
+    /// The latest few losses of nodes that have not come back.
+    pub losses: Vec<Event>,
 }
 
-/// A node that was lost, as opposed to one that left.
-#[derive(Clone, Debug)]
-pub struct Loss {
-    pub node: NodeId,
-    pub name: String,
-    pub reason: String,
-    pub time: Time,
-    pub bundles: usize,
-    pub leases: usize,
-}
-
+/// The work that an id or a name stands for, and where to ask about it.
 #[derive(Debug)]
-pub struct Overview {
-    pub status: ClusterStatus,
-    /// How many tasks had succeeded and failed by each of the last seconds.
-    pub history: Vec<(Time, u64, u64)>,
-    pub nodes: Vec<NodeView>,
-    pub groups: Vec<GroupView>,
-    pub keys: Vec<KeyView>,
-}
-
-#[derive(Debug)]
-pub struct KeyView {
-    pub program: String,
-    pub need: Bundle,
-    pub group: Option<Arc<GroupRecord>>,
-    pub queued: usize,
-    pub in_flight: usize,
-    pub leases: usize,
-    pub task_length: Option<Duration>,
-    /// Only the first few are listed.
-    pub pipelines: Vec<PipelineView>,
-}
-
-#[derive(Debug)]
-pub struct PipelineView {
-    pub node_name: String,
-    pub tasks: usize,
-    pub window: usize,
+pub struct Whereabouts {
+    /// `None` means all work. An actor is named by a job id with its number.
+    pub ids: Option<Vec<JobId>>,
+    pub nodes: Vec<(NodeId, Arc<NodeSpec>)>,
+    pub has_ended: bool,
+    /// Whether it has only one task or member.
+    pub is_single: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -3,9 +3,9 @@
 use super::outbox::{Commit, NO_WRITE, Outbox, Outgoing};
 use crate::model::{
     ActorId, GroupId, JobId, NodeId, OwnerId,
+    history::Event,
     messages::{ToNode, ToOwner, Urgency},
     records::{Key, Record, Write},
-    views::Loss,
 };
 
 #[derive(Default)]
@@ -16,8 +16,8 @@ pub struct Effects {
     pub changed_groups: Vec<GroupId>,
     pub changed_actors: Vec<ActorId>,
     pub changed_jobs: Vec<JobId>,
-    /// The nodes that have been lost, for the caller to log.
-    pub losses: Vec<Loss>,
+    /// The caller logs these.
+    pub events: Vec<Event>,
     writes: Vec<Write>,
     last_taken: Commit,
 }

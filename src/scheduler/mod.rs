@@ -14,6 +14,7 @@ mod directory;
 mod effects;
 mod flows;
 mod groups;
+mod history;
 mod ids;
 mod invariants;
 mod jobs;
@@ -37,6 +38,7 @@ use self::{
     detached::DetachedJobs,
     flows::{Cleanup, Evictions},
     groups::GroupTable,
+    history::History,
     ids::Ids,
     jobs::{AtMostOnceLog, JobTable},
     leases::LeaseManager,
@@ -68,5 +70,6 @@ pub struct Scheduler {
     evictions: Evictions,
     cleanups: VecDeque<Cleanup>,
     counters: Counters,
+    history: History,
     pub effects: Effects,
 }

@@ -44,12 +44,12 @@ impl Outgoing for ToNode {
             Self::Define(definition) => Topic::Job(definition.job),
             Self::ForgetJob(job) | Self::Stop { job, .. } | Self::DeleteOutput(job) => Topic::Job(*job),
             Self::Actor(actor, _) => Topic::Actor(*actor),
-            Self::Read { range, .. } => Topic::Job(range.job),
             Self::Evict(lease, _) => Topic::Lease(*lease),
             Self::Grant(grant) => Topic::Lease(grant.lease),
             Self::Return(lease) | Self::FindPort(lease) | Self::Verdict(lease, _) | Self::Recall(lease) => {
                 Topic::Lease(*lease)
             }
+            Self::Read { .. } | Self::Inspect(_) => unreachable!("questions go past the scheduler"),
             Self::Values(_) => Topic::Values,
             Self::Acknowledge { recipient, .. } => Topic::Recipient(*recipient),
             Self::EndWorkers(owner) => Topic::Recipient(Recipient::Owner(*owner)),

@@ -1,4 +1,4 @@
-//! `ClusterService`: health, metadata, status, nodes and quotas.
+//! `ClusterService`: health, metadata, status, nodes, quotas and events.
 
 use std::sync::Arc;
 
@@ -109,6 +109,14 @@ impl ClusterService for Cluster {
     ) -> Result<Response<api::ListQuotasResponse>, Status> {
         let quotas = self.0.call(|driver| Ok(driver.scheduler.quotas())).await?;
         Ok(Response::new(api::ListQuotasResponse { quotas: quotas.into_iter().map_into().collect() }))
+    }
+
+    async fn list_events(
+        &self,
+        _: Request<api::ListEventsRequest>,
+    ) -> Result<Response<api::ListEventsResponse>, Status> {
+        let events = self.0.read_history(|scheduler| Ok(scheduler.events())).await?;
+        Ok(Response::new(api::ListEventsResponse { events: events.into_iter().map_into().collect() }))
     }
 
     async fn drain_node(

@@ -13,7 +13,10 @@ use super::{
     loop_monitor::LoopMonitor,
     role::Role,
 };
-use crate::model::{Address, Result, views::Totals};
+use crate::{
+    model::{Address, Result, views::Totals},
+    scheduler::Scheduler,
+};
 
 /// How long a call waits for a server that is starting or has no leader, before it is refused.
 const ROLE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -45,6 +48,18 @@ impl Shared {
             Role::Leader(handle) => Ok(handle.clone()),
             role => Err(role.refusal()),
         }
+    }
+
+    /// Makes a call that may show some of the history. Its answer waits until the history is durable.
+    pub async fn read_history<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Scheduler) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.call(|driver| {
+            driver.scheduler.store_history();
+            read(&driver.scheduler)
+        })
+        .await
     }
 
     /// See [`Handle::call`].

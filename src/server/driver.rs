@@ -6,22 +6,20 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use bytes::Bytes;
-use rustc_hash::FxHashMap;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     committer::Committer,
     loop_monitor::LoopMonitor,
-    peers::{Peers, Watchers},
+    peers::{Peers, Watchers, stepped_down},
+    questions::{Answers, Questions},
 };
 use crate::{
     model::{
-        ActorId, ClusterId, DirectoryId, Error, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
-        messages::{ClusterEpoch, OutputRange, ToNode, ToOwner},
+        ActorId, ClusterId, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
+        messages::{ClusterEpoch, ToNode, ToOwner},
         records::Record,
-        views::Loss,
     },
     scheduler::{Commit, Config, Scheduler},
     store::Store,
@@ -41,10 +39,6 @@ pub struct Handle {
     pub cluster: ClusterId,
     events: mpsc::Sender<Event>,
     calls: Arc<Semaphore>,
-}
-
-pub fn stepped_down() -> Error {
-    ErrorKind::Unavailable.because("the server has stopped leading; try again")
 }
 
 impl Handle {
@@ -79,8 +73,7 @@ pub struct Driver {
     pub group_watchers: Watchers<GroupId>,
     pub actor_watchers: Watchers<ActorId>,
     pub job_watchers: Watchers<JobId>,
-    /// The calls that wait for a node to send output, by the id of their request.
-    reads: FxHashMap<u64, oneshot::Sender<Result<Bytes, String>>>,
+    pub questions: Questions,
     replies: VecDeque<(Commit, Box<dyn FnOnce() + Send>)>,
 }
 
@@ -138,7 +131,7 @@ impl Driver {
             group_watchers: Watchers::default(),
             actor_watchers: Watchers::default(),
             job_watchers: Watchers::default(),
-            reads: FxHashMap::default(),
+            questions: Questions::default(),
             replies: VecDeque::new(),
         };
         let outcome = tokio::spawn(driver.run(monitor, clock, inbox, committer, shutdown.clone())).await;
@@ -200,6 +193,7 @@ impl Driver {
 
     /// Commits what is left, so that calls in progress get their answers.
     async fn finish(mut self, mut committer: Committer) -> anyhow::Result<()> {
+        self.scheduler.store_history();
         committer.begin(&mut self.scheduler.effects);
         while let Some(outcome) = committer.outcome().await {
             self.scheduler.committed(outcome?);
@@ -209,27 +203,9 @@ impl Driver {
         Ok(())
     }
 
-    /// Asks the node with this data directory for a piece of output. Returns `None` if there is no such node.
-    pub fn read_output(
-        &mut self,
-        directory: DirectoryId,
-        range: OutputRange,
-    ) -> Result<Option<oneshot::Receiver<Result<Bytes, String>>>> {
-        let read = random_id();
-        if !self.scheduler.send_to_directory(directory, ToNode::Read { read, range })? {
-            return Ok(None);
-        }
-        let (reader, answer) = oneshot::channel();
-        self.reads.retain(|_, reader| !reader.is_closed());
-        self.reads.insert(read, reader);
-        Ok(Some(answer))
-    }
-
-    pub fn finish_read(&mut self, read: u64, data: Result<Bytes, String>) {
-        if let Some(reader) = self.reads.remove(&read) {
-            // The call may have timed out.
-            _ = reader.send(data);
-        }
+    /// See [`Questions::ask`].
+    pub fn ask(&mut self, nodes: impl IntoIterator<Item = NodeId>, message: impl Fn(u64, NodeId) -> ToNode) -> Answers {
+        self.questions.ask(&mut self.nodes, nodes, message)
     }
 
     /// Sends the messages and replies that wait for no commit.
@@ -242,8 +218,9 @@ impl Driver {
             let is_last = matches!(message, ToNode::Dismissed(_));
             self.nodes.send(node, message, urgency, is_last);
         }
-        for Loss { node, name, reason, bundles, leases, .. } in effects.losses.drain(..) {
-            tracing::warn!(%node, name, reason, bundles, leases, "node lost; its bundles move and its tasks run again");
+        for event in effects.events.drain(..) {
+            let (kind, node) = (event.kind.describe(), event.node.map(|(_, name)| name));
+            tracing::warn!(node, details = event.message, "{kind}");
         }
         for (owner, message, urgency) in effects.owners.ready.drain(..) {
             let is_last = matches!(message, ToOwner::Dismissed(_));

@@ -3,17 +3,21 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     context::Shared,
-    driver::stepped_down,
+    inspect,
     streams::{self, Replies},
 };
 use crate::{
-    model::{Channel, ErrorKind, JobId, OwnerId, Result, messages::OutputRange, views::ItemFilter},
+    model::{
+        Channel, ErrorKind, JobId, OwnerId, Result,
+        messages::{OutputRange, ToNode},
+        views::ItemFilter,
+    },
     wire::{
         api::{self, job_service_server::JobService, list_items_request::Filter},
         stored_result, submission_from,
@@ -28,16 +32,16 @@ pub struct Jobs(pub Arc<Shared>);
 /// The next piece of output that a node keeps. It is empty at the end.
 async fn fetch(shared: &Shared, job: JobId, index: u64, channel: Channel, offset: u64) -> Result<Bytes> {
     let ask = shared.call(move |driver| {
-        let (directory, run, node_name) = driver.scheduler.output_location(job, index)?;
-        Ok((node_name, driver.read_output(directory, OutputRange { job, run, channel, offset })?))
+        let (node, run, node_name) = driver.scheduler.output_location(job, index)?;
+        let range = OutputRange { job, run, channel, offset };
+        Ok((node_name, node.map(|node| driver.ask([node], |read, _| ToNode::Read { read, range }))))
     });
-    let (node_name, answer) = ask.await?;
-    let data = match answer {
+    let (node_name, answers) = ask.await?;
+    let data = match answers {
         None => Err("no agent is running on its data directory".into()),
-        Some(answer) => tokio::time::timeout(READ_TIMEOUT, answer)
-            .await
-            .unwrap_or(Ok(Err("it does not answer".into())))
-            .map_err(|_| stepped_down())?,
+        Some(mut answers) => {
+            answers.next(READ_TIMEOUT).await?.map_or(Err("it does not answer".into()), |(_, data)| data)
+        }
     };
     data.map_err(|why| {
         ErrorKind::OutputMissing.because(format!("the output of task {index} is kept on node {node_name}, and {why}"))
@@ -48,6 +52,7 @@ async fn fetch(shared: &Shared, job: JobId, index: u64, channel: Channel, offset
 impl JobService for Jobs {
     type OwnStream = Replies<api::OwnResponse>;
     type ReadOutputStream = Replies<api::ReadOutputResponse>;
+    type StreamLogsStream = Replies<api::StreamLogsResponse>;
     type StreamResultsStream = Replies<api::StreamResultsResponse>;
 
     async fn submit(&self, request: Request<api::SubmitRequest>) -> Result<Response<api::SubmitResponse>, Status> {
@@ -106,6 +111,20 @@ impl JobService for Jobs {
         Ok(Response::new(pieces.boxed()))
     }
 
+    async fn list_tasks(
+        &self,
+        request: Request<api::ListTasksRequest>,
+    ) -> Result<Response<api::ListTasksResponse>, Status> {
+        Ok(Response::new(inspect::list_tasks(&self.0, request.into_inner()).await?))
+    }
+
+    async fn stream_logs(
+        &self,
+        request: Request<api::StreamLogsRequest>,
+    ) -> Result<Response<Self::StreamLogsStream>, Status> {
+        Ok(Response::new(inspect::logs(self.0.clone(), request.into_inner()).err_into().boxed()))
+    }
+
     async fn list_items(
         &self,
         request: Request<api::ListItemsRequest>,
@@ -128,7 +147,7 @@ impl JobService for Jobs {
         request: Request<api::JobServiceGetRequest>,
     ) -> Result<Response<api::JobServiceGetResponse>, Status> {
         let id = request.get_ref().id.parse()?;
-        let job = self.0.call(move |driver| driver.scheduler.job(id)).await?;
+        let job = self.0.read_history(move |scheduler| scheduler.job(id)).await?;
         Ok(Response::new(api::JobServiceGetResponse { job: Some(job.into()) }))
     }
 
@@ -138,7 +157,8 @@ impl JobService for Jobs {
     ) -> Result<Response<api::JobServiceListResponse>, Status> {
         let first = page_start(&request.get_ref().page_token)?;
         let size = request.get_ref().page_size as usize;
-        let page = self.0.call(move |driver| Ok(driver.scheduler.jobs(first, size))).await?;
+        let all = request.get_ref().all;
+        let page = self.0.read_history(move |scheduler| Ok(scheduler.jobs(first, size, all))).await?;
         Ok(Response::new(api::JobServiceListResponse {
             jobs: page.items.into_iter().map_into().collect(),
             next_page_token: id_text(page.next),

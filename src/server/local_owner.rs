@@ -8,8 +8,9 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    driver::{Driver, Handle, stepped_down},
+    driver::{Driver, Handle},
     peers::Mailbox,
+    peers::stepped_down,
     streams::Peer,
 };
 use crate::{

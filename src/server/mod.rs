@@ -10,6 +10,7 @@ mod driver;
 mod gate;
 mod group_service;
 mod health;
+mod inspect;
 mod job_service;
 mod leadership;
 mod local_owner;
@@ -17,6 +18,7 @@ mod loop_monitor;
 mod metrics;
 mod page;
 mod peers;
+mod questions;
 mod role;
 mod streams;
 #[cfg(test)]

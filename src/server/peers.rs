@@ -6,7 +6,12 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
-use crate::model::messages::Urgency;
+use crate::model::{Error, ErrorKind, messages::Urgency};
+
+/// The error for a call or a stream whose loop has ended.
+pub fn stepped_down() -> Error {
+    ErrorKind::Unavailable.because("the server has stopped leading; try again")
+}
 
 /// The messages for one stream. Credit and windows bound what can collect here.
 pub struct Mailbox<Message> {

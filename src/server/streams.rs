@@ -8,8 +8,8 @@ use tonic::{Status, Streaming};
 
 use super::{
     context::Shared,
-    driver::{Driver, Handle, stepped_down},
-    peers::{Mailbox, Peers},
+    driver::{Driver, Handle},
+    peers::{Mailbox, Peers, stepped_down},
 };
 use crate::{
     model::{
@@ -66,7 +66,7 @@ impl Peer for NodeId {
         driver.scheduler.heard_from_node(self);
         for message in messages {
             match message {
-                FromNode::Data { read, data } => driver.finish_read(read, data),
+                FromNode::Data { read, data } => driver.questions.answer(read, self, data),
                 message => driver.scheduler.node_message(self, message),
             }
         }

@@ -303,7 +303,7 @@ impl Trial {
                 && world.nodes.iter().all(|node| node.is_dead || node.state.is_empty())
         });
 
-        for job in self.world.leader().jobs(0, 0).items {
+        for job in self.world.leader().jobs(0, 0, false).items {
             self.world.scheduler().delete_job(job.id).unwrap();
         }
         self.run_until("output stays on a node", |trial| {

@@ -233,7 +233,7 @@ impl World {
                 Action::WakeMember(lease) => {
                     node.members.iter_mut().filter(|it| it.lease == lease).for_each(|it| it.is_woken = true)
                 }
-                Action::WakeWriters | Action::Read { .. } => {}
+                Action::WakeWriters | Action::Read { .. } | Action::Inspect(_) => {}
             }
         }
     }

@@ -125,7 +125,9 @@ impl World {
         }
         let effects = &mut scheduler.effects;
         (effects.changed_groups, effects.changed_actors, effects.changed_jobs) = Default::default();
-        self.lost.extend(effects.losses.drain(..).map(|loss| loss.node).filter(|node| !self.left.contains(node)));
+        let losses = effects.events.drain(..).filter(|event| event.kind == crate::model::history::EventKind::NodeLost);
+        self.lost
+            .extend(losses.filter_map(|loss| loss.node).map(|(node, _)| node).filter(|node| !self.left.contains(node)));
         self.send_to_nodes(at);
         self.send_to_owners(at);
     }

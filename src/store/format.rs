@@ -10,8 +10,9 @@ use prost::Message;
 use super::actor_format::{actor_from, actor_to};
 use crate::{
     model::{
-        ActorId, Bundle, ClusterId, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation, Resources,
-        Result,
+        ActorId, Bundle, ClusterId, Error, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation,
+        Resources, Result,
+        history::Chunk,
         records::{ActorPhase, GroupRecord, JobRecord, Key, MemberPlace, Record, Write},
     },
     wire::{
@@ -21,7 +22,8 @@ use crate::{
     },
 };
 
-/// Format 2 added actors, quotas and removed bundles. Other records are still written as format 1, so a store of format 1 needs no migration.
+/// Format 2 added actors, quotas, removed bundles and the history. Other records are still written as format 1, so a
+/// store of format 1 needs no migration.
 pub const FORMAT: u32 = 2;
 
 /// A key, and its new value or `None` to delete it.
@@ -41,10 +43,17 @@ pub fn encode(write: Write) -> Change {
         Key::Actor(id) => format!("a{:016x}", id.0),
         Key::Quota(namespace) => format!("q{namespace}"),
         Key::Evicting => "e".into(),
+        Key::FinishedJobs(place) => format!("f{place:016x}"),
+        Key::Events(place) => format!("h{place:016x}"),
     };
     let Write::Put(record) = write else { return (key, None) };
     let format = match &record {
-        Record::Actor(_) | Record::ActorContext { .. } | Record::Quota(..) | Record::Evicting => FORMAT,
+        Record::Actor(_)
+        | Record::ActorContext { .. }
+        | Record::Quota(..)
+        | Record::Evicting
+        | Record::FinishedJobs(_)
+        | Record::Events(_) => FORMAT,
         Record::Group(group) if !group.removed_bundles.is_empty() => FORMAT,
         _ => 1,
     };
@@ -138,6 +147,12 @@ fn record_to(record: Record) -> Kind {
         Record::Actor(actor) => Kind::Actor(actor_to(&actor)),
         Record::Quota(namespace, quota) => Kind::Quota(quota_to(&namespace, &quota)),
         Record::Evicting => Kind::Evicting(stored::Evicting {}),
+        Record::FinishedJobs(Chunk { number, entries }) => {
+            Kind::FinishedJobs(stored::FinishedJobs { number, jobs: entries.iter().cloned().map_into().collect() })
+        }
+        Record::Events(Chunk { number, entries }) => {
+            Kind::Events(stored::Events { number, events: entries.iter().cloned().map_into().collect() })
+        }
         Record::ActorContext { actor, offset, data } => {
             Kind::ActorContext(stored::ActorContext { actor: actor.0, offset: offset as u64, data })
         }
@@ -177,6 +192,8 @@ fn record_from(kind: Kind) -> Result<Record> {
         }
         Kind::Quota(quota) => quota_from(quota).map(|(namespace, quota)| Record::Quota(namespace, quota))?,
         Kind::Evicting(_) => Record::Evicting,
+        Kind::FinishedJobs(stored::FinishedJobs { number, jobs }) => Record::FinishedJobs(chunk_from(number, jobs)?),
+        Kind::Events(stored::Events { number, events }) => Record::Events(chunk_from(number, events)?),
         Kind::Job(job) => Record::Job(JobRecord {
             id: JobId(job.id),
             spec: Arc::new(required(job.spec, "a job's spec")?.try_into()?),
@@ -199,6 +216,10 @@ fn record_from(kind: Kind) -> Result<Record> {
             Record::Dispatch { job: JobId(job), index, node: NodeId(node), recipient: Recipient::from_number(owner) }
         }
     })
+}
+
+fn chunk_from<S, T: TryFrom<S, Error = Error>>(number: u64, stored: Vec<S>) -> Result<Chunk<T>> {
+    Ok(Chunk { number, entries: Arc::new(stored.into_iter().map(T::try_from).try_collect()?) })
 }
 
 fn group_to(group: &GroupRecord) -> stored::Group {

@@ -1,9 +1,11 @@
 //! Where the server is, how to trust it, and where in the cluster the caller runs.
 
-use std::{env, path::PathBuf, str::FromStr, time::Duration};
+use std::{env, path::PathBuf, str::FromStr, sync::LazyLock, time::Duration};
 
 use itertools::Itertools;
 use tonic::{service::interceptor::InterceptedService, transport::Channel};
+
+use nix::unistd::{Uid, User};
 
 use super::{
     dial::{Connection, Security},
@@ -214,10 +216,13 @@ impl Settings {
         if namespace.is_empty() { &self.namespace } else { namespace }.into()
     }
 
-    /// Gives a job the caller's namespace and inherited group, unless it names its own.
+    /// Gives a job the caller's namespace, inherited group, user and host, unless it names its own.
     pub(crate) fn place(&self, spec: JobSpec) -> JobSpec {
         let Caller { group, inherit, .. } = self.caller;
+        let or_own = |given: String, own: &String| if given.is_empty() { own.clone() } else { given };
         JobSpec {
+            user: or_own(spec.user, &USER),
+            host: or_own(spec.host, &HOST),
             namespace: self.namespace_or_own(&spec.namespace),
             group: spec.group.or(group.filter(|_| inherit)),
             inherit_placement_group: spec.inherit_placement_group || inherit,
@@ -240,3 +245,8 @@ impl Settings {
         .await
     }
 }
+
+/// This is empty if the user has no name, as in many containers.
+static USER: LazyLock<String> =
+    LazyLock::new(|| User::from_uid(Uid::current()).ok().flatten().map(|user| user.name).unwrap_or_default());
+static HOST: LazyLock<String> = LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());

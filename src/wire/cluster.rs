@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     api,
-    values::{resources_to, timestamp},
+    values::{resources_to, to_ours, to_theirs},
 };
 use crate::model::{
     Amount, DirectoryId, Error, Holder, NodeSpec, Resource, Resources, Result, Shortage, WaitingKind, WaitingReason,
@@ -82,11 +82,11 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
             name: waiting.name,
             reason: Some(waiting.reason.into()),
         });
-        let losses = losses.into_iter().map(|loss| api::get_cluster_status_response::Loss {
-            node_id: loss.node.to_string(),
-            node_name: loss.name,
-            reason: loss.reason,
-            time: Some(timestamp(loss.time)),
+        let losses = losses.into_iter().map(api::Event::from).map(|loss| api::get_cluster_status_response::Loss {
+            node_id: loss.node_id,
+            node_name: loss.node_name,
+            reason: loss.message,
+            time: loss.time,
         });
         Self {
             losses: losses.collect(),
@@ -132,7 +132,7 @@ const KINDS: [(WaitingKind, api::waiting_reason::Kind); 12] = {
 
 impl From<WaitingReason> for api::WaitingReason {
     fn from(WaitingReason { kind, message, bundle_index, shortage, holders }: WaitingReason) -> Self {
-        let kind = KINDS.iter().find(|(ours, _)| *ours == kind).map_or(0, |(_, theirs)| (*theirs).into());
+        let kind = to_theirs(&KINDS, kind);
         let (resource, needed, available) =
             shortage.map(|short| (short.resource.to_string(), short.needed, short.available)).unwrap_or_default();
         let holders = holders.into_iter().map(|Holder { id, name, amount, callers_own }| api::waiting_reason::Holder {
@@ -147,8 +147,7 @@ impl From<WaitingReason> for api::WaitingReason {
 
 impl From<api::WaitingReason> for WaitingReason {
     fn from(reason: api::WaitingReason) -> Self {
-        let kind =
-            KINDS.iter().find(|(_, theirs)| *theirs == reason.kind()).map_or(WaitingKind::Capacity, |(ours, _)| *ours);
+        let kind = to_ours(&KINDS, reason.kind()).unwrap_or(WaitingKind::Capacity);
         let api::WaitingReason { message, bundle_index, resource, needed, available, holders, .. } = reason;
         let shortage = resource.parse().ok().map(|resource| Shortage { resource, needed, available });
         let holders = holders.into_iter().map(|api::waiting_reason::Holder { id, name, amount, callers_own }| Holder {

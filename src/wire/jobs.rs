@@ -10,10 +10,7 @@ use super::{
     grace_from, grace_to,
     values::*,
 };
-use crate::model::{
-    Amount, Error, Gang, Hint, JobSpec, Program, Resource, Resources, Result, TaskResult, limits,
-    views::{JobState, JobView},
-};
+use crate::model::{Amount, Error, Gang, Hint, JobSpec, Program, Resource, Resources, Result, TaskResult, limits};
 
 impl TryFrom<api::JobSpec> for JobSpec {
     type Error = Error;
@@ -36,7 +33,11 @@ impl TryFrom<api::JobSpec> for JobSpec {
         } else {
             job.resources = given;
         }
-        limits::check_name("namespace", &spec.namespace)?;
+        for (what, name) in
+            [("namespace", &spec.namespace), ("job's name", &spec.name), ("user", &spec.user), ("host", &spec.host)]
+        {
+            limits::check_name(what, name)?;
+        }
         let job = Self {
             context: spec.context,
             group: optional_id(&spec.placement_group_id)?,
@@ -60,6 +61,9 @@ impl TryFrom<api::JobSpec> for JobSpec {
             namespace: spec.namespace,
             preemptible: grace_from(spec.preemptible, spec.grace)?,
             max_running: Some(spec.max_running).filter(|most| *most > 0),
+            name: spec.name,
+            user: spec.user,
+            host: spec.host,
             ..job
         };
         check_job(&job)?;
@@ -67,7 +71,19 @@ impl TryFrom<api::JobSpec> for JobSpec {
             return Ok(job);
         }
         // A pool's calls run in its members, so the options that place or start work do not apply.
-        let Self { program, priority, retries, retry_failed, max_failures, namespace, max_running, .. } = job;
+        let Self {
+            program,
+            priority,
+            retries,
+            retry_failed,
+            max_failures,
+            namespace,
+            max_running,
+            name,
+            user,
+            host,
+            ..
+        } = job;
         let resources = Resources::of(Resource::Cpu, Amount::ZERO);
         Ok(Self {
             resources,
@@ -77,6 +93,9 @@ impl TryFrom<api::JobSpec> for JobSpec {
             max_failures,
             namespace,
             max_running,
+            name,
+            user,
+            host,
             ..Self::new(program)
         })
     }
@@ -166,6 +185,9 @@ impl From<&JobSpec> for api::JobSpec {
             preemptible: spec.preemptible.is_some(),
             grace: grace_to(spec.preemptible),
             max_running: spec.max_running.unwrap_or(0),
+            name: spec.name.clone(),
+            user: spec.user.clone(),
+            host: spec.host.clone(),
         }
     }
 }
@@ -204,33 +226,5 @@ pub fn stored_result(payload: Bytes, TaskResult { index, value, detail }: TaskRe
         output_on_node: detail.kept_in.is_some(),
         node_name: detail.node_name,
         attempt: detail.attempt,
-    }
-}
-
-impl From<JobView> for api::Job {
-    fn from(job: JobView) -> Self {
-        let state = match job.state {
-            JobState::Waiting => api::job::State::Waiting,
-            JobState::Running => api::job::State::Running,
-            JobState::Succeeded => api::job::State::Succeeded,
-            JobState::Failed => api::job::State::Failed,
-            JobState::Cancelled => api::job::State::Cancelled,
-        };
-        Self {
-            id: job.id.to_string(),
-            state: state.into(),
-            program: job.program,
-            owner_id: id_text(job.owner),
-            tasks: job.tasks,
-            succeeded: job.ended.succeeded,
-            failed: job.ended.unsuccessful(),
-            cancelled: job.ended.interrupted,
-            in_flight: job.in_flight as u64,
-            waiting_reason: job.waiting.map(Into::into),
-            stop_reason: job.stopped.unwrap_or_default(),
-            avoided_nodes: job.avoided_nodes,
-            submit_time: Some(timestamp(job.submitted)),
-            placement_group_id: id_text(job.group),
-        }
     }
 }

@@ -5,6 +5,8 @@ mod actors;
 mod cluster;
 pub mod codec;
 mod groups;
+mod history;
+mod inspection;
 mod jobs;
 mod node_messages;
 mod owner_messages;

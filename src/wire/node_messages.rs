@@ -68,6 +68,7 @@ impl From<FromNode> for api::FromNode {
                 data: data.clone().unwrap_or_default(),
                 error: data.err().unwrap_or_default(),
             }),
+            FromNode::PeakMemory(job, bytes) => from::Message::PeakMemory(from::PeakMemory { job: job.0, bytes }),
             FromNode::HasWorkers(owner) => from::Message::HasWorkers(owner.0),
             FromNode::WorkersEnded(owner) => from::Message::WorkersEnded(owner.0),
             FromNode::StartUp { lease, cost } => {
@@ -153,6 +154,7 @@ impl Decode<FromNode> for api::FromNode {
             from::Message::Data(from::Data { read, data, error }) => {
                 FromNode::Data { read, data: non_empty(error).map_or(Ok(data), Err) }
             }
+            from::Message::PeakMemory(from::PeakMemory { job, bytes }) => FromNode::PeakMemory(JobId(job), bytes),
             from::Message::HasWorkers(owner) => FromNode::HasWorkers(OwnerId(owner)),
             from::Message::WorkersEnded(owner) => FromNode::WorkersEnded(OwnerId(owner)),
             from::Message::StartUp(from::StartUp { lease, cost }) => {
@@ -200,6 +202,7 @@ impl From<ToNode> for api::ToNode {
             ToNode::Read { read, range: OutputRange { job, run, channel, offset } } => {
                 to::Message::Read(to::Read { read, job: job.0, run, channel: channel_to(channel), offset })
             }
+            ToNode::Inspect(inspection) => to::Message::Inspect(inspection.into()),
             ToNode::DeleteOutput(job) => to::Message::DeleteOutput(job.0),
             ToNode::EndWorkers(owner) => to::Message::EndWorkers(owner.0),
             ToNode::Recall(lease) => to::Message::Recall(lease.0),
@@ -260,6 +263,7 @@ impl Decode<ToNode> for api::ToNode {
                 };
                 ToNode::Read { read: read.read, range }
             }
+            to::Message::Inspect(inspection) => ToNode::Inspect(inspection.try_into()?),
             to::Message::DeleteOutput(job) => ToNode::DeleteOutput(JobId(job)),
             to::Message::EndWorkers(owner) => ToNode::EndWorkers(OwnerId(owner)),
             to::Message::Recall(lease) => ToNode::Recall(LeaseId(lease)),

@@ -218,3 +218,12 @@ impl From<Welcome> for api::Welcome {
         Self { cluster: cluster.0, epoch, heartbeat: duration_to(Some(heartbeat)) }
     }
 }
+
+/// These two look up a table that pairs each value of one of our enums with the protocol's.
+pub fn to_theirs<Ours: PartialEq, Theirs: Copy + Into<i32>>(table: &[(Ours, Theirs)], value: Ours) -> i32 {
+    table.iter().find(|(ours, _)| *ours == value).map_or(0, |(_, theirs)| (*theirs).into())
+}
+
+pub fn to_ours<Ours: Copy, Theirs: PartialEq>(table: &[(Ours, Theirs)], value: Theirs) -> Option<Ours> {
+    table.iter().find(|(_, theirs)| *theirs == value).map(|(ours, _)| *ours)
+}

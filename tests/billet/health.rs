@@ -141,6 +141,13 @@ impl service::ClusterService for Future {
         Err(Status::unimplemented(""))
     }
 
+    async fn list_events(
+        &self,
+        _: Request<api::ListEventsRequest>,
+    ) -> Result<Response<api::ListEventsResponse>, Status> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn drain_node(&self, _: Request<api::DrainNodeRequest>) -> Result<Response<api::DrainNodeResponse>, Status> {
         Err(Status::unimplemented(""))
     }

@@ -66,6 +66,8 @@ fn prepare(call: &Call, args: &[String], append_item: bool) -> Command {
         Some(item) => command.env("BILLET_ITEM", OsStr::from_bytes(item)),
         None => command.env_remove("BILLET_ITEM"),
     };
+    // Python would otherwise hold back what it prints to a pipe, and the logs of a running script would be empty.
+    command.env("PYTHONUNBUFFERED", std::env::var_os("PYTHONUNBUFFERED").unwrap_or("1".into()));
     call.configure(command.stdin(Stdio::null()));
     command
 }

@@ -5,5 +5,6 @@ pub mod detect;
 pub mod guardian;
 pub mod port;
 pub mod spawn;
+pub mod stack;
 pub mod tree;
 pub mod usage;

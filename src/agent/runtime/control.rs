@@ -79,6 +79,10 @@ impl TaskControl for Node {
         self.locked.lock().state.grace(lease)
     }
 
+    fn has_timed_out(&self, lease: LeaseId) -> bool {
+        self.locked.lock().state.has_timed_out(lease)
+    }
+
     fn stop(&self, lease: LeaseId, failure: &Failure) {
         self.update(|state| state.stop_running(lease, failure));
     }

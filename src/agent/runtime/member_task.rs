@@ -75,7 +75,9 @@ impl Node {
     async fn talk(&self, assignment: &Assignment, host: &mut Host, wake: &Notify) -> io::Result<Patience> {
         let lease = assignment.context.grant.lease;
         let mut heard = Heard::default();
+        let mut log = self.setup.logs.writer(assignment);
         loop {
+            heard.output().for_each(|(channel, data)| log.write(channel, data));
             let now = self.now();
             let is_over = heard.is_gone || heard.problem.is_some();
             let orders = self.update(|state| {
@@ -104,7 +106,11 @@ impl Node {
     fn end_host(&self, assignment: &Assignment, host: Host, outcome: io::Result<Patience>) -> Failure {
         let lease = assignment.context.grant.lease;
         let (patience, problem) = outcome.map_or_else(|error| (Patience::KillNow, Some(error)), |it| (it, None));
-        let print = |channel, data: &[u8]| self.update(|state| print(state, assignment, channel, data.to_vec().into()));
+        let mut log = self.setup.logs.writer(assignment);
+        let print = |channel, data: &[u8]| {
+            log.write(channel, data);
+            self.update(|state| print(state, assignment, channel, data.to_vec().into()))
+        };
         let had_problem = problem.is_some();
         let (last, exit) = host.end(patience, || self.grace(lease), problem, print);
         self.update(|state| {

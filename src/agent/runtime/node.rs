@@ -175,6 +175,7 @@ impl Node {
                     node.setup.kept_output.read(range).map_err(|error| format!("it cannot be read there: {error}"));
                 node.update(|state| state.send(FromNode::Data { read, data }));
             }),
+            Action::Inspect(about) => self.spawn_blocking(move |node| node.inspect(&about)),
             Action::DeleteOutput(job) => {
                 self.spawn_blocking(move |node| warn_if_not_deleted(job, node.setup.kept_output.delete_job(job)))
             }

@@ -4,13 +4,24 @@ use bytesize::ByteSize;
 use rustc_hash::FxHashMap;
 
 use super::{Action, Assignment, NodeState};
-use crate::model::{Failure, FailureKind, LeaseId, messages::MemoryNeed};
+use crate::model::{
+    Failure, FailureKind, JobId, LeaseId,
+    messages::{FromNode, MemoryNeed},
+};
 
 #[derive(Default)]
 pub struct Memory {
     /// What each process tree used when it was last measured, by the id of its leader.
     used: FxHashMap<u32, u64>,
+    /// The most that the server has been told of for a task of each job.
+    peaks: FxHashMap<JobId, u64>,
     is_short: bool,
+}
+
+impl Memory {
+    pub fn of(&self, pid: u32) -> u64 {
+        self.used.get(&pid).copied().unwrap_or(0)
+    }
 }
 
 /// A running task or a member, with a process of its own.
@@ -40,7 +51,7 @@ impl NodeState {
             lease: grant.lease,
             pid,
             booked: grant.memory_bytes,
-            used: self.memory.used.get(&pid).copied().unwrap_or(0),
+            used: self.memory.of(pid),
             is_actor,
             is_ending: grace.is_zero(),
         })
@@ -52,6 +63,16 @@ impl NodeState {
 
     pub fn note_memory(&mut self, used: FxHashMap<u32, u64>) {
         self.memory.used = used;
+        self.memory.peaks.retain(|job, _| self.jobs.contains_key(job));
+        let tasks = self.pipelines.values().filter_map(|it| Some((it.running.as_ref()?.job, self.memory.of(it.pid?))));
+        for (job, bytes) in tasks.collect::<Vec<_>>() {
+            let peak = self.memory.peaks.entry(job).or_default();
+            // Slight growth is not worth a message.
+            if bytes > *peak + *peak / 50 {
+                *peak = bytes;
+                self.send(FromNode::PeakMemory(job, bytes));
+            }
+        }
     }
 
     pub fn set_short_of_memory(&mut self, is_short: bool) {

@@ -4,6 +4,7 @@
 //! out the [`Action`]s, and runs the tasks that [`NodeState::start`] gives it.
 
 mod handover;
+mod inspect;
 mod leaving;
 mod members;
 mod memory;
@@ -23,7 +24,9 @@ pub use pipeline::{Assignment, Context, Outcome};
 
 use self::{leaving::Phase, members::Member, memory::Memory, pipeline::Pipeline, reports::ReportBuffers};
 use crate::model::{
-    ActorId, Amount, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time, limits,
+    ActorId, Amount, FailureKind, JobId, LeaseId, NodeId, NodeSpec, OwnerId, Task, Time,
+    inspection::Inspection,
+    limits,
     messages::{Cause, ClusterEpoch, FromNode, HeldPipeline, JobDefinition, NodeHello, OutputRange, ToNode},
 };
 
@@ -41,6 +44,7 @@ pub enum Action {
         read: u64,
         range: OutputRange,
     },
+    Inspect(Inspection),
     DeleteOutput(JobId),
     /// Delete the output of an attempt that does not count.
     DeleteRun(JobId, u64),
@@ -190,6 +194,11 @@ impl NodeState {
         self.pipelines.get(&lease).is_some_and(Pipeline::is_stopped)
     }
 
+    pub fn has_timed_out(&self, lease: LeaseId) -> bool {
+        let stop = self.pipelines.get(&lease).and_then(|pipeline| pipeline.running.as_ref()?.stop.as_ref());
+        stop.is_some_and(|failure| failure.kind == FailureKind::TimedOut)
+    }
+
     /// The time between TERM and KILL for the lease's task or member.
     pub fn grace(&self, lease: LeaseId) -> Duration {
         let of_task = || Some(self.pipelines.get(&lease)?.running.as_ref()?.grace);
@@ -319,6 +328,7 @@ impl NodeState {
             ToNode::Verdict(lease, verdict) => self.apply_verdict(lease, verdict),
             ToNode::FindPort(lease) => self.actions.push(Action::FindPort(lease)),
             ToNode::Read { read, range } => self.actions.push(Action::Read { read, range }),
+            ToNode::Inspect(inspection) => self.actions.push(Action::Inspect(inspection)),
             ToNode::DeleteOutput(job) => self.actions.extend(self.kept_jobs.take(&job).map(Action::DeleteOutput)),
             ToNode::EndWorkers(program) => {
                 self.programs.remove(&program);

@@ -39,6 +39,8 @@ pub struct Outcome {
     pub stderr: Bytes,
     /// Earlier output was sent in chunks, or for a detached job all of it is in the data directory.
     pub has_overflowed: bool,
+    /// Where its process was when it crashed or timed out.
+    pub stack: Option<String>,
 }
 
 impl Outcome {
@@ -63,6 +65,8 @@ pub struct EndedRank {
 
 pub struct Running {
     pub job: JobId,
+    /// A command's item. Other payloads mean nothing to people.
+    pub item: Option<Bytes>,
     pub index: u64,
     pub attempt: u32,
     pub started: Time,

@@ -92,6 +92,7 @@ impl NodeState {
         let timeout = context.job.spec.timeout;
         pipeline.running = Some(Running {
             job,
+            item: matches!(context.job.spec.program, Program::Command { .. }).then(|| task.payload.clone()),
             index: task.index,
             attempt: task.attempt,
             started: now,
@@ -204,10 +205,10 @@ impl NodeState {
         let lease = context.grant.lease;
         let job = &context.job;
         let Some(running) = self.pipelines.get_mut(&lease).and_then(|pipeline| pipeline.running.take()) else { return };
-        let Outcome { failure, value, stdout, stderr, has_overflowed } = outcome;
+        let Outcome { failure, value, stdout, stderr, has_overflowed, stack } = outcome;
         let busy = now.saturating_sub(running.started);
         let has_started = failure.as_ref().is_none_or(|failure| failure.kind != FailureKind::CannotStart);
-        let mut failure = running.stop.or(failure);
+        let mut failure = running.stop.or(failure).map(|failure| failure.with_stack(stack));
         if let Some(failure) =
             failure.as_mut().filter(|_| job.recipient == Recipient::Store && self.is_store_short_of_room)
         {

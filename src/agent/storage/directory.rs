@@ -10,6 +10,7 @@ use anyhow::Context;
 use crate::{model::DirectoryId, system, wire::values::random_id};
 
 const SCRATCH: &str = "scratch";
+const STACKS: &str = "stacks";
 
 pub struct Directory {
     root: PathBuf,
@@ -32,8 +33,12 @@ impl Directory {
             if !root.join("id").exists() {
                 system::write_private(&root.join("id"), &DirectoryId(random_id()).to_string(), false)?;
             }
-            // This removes the workers' folders that a killed agent may have left.
-            _ = fs::remove_dir_all(root.join(SCRATCH));
+            // This removes the workers' files that a killed agent may have left.
+            for folder in [SCRATCH, STACKS] {
+                _ = fs::remove_dir_all(root.join(folder));
+            }
+            // On a full disk, workers go without stacks.
+            _ = fs::create_dir(root.join(STACKS));
             anyhow::Ok((fs::read_to_string(root.join("id"))?.trim().parse()?, lock))
         };
         let (id, lock) = open().with_context(|| format!("cannot use the data directory {}", root.display()))?;
@@ -46,6 +51,10 @@ impl Directory {
 
     pub fn scratch_folder(&self) -> PathBuf {
         self.path(SCRATCH)
+    }
+
+    pub fn stacks_folder(&self) -> PathBuf {
+        self.path(STACKS)
     }
 
     pub fn token_file(&self) -> PathBuf {

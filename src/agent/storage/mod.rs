@@ -2,6 +2,8 @@
 
 pub mod directory;
 mod kept_output;
+mod logs;
 
 pub use directory::Directory;
 pub use kept_output::{KeptOutput, RunFiles};
+pub use logs::{LogWriter, Logs};

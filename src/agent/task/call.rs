@@ -9,7 +9,7 @@ use crate::{
     agent::{
         os::guardian::Guardian,
         state::Assignment,
-        storage::{Directory, KeptOutput},
+        storage::{Directory, KeptOutput, Logs},
     },
     model::{Arguments, LeaseId, NodeSpec, Parent},
     transport::{Caller, Settings, TokenSource},
@@ -23,6 +23,7 @@ pub struct NodeSetup {
     pub has_gpus_in_bus_order: bool,
     pub directory: Directory,
     pub kept_output: KeptOutput,
+    pub logs: Logs,
     pub guardian: Guardian,
     pub values: Arc<ValueStore>,
 }

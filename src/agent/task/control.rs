@@ -32,6 +32,8 @@ pub trait TaskControl: Sync {
     /// The time between TERM and KILL for the lease's task or member.
     fn grace(&self, lease: LeaseId) -> Duration;
 
+    fn has_timed_out(&self, lease: LeaseId) -> bool;
+
     /// Makes the lease's running task end with this failure.
     fn stop(&self, lease: LeaseId, failure: &Failure);
 

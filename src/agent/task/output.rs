@@ -7,7 +7,7 @@ use crate::{
     agent::{
         os::child::OutputSink,
         state::{Assignment, Outcome},
-        storage::RunFiles,
+        storage::{LogWriter, RunFiles},
     },
     model::{
         Channel, Failure, FailureKind, OutputChunk, Recipient, after_printing, limits, messages::ValuePiece, shorten,
@@ -21,6 +21,7 @@ pub struct TaskOutput<'a> {
     call: &'a Call<'a>,
     assignment: &'a Assignment,
     gathered: [Vec<u8>; 3],
+    log: LogWriter<'a>,
     /// The files that take a detached task's output once it is too long for the store.
     files: Option<RunFiles>,
     has_overflowed: bool,
@@ -45,6 +46,7 @@ impl<'a> TaskOutput<'a> {
             call,
             assignment: call.assignment,
             gathered: Default::default(),
+            log: call.node.logs.writer(call.assignment),
             files: None,
             has_overflowed: false,
             last_stderr: Bytes::new(),
@@ -146,7 +148,14 @@ impl<'a> TaskOutput<'a> {
             }
         }
         let [stdout, stderr, value] = self.gathered.map(Bytes::from);
-        Outcome { failure: self.problem.or(failure), value, stdout, stderr, has_overflowed: self.has_overflowed }
+        Outcome {
+            failure: self.problem.or(failure),
+            value,
+            stdout,
+            stderr,
+            has_overflowed: self.has_overflowed,
+            stack: None,
+        }
     }
 }
 
@@ -156,6 +165,7 @@ impl OutputSink for TaskOutput<'_> {
     }
 
     fn write(&mut self, channel: Channel, data: &[u8]) {
+        self.log.write(channel, data);
         self.gathered[channel as usize].extend_from_slice(data);
         let job = &self.assignment.context.job;
         if (job.recipient != Recipient::Store && job.spec.live_output)

@@ -47,6 +47,9 @@ pub struct Run {
     /// The strategy of the group that is made for a gang: pack, spread, strict-pack or strict-spread
     #[arg(long, requires = "gang")]
     strategy: Option<Strategy>,
+    /// What lists call the job. `ps`, `logs` and `stack` take it in place of the id [default: the command]
+    #[arg(long)]
+    name: Option<String>,
     #[command(flatten)]
     placement: Placement,
     /// Run at most this many tasks at once
@@ -109,6 +112,7 @@ impl Run {
             gang: self.gang.map(|size| Gang { size, strategy: self.strategy.unwrap_or_default() }),
             live_output,
             max_running: self.max_running,
+            name: self.name.clone().unwrap_or_default(),
             ..JobSpec::new(self.handler.clone().map_or_else(command, Program::Handler))
         };
         self.placement.apply(spec, client).await

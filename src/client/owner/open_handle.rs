@@ -340,10 +340,9 @@ impl OpenHandle {
 
     fn take_result(&mut self, result: TaskResult) {
         let (number, rank) = split_reply_index(result.index);
-        let failure = result.failure().cloned();
         let value = self.whole_value(result.index, result.value);
         let Some(Unfinished { replies, .. }) = self.unfinished.get_mut(&number) else { return };
-        let reply = replies.add(number, rank, value, failure);
+        let reply = replies.add(number, rank, value, result.detail.as_deref());
         if replies.is_complete() {
             self.remove(number);
         }

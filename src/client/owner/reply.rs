@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use crate::model::{Channel, Failure, ValueRef, WaitingReason, limits};
+use crate::model::{Channel, Detail, Failure, ValueRef, WaitingReason, limits};
 
 /// What happens to a handle's calls. Each names its call by the number that `submit` returned.
 #[derive(Debug)]
@@ -39,11 +39,13 @@ pub struct Reply {
     pub failure: Option<Failure>,
     /// The rank that failed, if the call went to several.
     pub failed_rank: Option<u32>,
+    /// The name of the node on which it failed, and the attempt of the member there.
+    pub failed_on: Option<(String, u32)>,
 }
 
 impl Reply {
     pub(super) fn failed(call: u64, failure: Failure, value: Bytes) -> Self {
-        Self { call, values: vec![value], failure: Some(failure), failed_rank: None }
+        Self { call, values: vec![value], failure: Some(failure), failed_rank: None, failed_on: None }
     }
 
     /// The values, unless the call failed.
@@ -94,9 +96,11 @@ impl Replies {
 
     /// Returns the call's reply once it is known. A failure does not wait for the other ranks, which may be stuck in a
     /// collective.
-    pub fn add(&mut self, call: u64, rank: u32, value: Bytes, failure: Option<Failure>) -> Option<Reply> {
+    pub fn add(&mut self, call: u64, rank: u32, value: Bytes, detail: Option<&Detail>) -> Option<Reply> {
+        let failure = detail.and_then(|detail| detail.failure.clone());
+        let failed_on = || detail.map(|detail| (detail.node_name.clone(), detail.attempt));
         self.received += 1;
-        let succeeded = |values| Reply { call, values, failure: None, failed_rank: None };
+        let succeeded = |values| Reply { call, values, failure: None, failed_rank: None, failed_on: None };
         match failure {
             _ if self.has_failed => None,
             None if self.expected == 1 => Some(succeeded(vec![value])),
@@ -104,12 +108,14 @@ impl Replies {
                 self.by_rank.insert(rank, value);
                 self.is_complete().then(|| succeeded(std::mem::take(&mut self.by_rank).into_values().collect()))
             }
-            Some(failure) if self.expected == 1 => Some(Reply::failed(call, failure, value)),
+            Some(failure) if self.expected == 1 => {
+                Some(Reply { failed_on: failed_on(), ..Reply::failed(call, failure, value) })
+            }
             Some(failure) => {
                 self.has_failed = true;
                 self.by_rank.clear();
                 let failure = Failure { message: format!("rank {rank}: {failure}"), ..failure };
-                Some(Reply { failed_rank: Some(rank), ..Reply::failed(call, failure, value) })
+                Some(Reply { failed_rank: Some(rank), failed_on: failed_on(), ..Reply::failed(call, failure, value) })
             }
         }
     }

@@ -309,7 +309,7 @@ fn no_sequence_of_messages_panics_the_server_or_spoils_its_store() {
         }
         requests += rogues.actors.requests;
         rogues.scheduler.actors(None, 0, 0);
-        rogues.scheduler.overview("");
+        rogues.scheduler.overview(crate::model::overview::Filter::Search("a".into()), 10);
         rogues.restart();
         results += rogues.results;
     });

@@ -12,8 +12,8 @@ use std::collections::BTreeSet;
 
 pub use placement::{Capacity, Demand, Share, Slot};
 pub use pool::{
-    Booking, Holding, Host, Incumbent, Occupant, Pool, Precedence, Presence, Purpose, Served, Subject, Tenant, Use,
-    Waiter,
+    Booking, Holding, Host, Hosts, Incumbent, Occupant, Pool, Precedence, Presence, Purpose, Served, Subject, Tenant,
+    Use, Waiter,
 };
 use rustc_hash::FxHashMap;
 pub use sums::Sums;

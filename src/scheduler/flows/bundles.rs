@@ -6,7 +6,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    model::{ActorId, GroupId, LeaseId, NodeId, Reservation, records::GroupRecord},
+    model::{ActorId, GroupId, GroupState, LeaseId, NodeId, Reservation, history::EventKind, records::GroupRecord},
     scheduler::{
         Commit, Scheduler,
         capacity::{
@@ -16,6 +16,8 @@ use crate::{
         ids::PoolId,
     },
 };
+
+const NODES_NAMED: usize = 10;
 
 /// The work that was in bundles which have been freed.
 #[derive(Default)]
@@ -48,6 +50,12 @@ impl Scheduler {
             .iter()
             .zip(&booking)
             .map(|(node, (_, share))| Reservation { node: *node, devices: share.devices.clone() });
+        let record = &self.groups[id].record;
+        if record.state() == GroupState::Repairing {
+            let names = nodes.iter().unique().take(NODES_NAMED).map(|node| &self.nodes[*node].spec.name).join(", ");
+            let message = format!("{} has its lost bundles again, on {names}", record.title());
+            self.record_event(EventKind::GroupRepaired, None, [id.to_string()], &message);
+        }
         let indexes = self.groups.reserve(id, places.collect(), self.now, &mut self.effects);
         for ((index, node), (_, share)) in indexes.into_iter().zip(nodes).zip(booking) {
             self.add_bundle_to_pool(id, index as Slot, node, &share);

@@ -67,6 +67,9 @@ impl Scheduler {
         }
         if self.jobs.get(id).is_some_and(|job| job.recipient == recipient) {
             self.jobs.note_results(id, results);
+            if has_failures {
+                self.jobs.note_failures(id, results);
+            }
         }
         match recipient {
             Recipient::Owner(owner) => {

@@ -90,6 +90,8 @@ impl Scheduler {
         }
         let view = self.job(id);
         self.remove_stored_job(id);
+        self.history.remove_job(id);
+        self.store_history();
         view
     }
 

@@ -72,7 +72,7 @@ impl Scheduler {
     /// Frees what a dropped member had, and ends the owners that ran inside it.
     pub(super) fn release_member(&mut self, id: ActorId, member: Member) {
         let MemberPlace { index, node, ref grant } = member.place;
-        self.counters.count_out_of_memory(member.failure());
+        self.record_end_of_member(id, &member);
         self.remove_host_of_pool(id, index, node);
         if let Some((pool, slot)) = member.booked_on {
             self.nodes.note_freed_bundle(node, self.effects.latest_commit());

@@ -15,7 +15,6 @@ impl Scheduler {
         failure: Failure,
         need: MemoryNeed,
     ) {
-        self.counters.counts.out_of_memory += 1;
         let can_book = self.try_book_memory(id, need.bytes);
         // Each free retry books more than the last, so there are only a few of them.
         if can_book && need.had_neighbours && need.bytes > booked {
@@ -30,7 +29,7 @@ impl Scheduler {
         }
         let spent = tasks.extract_if(.., |task| !spec.retries_after(FailureKind::OutOfMemory, task.attempt)).collect();
         tasks.iter_mut().for_each(|task| task.attempt = task.attempt.saturating_add(1));
-        self.counters.counts.retried += tasks.len() as u64;
+        self.count_retries(id, tasks.len());
         self.fail_tasks(id, spent, failure);
     }
 

@@ -24,6 +24,7 @@ mod cancel;
 mod delivery;
 mod detached;
 mod dispatch;
+mod events;
 mod gangs;
 mod groups;
 mod loans;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::peers::silent_for;
 use crate::{
     model::{
-        DirectoryId, ErrorKind, FailureKind, Location, NodeId, NodeSpec, Result,
+        FailureKind, Location, NodeId, NodeSpec, Result,
         messages::{FromNode, NodeHello, ToNode},
         records::{Key, Record},
-        views::{Loss, NodeView},
+        views::NodeView,
     },
     scheduler::{
         Scheduler,
@@ -80,6 +80,7 @@ impl Scheduler {
             FromNode::WorkersEnded(owner) => self.programs.workers_ended(owner, node, &mut self.effects),
             FromNode::StartUp { lease, cost } => self.leases.set_start_up(node, lease, cost),
             FromNode::Values(message) => self.value_message(Location::Node(node), message),
+            FromNode::PeakMemory(job, bytes) => self.jobs.note_memory(job, bytes),
             FromNode::Draining => self.start_drain(node),
             FromNode::Goodbye => {
                 self.remove_node(node, "its agent left", Departure::Left);
@@ -132,17 +133,6 @@ impl Scheduler {
         }
     }
 
-    /// Passes a message on to the node that has this data directory. Returns false if there is none.
-    pub fn send_to_directory(&mut self, directory: DirectoryId, message: ToNode) -> Result<bool> {
-        let Some(id) = self.nodes.on_directory(directory) else { return Ok(false) };
-        let node = &self.nodes[id];
-        if !node.is_reconciled {
-            return Err(ErrorKind::Unavailable.because(format!("node {} is not connected; try again", node.spec.name)));
-        }
-        self.effects.send(id, message);
-        Ok(true)
-    }
-
     pub(super) fn add_node(&mut self, id: NodeId, spec: Arc<NodeSpec>) {
         let pool = self.pools.change_cluster();
         let slot = pool.hosts().vacant_slot();
@@ -177,16 +167,7 @@ impl Scheduler {
 
     fn lose_nodes(&mut self, ids: &[NodeId], why: &str) {
         for &id in ids {
-            let loss = Loss {
-                node: id,
-                name: self.nodes[id].spec.name.clone(),
-                reason: why.into(),
-                time: self.now,
-                bundles: self.groups.bundles_on(id).count(),
-                leases: self.leases.on_node(id).len(),
-            };
-            self.effects.losses.push(loss.clone());
-            self.counters.count_loss(loss);
+            self.record_loss(id, why);
         }
         self.lose_bundles_on(ids);
         for &id in ids {

@@ -63,8 +63,9 @@ impl Scheduler {
         self.watch_evictions();
         self.untangle_repairs();
         self.values.tick(self.now);
-        self.counters.sample(self.now);
+        self.counters.sample(self.now, self.pools.cluster().hosts());
         self.clean_up();
+        self.store_history();
     }
 
     /// Actors go first, since the ready members of a pool are where its calls can go.

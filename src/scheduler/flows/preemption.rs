@@ -49,6 +49,7 @@ impl Scheduler {
         }
         let Some(title) = self.title_of(waiter).filter(|_| !victims.is_empty()) else { return };
         self.counters.counts.evictions += victims.len() as u64;
+        self.record_evictions(&victims, &title);
         for victim in victims {
             self.evict(victim, format!("preempted by {title}"));
         }

@@ -29,7 +29,11 @@ impl Scheduler {
         self.leases.note_progress(node, lease, Progress { finished: finished.len(), succeeded, busy }, self.now);
         if !finished.is_empty() {
             if succeeded < results.len() {
-                self.counters.count_out_of_memory(results.iter().filter_map(TaskResult::failure));
+                for result in results {
+                    if let Some(failure) = result.failure().filter(|it| it.kind == FailureKind::OutOfMemory) {
+                        self.record_kill_for_memory(node, job, result.index, failure);
+                    }
+                }
             }
             // While a job recovers, only the tasks that its owner sends again take credit, not those in pipelines.
             if !self.jobs[job].is_recovering() {
@@ -59,7 +63,7 @@ impl Scheduler {
                 for task in &mut tasks {
                     task.attempt = task.attempt.saturating_add(1);
                 }
-                self.counters.counts.retried += tasks.len() as u64;
+                self.count_retries(job, tasks.len());
                 self.record_outcomes(job, node, [Some(FailureKind::Failed)].into_iter());
             }
             Cause::CannotStart(failure) => {
@@ -68,6 +72,7 @@ impl Scheduler {
                 }
             }
             Cause::OutOfMemory(failure, need) => {
+                self.record_kill_for_memory(node, job, tasks[0].index, &failure);
                 let booked = self.leases.lease(lease).map_or(0, |lease| lease.place.share.resources.memory_bytes());
                 self.retry_with_more_memory(job, &mut tasks, booked, failure, need);
             }
@@ -78,6 +83,11 @@ impl Scheduler {
         }
         self.enqueue(job, tasks);
         self.forget_job_when_done(job);
+    }
+
+    pub(super) fn count_retries(&mut self, job: JobId, count: usize) {
+        self.counters.counts.retried += count as u64;
+        self.jobs.count_retries(job, count as u64);
     }
 
     /// Ends a lease whose node is gone, and queues its tasks again.
@@ -96,7 +106,7 @@ impl Scheduler {
                 let task = &mut tasks[0];
                 let last_attempt = task.attempt.saturating_add(u32::from(task.blame == Blame::Suspected));
                 if spec.retries_after(failure.kind, last_attempt) {
-                    self.counters.counts.retried += 1;
+                    self.count_retries(job, 1);
                     task.attempt = last_attempt.saturating_add(1);
                     task.blame = Blame::Charged;
                 } else {

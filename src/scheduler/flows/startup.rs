@@ -39,6 +39,7 @@ impl Scheduler {
             evictions: Default::default(),
             cleanups: VecDeque::new(),
             counters: Default::default(),
+            history: Default::default(),
             effects: Effects::default(),
         };
         scheduler.effects.put(Record::Cluster { id: cluster, epoch });
@@ -71,6 +72,8 @@ impl Scheduler {
             Record::Actor(record) => self.restore_actor(record),
             Record::Quota(namespace, quota) => self.pools.change_cluster().set_quota(&namespace, quota),
             Record::Evicting => self.pause_until_all_are_back(),
+            Record::FinishedJobs(chunk) => self.history.restore_jobs(chunk),
+            Record::Events(chunk) => self.history.restore_events(chunk),
             Record::Dispatch { job, index, node, recipient } => self.at_most_once.restore(job, index, node, recipient),
             Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
                 self.detached.restore(record, &mut self.effects)

@@ -70,6 +70,7 @@ impl Scheduler {
         // If the job is closed because its owner has ended, the owner's removal must be durable before the tasks stop.
         let has_owner = job.owner().is_some_and(|owner| self.owners.contains(owner));
         let stored_by_commit = if has_owner { NO_WRITE } else { self.effects.latest_commit() };
+        self.record_end_of_job(id);
         let was_open = self.jobs.close(id, Stop { failure: Failure::cancelled(), stored_by_commit });
         // The job's leases are reviewed, since the ranks of a gang that was recovering still wait for their verdict.
         self.leases.review_holding(id);

@@ -6,7 +6,10 @@ use rustc_hash::FxHashSet;
 
 use super::{NodeFailures, Recovery};
 use crate::{
-    model::{Failure, FailureKind, JobId, JobSpec, NodeId, OutcomeCounts, OwnerId, Recipient, TaskResult, Time},
+    model::{
+        Failure, FailureKind, JobId, JobSpec, NodeId, OutcomeCounts, OwnerId, Recipient, TaskResult, Time,
+        history::JobStats,
+    },
     scheduler::{key::SchedulingKey, outbox::Commit},
 };
 
@@ -28,6 +31,7 @@ pub struct Job {
     /// The nodes whose agents have its definition.
     pub defined_on: FxHashSet<NodeId>,
     pub node_failures: NodeFailures,
+    pub stats: JobStats,
     /// The cause of the latest eviction of any of its tasks.
     pub last_eviction: Option<String>,
     /// Tasks with lower indexes are repeats, which an owner sends after it has reconnected.
@@ -80,6 +84,7 @@ impl Job {
             task_bytes: 0,
             defined_on: FxHashSet::default(),
             node_failures: NodeFailures::default(),
+            stats: JobStats::default(),
             last_eviction: None,
             next_index: 0,
             cancelled: FxHashSet::default(),

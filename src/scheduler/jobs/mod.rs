@@ -188,6 +188,21 @@ impl JobTable {
         self.job_mut(id).note_results(results);
     }
 
+    pub fn note_failures(&mut self, id: JobId, results: &[TaskResult]) {
+        self.job_mut(id).stats.note_failures(results);
+    }
+
+    pub fn count_retries(&mut self, id: JobId, count: u64) {
+        self.job_mut(id).stats.retried += count;
+    }
+
+    /// The job may be gone by now.
+    pub fn note_memory(&mut self, id: JobId, bytes: u64) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.stats.peak_memory_bytes = job.stats.peak_memory_bytes.max(bytes);
+        }
+    }
+
     /// Sets a detached job's counts. They come from `DetachedJobs`, since only it can tell which results are repeats.
     pub fn set_ended(&mut self, id: JobId, ended: OutcomeCounts) {
         self.job_mut(id).ended = ended;

@@ -62,10 +62,6 @@ impl SchedulingKeyEntry {
         self.with_room.is_empty()
     }
 
-    pub fn task_length(&self) -> Option<Duration> {
-        self.estimate.length()
-    }
-
     pub(super) fn window(&self, round_trip: Duration, config: &Config) -> Window {
         match self.key.delivery {
             Delivery::AtMostOnce => Window { tasks: 1, recall_after: None },

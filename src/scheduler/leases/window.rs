@@ -63,11 +63,6 @@ impl TaskLengthEstimate {
         }
     }
 
-    /// `None` until a task has been measured.
-    pub fn length(&self) -> Option<Duration> {
-        (self.measured > 0).then_some(self.length)
-    }
-
     pub fn window(&self, round_trip: Duration, config: &Config) -> Window {
         let cap = config.max_tasks_in_flight_per_worker;
         if config.fixed_window {

@@ -23,14 +23,20 @@ impl Scheduler {
         Ok(self.actor_view(self.actors.get(reference)?))
     }
 
-    fn actor_view(&self, record: &Arc<ActorRecord>) -> ActorView {
+    pub(super) fn actor_view(&self, record: &Arc<ActorRecord>) -> ActorView {
+        let waiting = self.actors.live(record.id).and_then(|actor| self.actor_reason(actor));
+        ActorView { waiting, ..self.members_view(record) }
+    }
+
+    /// Leaves out the waiting reason, which is costly to work out.
+    pub(super) fn members_view(&self, record: &Arc<ActorRecord>) -> ActorView {
         let live = self.actors.live(record.id);
         let members = live.into_iter().flat_map(|actor| actor.members.values()).filter(|member| !member.has_ended());
         ActorView {
             record: record.clone(),
             state: live.map_or(ActorState::Ended, Actor::state),
             members: members.map(|it| (it.place.clone(), self.nodes[it.place.node].spec.clone(), it.pid)).collect(),
-            waiting: live.and_then(|actor| self.actor_reason(actor)),
+            waiting: None,
         }
     }
 

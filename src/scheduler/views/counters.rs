@@ -2,21 +2,18 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::model::{
-    Failure, FailureKind, TaskResult, Time,
-    views::{Counts, Loss},
+use crate::{
+    model::{OutcomeCounts, TaskResult, Time, overview::Sample, views::Counts},
+    scheduler::capacity::Hosts,
 };
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 const SAMPLES: usize = 301;
-const LOSSES: usize = 10;
 
 #[derive(Default)]
 pub struct Counters {
     pub counts: Counts,
-    /// How many tasks had succeeded and failed by each of the last seconds.
-    pub(super) history: VecDeque<(Time, u64, u64)>,
-    pub(super) losses: VecDeque<Loss>,
+    pub(super) samples: VecDeque<Sample>,
 }
 
 impl Counters {
@@ -24,21 +21,17 @@ impl Counters {
         self.counts.ended.count(results.iter().map(TaskResult::failure_kind));
     }
 
-    pub fn count_out_of_memory<'a>(&mut self, failures: impl IntoIterator<Item = &'a Failure>) {
-        self.counts.out_of_memory +=
-            failures.into_iter().filter(|it| it.kind == FailureKind::OutOfMemory).count() as u64;
-    }
-
-    pub fn count_loss(&mut self, loss: Loss) {
-        self.counts.nodes_lost += 1;
-        self.losses.push_front(loss);
-        self.losses.truncate(LOSSES);
-    }
-
-    pub fn sample(&mut self, now: Time) {
-        if self.history.back().is_none_or(|(last, ..)| now >= *last + SAMPLE_INTERVAL) {
-            self.history.drain(..(self.history.len() + 1).saturating_sub(SAMPLES));
-            self.history.push_back((now, self.counts.ended.succeeded, self.counts.ended.failed));
+    pub fn sample(&mut self, now: Time, hosts: &Hosts) {
+        if self.samples.back().is_some_and(|last| now < last.time + SAMPLE_INTERVAL) {
+            return;
         }
+        let booked = Sample::RESOURCES.map(|resource| {
+            let total = Some(hosts.capacity().get(&resource)).filter(|total| *total > 0)?;
+            let free: i128 = hosts.iter().map(|(_, host)| i128::from(host.free.amounts.get(&resource).0)).sum();
+            Some(1.0 - free as f64 / total as f64)
+        });
+        let OutcomeCounts { succeeded, failed, .. } = self.counts.ended;
+        self.samples.drain(..(self.samples.len() + 1).saturating_sub(SAMPLES));
+        self.samples.push_back(Sample { time: now, succeeded, failed, booked });
     }
 }

@@ -2,8 +2,11 @@
 
 mod actors;
 mod counters;
+mod jobs;
 mod overview;
 mod records;
+mod status;
 mod waiting;
+mod whereabouts;
 
 pub use counters::Counters;

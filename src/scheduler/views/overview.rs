@@ -1,163 +1,191 @@
-//! Reads of the whole cluster: its totals, what waits, and the overview that the status page draws.
+//! The lists of the status page. Each has exact matches first, then what needs attention, and then the newest.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, fmt::Display};
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use crate::{
     model::{
-        GroupId, GroupState, shorten,
-        views::{ClusterStatus, KeyView, Overview, PipelineView, QuotaView, Totals, Waiting},
+        ActorId, ActorState, JobId, JobSpec, NodeId,
+        history::Event,
+        limits,
+        overview::{Filter, Listing, Overview, Subject},
+        views::{ActorView, GroupView, JobView, NodeView},
     },
-    scheduler::{
-        Scheduler,
-        actors::Actor,
-        capacity::{Presence, Sums, Waiter},
-        groups::Group,
-        ids::PoolId,
-        leases::{Lease, SchedulingKeyEntry},
-    },
+    scheduler::Scheduler,
 };
 
-/// The status explains this many waiting groups, and as many jobs. More would be slow, since each reason looks at every
-/// node.
-const WAITING_SHOWN: usize = 10;
-const GROUPS_SHOWN: usize = 50;
-const KEYS_SHOWN: usize = 30;
-const PIPELINES_SHOWN: usize = 64;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Match {
+    Exact,
+    Partial,
+}
+
+/// Decides what is listed. A search's text is in lower case here.
+enum Matcher {
+    Search(String),
+    /// The subject, and all that has to do with it.
+    Around(Subject, FxHashSet<Subject>),
+}
+
+impl Matcher {
+    fn test(&self, it: Subject, texts: &[&dyn Display]) -> Option<Match> {
+        match self {
+            Self::Around(subject, _) if *subject == it => Some(Match::Exact),
+            Self::Around(_, related) => related.contains(&it).then_some(Match::Partial),
+            Self::Search(text) if text.is_empty() => Some(Match::Partial),
+            Self::Search(text) => search(text, texts.iter().copied().chain([&it as &dyn Display])),
+        }
+    }
+
+    fn is_about(&self, event: &Event) -> bool {
+        match self {
+            Self::Around(Subject::Node(id), _) => event.node.as_ref().is_some_and(|(node, _)| node == id),
+            Self::Around(subject, _) => event.affected.contains(&subject.to_string()),
+            Self::Search(text) => {
+                let texts =
+                    event.affected.iter().chain(event.node.iter().map(|(_, name)| name)).chain([&event.message]);
+                search(text, texts).is_some()
+            }
+        }
+    }
+}
+
+fn search(wanted: &str, texts: impl Iterator<Item = impl Display>) -> Option<Match> {
+    let texts = texts.map(|text| text.to_string().to_lowercase());
+    texts
+        .filter(|text| text.contains(wanted))
+        .map(|text| if text == wanted { Match::Exact } else { Match::Partial })
+        .min()
+}
+
+/// Lists the first `limit` of the matches, in their own order.
+fn first_of<K: Ord, T>(matches: impl Iterator<Item = K>, limit: usize, view: impl FnMut(K) -> Option<T>) -> Listing<T> {
+    let mut total = 0;
+    let first = matches.inspect(|_| total += 1).k_smallest(limit).filter_map(view).collect();
+    Listing { items: first, total }
+}
 
 impl Scheduler {
-    pub fn totals(&self) -> Totals {
-        let mut totals = Totals {
-            owners: self.owners.len(),
-            jobs: self.jobs.len(),
-            counts: self.counters.counts,
-            ..Totals::default()
+    /// `limit` is for each list but that of the nodes, which is whole.
+    pub fn overview(&self, filter: Filter, limit: usize) -> Overview {
+        let matcher = match filter {
+            Filter::Search(text) => Matcher::Search(text.trim().to_lowercase()),
+            Filter::Around(subject) => Matcher::Around(subject, self.related_to(subject)),
         };
-        let mut free = Sums::default();
-        let mut unmet = Sums::default();
-        for (_, host) in self.pools.cluster().hosts().iter() {
-            totals.nodes += 1;
-            totals.away_nodes += usize::from(host.presence == Presence::Away);
-            totals.draining_nodes += usize::from(host.presence == Presence::Draining);
-            free.add_resources(&host.free.amounts, 1);
-        }
-        for entry in self.leases.entries() {
-            totals.scheduling_keys += 1;
-            totals.leases += entry.leases.len();
-            totals.queued_tasks += entry.queue.len();
-            totals.tasks_in_flight += entry.tasks_in_flight;
-            totals.windows += self.pipelines(entry).map(|(_, window)| window).sum::<usize>();
-            // A group's tasks do not count as unmet demand, since more nodes would not help them.
-            if entry.key.pool == PoolId::Cluster && entry.leases_wanted > 0 {
-                unmet.add_resources(&entry.key.need.resources, entry.leases_wanted as i128);
-            }
-        }
-        let recoveries = self.jobs.recovering().filter_map(|job| self.jobs[job].recovery.as_ref());
-        totals.queued_tasks += recoveries.map(|recovery| recovery.tasks().len()).sum::<usize>();
-        for group in self.waiting_groups() {
-            match group.record.state() {
-                GroupState::Repairing => totals.repairing_groups += 1,
-                _ => totals.pending_groups += 1,
-            }
-            group.wanted.iter().for_each(|index| unmet.add_resources(&group.record.spec.bundles[*index].resources, 1));
-        }
-        totals.actors = self.actors.len();
-        (totals.values, totals.value_bytes) = self.values.totals();
-        for actor in self.waiting_actors() {
-            unmet.add_resources(&actor.record.spec.job.resources, actor.members_wanted() as i128);
-        }
-        let ready_groups = self.groups.len() - totals.pending_groups - totals.repairing_groups;
-        let pool = self.pools.cluster();
-        let total = pool.hosts().capacity().to_amounts();
-        // A resource that is all booked is still listed.
-        let free = total.keys().map(|it| (it.clone(), 0.0)).chain(free.to_amounts()).collect();
-        Totals { ready_groups, total, free, unmet: unmet.to_amounts(), over_quota: pool.over_quota_count(), ..totals }
-    }
-
-    pub fn quotas(&self) -> Vec<QuotaView> {
-        let pool = self.pools.cluster();
-        pool.namespaces_with_quota().sorted().map(|namespace| pool.quota(namespace)).collect()
-    }
-
-    pub fn status(&self) -> ClusterStatus {
-        let groups = self.waiting_groups().filter_map(|group| {
-            let id = group.record.id.to_string();
-            let name = group.record.spec.name.clone();
-            Some(Waiting { id, name, reason: self.group_reason(group)? })
-        });
-        let actors = self.waiting_actors().filter_map(|actor| {
-            let name = actor.record.spec.name.clone();
-            Some(Waiting { id: actor.record.id.to_string(), name, reason: self.actor_reason(actor)? })
-        });
-        let jobs = self.jobs.iter().filter_map(|(id, job)| {
-            let reason = self.job_reason(id)?;
-            Some(Waiting { id: id.to_string(), name: shorten(&job.spec.program.to_string(), 60), reason })
-        });
-        ClusterStatus {
-            losses: self.counters.losses.iter().cloned().collect(),
-            totals: self.totals(),
-            waiting: groups
-                .take(WAITING_SHOWN)
-                .chain(actors.take(WAITING_SHOWN))
-                .chain(jobs.take(WAITING_SHOWN))
-                .collect(),
-        }
-    }
-
-    /// Every node, and the first groups and the busiest scheduling keys of those that have `filter` in their name.
-    pub fn overview(&self, filter: &str) -> Overview {
-        let wanted_id = filter.parse::<GroupId>().ok();
-        let is_wanted = |group: &&Group| group.record.spec.name.contains(filter) || wanted_id == Some(group.record.id);
-        let ready = self.groups.iter().rev().filter(|group| group.wanted.is_empty());
-        let groups = self.waiting_groups().filter(is_wanted).take(GROUPS_SHOWN / 2).chain(ready.filter(is_wanted));
-        let keys =
-            self.leases.entries().filter(|entry| filter.is_empty() || entry.key.program.to_string().contains(filter));
-        let keys = keys.k_smallest_by_key(KEYS_SHOWN, |entry| Reverse(entry.queue.len() + entry.tasks_in_flight));
+        let events = self.history.events().rev().filter(|event| matcher.is_about(event)).collect_vec();
         Overview {
-            status: self.status(),
-            history: self.counters.history.iter().copied().collect(),
-            nodes: self.nodes.iter().map(|(id, _)| self.node_view(id)).collect(),
-            groups: groups.take(GROUPS_SHOWN).map(|group| self.placement_view(&group.record)).collect(),
-            keys: keys.map(|entry| self.key_view(entry)).collect(),
+            totals: self.totals(),
+            samples: self.counters.samples.iter().copied().collect(),
+            jobs: self.list_jobs(&matcher, limit),
+            actors: self.list_actors(&matcher, limit),
+            groups: self.list_groups(&matcher, limit),
+            nodes: self.list_nodes(&matcher),
+            events: Listing { total: events.len(), items: events.into_iter().take(limit).cloned().collect() },
         }
     }
 
-    fn waiting_groups(&self) -> impl Iterator<Item = &Group> {
-        self.pools.cluster().waiters().filter_map(|waiter| match waiter {
-            Waiter::Group(id) => self.groups.live(id),
-            Waiter::Key(_) | Waiter::Actor(_) => None,
-        })
+    fn related_to(&self, subject: Subject) -> FxHashSet<Subject> {
+        let needs_of = |spec: &JobSpec| [spec.group.map(Subject::Group), spec.program.actor().map(Subject::Actor)];
+        match subject {
+            Subject::Job(id) if let Some(job) = self.jobs.get(id) => {
+                let nodes = job.defined_on.iter().copied().map(Subject::Node);
+                nodes.chain(needs_of(&job.spec).into_iter().flatten()).collect()
+            }
+            Subject::Actor(id) if let Some(actor) = self.actors.live(id) => {
+                let nodes = actor.members.values().map(|member| Subject::Node(member.place.node));
+                nodes.chain(needs_of(&actor.record.spec.job).into_iter().flatten()).collect()
+            }
+            Subject::Group(id) if let Some(group) = self.groups.live(id) => {
+                let nodes = group.record.shares().map(|(_, node, _)| Subject::Node(node));
+                let actors = self.actors.in_group(id).into_iter().map(Subject::Actor);
+                nodes.chain(actors).chain(self.jobs.in_group(id).map(Subject::Job)).collect()
+            }
+            Subject::Node(id) => {
+                let groups = self.groups.bundles_on(id).map(|(group, _)| Subject::Group(group));
+                let actors = self.actors.members_on(id).map(|(actor, _)| Subject::Actor(actor));
+                groups.chain(actors).chain(self.jobs.defined_on(id).map(Subject::Job)).collect()
+            }
+            _ => FxHashSet::default(),
+        }
     }
 
-    /// Lists the actors that wait for nodes, and not for bundles.
-    fn waiting_actors(&self) -> impl Iterator<Item = &Actor> {
-        self.pools.cluster().waiters().filter_map(|waiter| match waiter {
-            Waiter::Actor(id) => self.actors.live(id),
-            Waiter::Key(_) | Waiter::Group(_) => None,
-        })
+    /// How many rows of a list get their waiting reason. Each reason looks at every node.
+    fn reasons_per_list(&self) -> usize {
+        limits::FRAME_BYTES / self.reason_cost()
     }
 
-    /// Each of the entry's leases with its window.
-    fn pipelines<'a>(&'a self, entry: &'a SchedulingKeyEntry) -> impl Iterator<Item = (&'a Lease, usize)> {
-        entry.leases.values().map(|lease| (lease, self.leases.window_of(entry, lease).tasks))
-    }
-
-    fn key_view(&self, entry: &SchedulingKeyEntry) -> KeyView {
-        let pipelines = self.pipelines(entry).take(PIPELINES_SHOWN).map(|(lease, window)| PipelineView {
-            node_name: self.nodes[lease.place.node].spec.name.clone(),
-            tasks: lease.pipeline.len(),
-            window,
+    fn list_jobs(&self, matcher: &Matcher, limit: usize) -> Listing<JobView> {
+        let test = |id, spec: &JobSpec| {
+            matcher.test(Subject::Job(id), &[&spec.name, &spec.namespace, &spec.user, &spec.host, &spec.program])
+        };
+        let is_open = |id: JobId| self.jobs.get(id).is_some_and(|job| !job.is_closed());
+        let open = self.jobs.iter().filter(|(_, job)| !job.is_closed() && job.tasks > 0).filter_map(|(id, job)| {
+            Some((test(id, &job.spec)?, job.ended.total() >= job.tasks, Reverse(job.submitted), id))
         });
-        KeyView {
-            program: shorten(&entry.key.program.to_string(), 100),
-            need: entry.key.need.clone(),
-            group: entry.key.pool.group().and_then(|group| self.groups.find(&group.into()).ok()).cloned(),
-            queued: entry.queue.len(),
-            in_flight: entry.tasks_in_flight,
-            leases: entry.leases.len(),
-            task_length: entry.task_length(),
-            pipelines: pipelines.collect(),
-        }
+        let stored = self.detached.starting_at(JobId(0)).map(|job| &job.record).filter(|job| !is_open(job.id));
+        let stored = stored.filter_map(|job| Some((test(job.id, &job.spec)?, true, Reverse(job.submitted), job.id)));
+        let closed = self.history.jobs().filter(|job| !is_open(job.id) && self.detached.find(job.id).is_none());
+        let closed = closed.filter_map(|job| {
+            let texts: [&dyn Display; _] = [&job.name, &job.namespace, &job.user, &job.host, &job.program];
+            Some((matcher.test(Subject::Job(job.id), &texts)?, true, Reverse(job.submitted), job.id))
+        });
+        let mut reasons = 0..self.reasons_per_list();
+        first_of(open.chain(stored).chain(closed), limit, |(_, has_ended, _, id)| {
+            if has_ended || reasons.next().is_some() { self.job(id).ok() } else { self.job_progress(id) }
+        })
+    }
+
+    fn list_actors(&self, matcher: &Matcher, limit: usize) -> Listing<ActorView> {
+        let live = self.actors.starting_at(ActorId(0)).filter_map(|actor| {
+            let (id, spec) = (actor.record.id, &actor.record.spec);
+            let texts: [&dyn Display; _] =
+                [&spec.name, &spec.class_name, &spec.job.namespace, &spec.job.user, &spec.job.program];
+            Some((matcher.test(Subject::Actor(id), &texts)?, actor.state() == ActorState::Ready, Reverse(id)))
+        });
+        let ended = match matcher {
+            Matcher::Around(Subject::Actor(id), _) if self.actors.live(*id).is_none() => {
+                Some((Match::Exact, true, Reverse(*id)))
+            }
+            _ => None,
+        };
+        let mut reasons = 0..self.reasons_per_list();
+        first_of(live.chain(ended), limit, |(.., Reverse(id))| {
+            let record = self.actors.find(&id.into()).ok()?;
+            Some(if reasons.next().is_some() { self.actor_view(record) } else { self.members_view(record) })
+        })
+    }
+
+    fn list_groups(&self, matcher: &Matcher, limit: usize) -> Listing<GroupView> {
+        let live = self.groups.iter().filter_map(|group| {
+            let (id, spec) = (group.record.id, &group.record.spec);
+            Some((
+                matcher.test(Subject::Group(id), &[&spec.name, &spec.namespace])?,
+                group.wanted.is_empty(),
+                Reverse(id),
+            ))
+        });
+        let removed = match matcher {
+            Matcher::Around(Subject::Group(id), _) if self.groups.live(*id).is_none() => {
+                Some((Match::Exact, true, Reverse(*id)))
+            }
+            _ => None,
+        };
+        let mut reasons = 0..self.reasons_per_list();
+        first_of(live.chain(removed), limit, |(.., Reverse(id))| {
+            let record = self.groups.find(&id.into()).ok()?;
+            Some(if reasons.next().is_some() { self.group_view(record) } else { self.placement_view(record) })
+        })
+    }
+
+    fn list_nodes(&self, matcher: &Matcher) -> Listing<NodeView> {
+        let matches = self.nodes.iter().filter_map(|(id, node)| {
+            let labels =
+                std::fmt::from_fn(|f| node.spec.labels.iter().try_for_each(|(key, value)| write!(f, "{key}={value} ")));
+            Some((matcher.test(Subject::Node(id), &[&node.spec.name, &labels])?, id))
+        });
+        let items = matches.sorted().map(|(_, id): (_, NodeId)| self.node_view(id)).collect_vec();
+        Listing { total: items.len(), items }
     }
 }

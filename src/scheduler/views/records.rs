@@ -1,18 +1,16 @@
-//! Single nodes, groups and jobs, and pages of them.
+//! Single nodes and groups, and pages of them.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use itertools::Itertools;
 
 use crate::{
     model::{
-        DirectoryId, ErrorKind, GroupId, GroupRef, JobId, NodeId, Result, limits,
+        GroupId, GroupRef, NodeId, Result, limits,
         records::GroupRecord,
-        shorten,
-        views::{GroupView, ItemFilter, JobState, JobView, NodeView, Page, ResultsPage},
+        views::{GroupView, NodeView, Page},
     },
-    scheduler::{Scheduler, detached::StoredJob},
+    scheduler::Scheduler,
 };
 
 /// Takes items until there are `size` of them or their cost, roughly in bytes, fills a frame.
@@ -65,7 +63,7 @@ impl Scheduler {
         Ok(self.group_view(self.groups.get(reference)?))
     }
 
-    fn group_view(&self, record: &Arc<GroupRecord>) -> GroupView {
+    pub(super) fn group_view(&self, record: &Arc<GroupRecord>) -> GroupView {
         let waiting = self.groups.live(record.id).and_then(|group| self.group_reason(group));
         GroupView { waiting, ..self.placement_view(record) }
     }
@@ -99,71 +97,5 @@ impl Scheduler {
             let cost = 2 * limits::NAME_BYTES + bundles + view.waiting.as_ref().map_or(0, |_| self.reason_cost());
             (Some(view), cost)
         })
-    }
-
-    pub fn job(&self, id: JobId) -> Result<JobView> {
-        let live = self.jobs.get(id).filter(|job| !job.is_closed());
-        let stored = self.detached.find(id);
-        let (spec, submitted, stopped, tasks, ended) = match (stored, live) {
-            (Some(StoredJob { record, ended, .. }), _) => {
-                (&record.spec, record.submitted, record.stopped.as_ref(), record.tasks, *ended)
-            }
-            (None, Some(job)) => (&job.spec, job.submitted, job.stop().map(|stop| &stop.failure), job.tasks, job.ended),
-            (None, None) => {
-                return Err(
-                    ErrorKind::NotFound.because(format!("there is no {id}; only detached jobs are kept once they end"))
-                );
-            }
-        };
-        let in_flight = live.map_or(0, |_| self.leases.in_flight_count(id));
-        let gave_up = spec.max_failures.is_some_and(|limit| ended.failed >= limit);
-        let state = match () {
-            _ if in_flight > 0 => JobState::Running,
-            _ if ended.total() < tasks => JobState::Waiting,
-            _ if ended.unsuccessful() == 0 => JobState::Succeeded,
-            _ if stopped.is_some() && !gave_up => JobState::Cancelled,
-            _ => JobState::Failed,
-        };
-        let avoided =
-            live.into_iter().flat_map(|job| job.node_failures.confirmed()).filter_map(|node| self.nodes.get(node));
-        Ok(JobView {
-            id,
-            state,
-            program: shorten(&spec.program.to_string(), 200),
-            owner: live.and_then(|job| job.owner()),
-            group: spec.group,
-            tasks,
-            ended,
-            in_flight,
-            waiting: live.and_then(|_| self.job_reason(id)),
-            stopped: stopped.map(|failure| failure.message.clone()),
-            avoided_nodes: avoided.map(|node| node.spec.name.clone()).take(100).collect(),
-            submitted,
-        })
-    }
-
-    pub fn jobs(&self, first: u64, size: usize) -> Page<JobView> {
-        let live = self.jobs.starting_at(JobId(first)).map(|(id, _)| id);
-        let ids = live.merge(self.detached.starting_at(JobId(first)).map(|job| job.record.id)).dedup();
-        page(ids.map(|id| (id.0, id)), size, |id| {
-            let view = self.job(id).ok();
-            let reason = view.as_ref().and_then(|view| view.waiting.as_ref()).map_or(0, |_| self.reason_cost());
-            (view, 512 + reason)
-        })
-    }
-
-    pub fn results(&self, id: JobId, cursor: u64) -> Result<ResultsPage> {
-        Ok(self.detached.get(id)?.results_from(cursor))
-    }
-
-    pub fn items(&self, id: JobId, first: u64, filter: ItemFilter) -> Result<Page<(u64, Bytes)>> {
-        Ok(self.detached.get(id)?.items_from(first, filter))
-    }
-
-    /// Returns the data directory that keeps a task's output, the run that wrote it, and the name of its node.
-    pub fn output_location(&self, id: JobId, index: u64) -> Result<(DirectoryId, u64, String)> {
-        let detail = self.detached.get(id)?.kept_result(index).and_then(|result| result.detail.as_ref());
-        let location = detail.and_then(|detail| Some((detail.kept_in?, detail.run, detail.node_name.clone())));
-        location.ok_or_else(|| ErrorKind::NotFound.because(format!("no node keeps output for task {index} of {id}")))
     }
 }

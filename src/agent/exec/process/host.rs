@@ -55,6 +55,17 @@ pub struct Heard {
 }
 
 impl Heard {
+    /// Lists what came through the pipes, and what concurrent calls have sent as messages.
+    pub fn output(&self) -> impl Iterator<Item = (Channel, &Bytes)> {
+        let sent = self.messages.iter().filter_map(|message| match message {
+            from_worker::Message::Printed(it) => {
+                Some((if it.is_stderr { Channel::Stderr } else { Channel::Stdout }, &it.data))
+            }
+            _ => None,
+        });
+        self.printed.iter().map(|(channel, data)| (*channel, data)).chain(sent)
+    }
+
     fn take_messages(&mut self, socket: &mut WorkerSocket) {
         while let Some(next) = socket.next_unchecked().transpose() {
             match next {
@@ -189,7 +200,8 @@ impl Host {
                 if patience == Patience::LetExit {
                     process.let_exit(sink);
                 }
-                explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), process.child.end_tree(grace, sink))
+                let status = process.child.end_tree(grace, sink);
+                explain(problem.map_or(Breakdown::Died, Breakdown::Misbehaved), status).with_stack(process.stack.read())
             }
             Body::Thread(_) => {
                 FailureKind::Crashed.because(problem.map_or("its thread panicked".into(), |it| it.to_string()))

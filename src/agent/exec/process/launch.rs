@@ -25,6 +25,7 @@ use crate::{
         os::{
             child::{Child, Reap, spawn_with},
             guardian,
+            stack::StackFile,
             tree::Mark,
         },
         task::{Call, NodeSetup},
@@ -38,6 +39,8 @@ use crate::{
 const MARK: &str = "BILLET_WORKER";
 /// Names a folder that the worker may make, and that is removed when the worker ends.
 const SCRATCH: &str = "BILLET_SCRATCH";
+/// Names the folder in which the worker may make a file for its stacks.
+const STACKS: &str = "BILLET_STACKS";
 /// The argument that makes Billet's Python worker a fork server.
 const FORK_SERVER: &str = "fork-server";
 
@@ -71,7 +74,7 @@ impl Launch {
         let scratch = Scratch(node.directory.scratch_folder().join(&mark.value));
         let mut command = self.command()?;
         call.configure(&mut command);
-        command.env(MARK, &mark.value).env(SCRATCH, &scratch.0);
+        command.env(MARK, &mark.value).env(SCRATCH, &scratch.0).env(STACKS, node.directory.stacks_folder());
         let start = |outputs: [PipeWriter; 2]| {
             let descriptors = [theirs.as_fd(), outputs[0].as_fd(), outputs[1].as_fd()];
             if self.is_python
@@ -92,7 +95,8 @@ impl Launch {
         };
         let child = Child::start(start, mark, &node.guardian)?;
         let exit_grace = if self.is_python { limits::EXIT_GRACE } else { Duration::ZERO };
-        Ok(Process::new(id, child, WorkerSocket::new(ours, node.values.producer()), exit_grace, scratch))
+        let stack = StackFile::of(&node.directory.stacks_folder(), child.pid());
+        Ok(Process::new(id, child, WorkerSocket::new(ours, node.values.producer()), exit_grace, scratch, stack))
     }
 
     /// Returns `None` if the worker must be started in the ordinary way, which also reports why an interpreter fails.

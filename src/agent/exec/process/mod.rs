@@ -26,7 +26,7 @@ pub use worker::Process;
 use self::worker::Breakdown;
 use crate::{
     agent::{
-        os::child::failure_of,
+        os::{child::failure_of, stack::StackFile},
         state::Outcome,
         task::{Call, TaskOutput},
     },
@@ -75,6 +75,9 @@ pub fn run(
             Ok(sink.finish_with(result.value, failure))
         }
         Err(breakdown) => {
+            let has_timed_out = matches!(breakdown, Breakdown::Stopped) && call.control.has_timed_out(call.lease());
+            let stack_at_time_out =
+                has_timed_out.then(|| StackFile::request_all(std::slice::from_ref(&process.stack)).pop()?.ok());
             // A worker whose task handles TERM and returns must not wait for another task.
             process.socket.close();
             let status = process.child.end_tree(|| call.grace(), &mut sink);
@@ -90,7 +93,10 @@ pub fn run(
                 true => Failure { message: format!("the worker process died: {}", why.message), ..why },
                 false => cannot_start(call, handler, &format!("{}{}", why.message, sink.stderr_tail())),
             };
-            Ok(sink.finish(Some(failure)))
+            Ok(Outcome {
+                stack: stack_at_time_out.unwrap_or_else(|| process.stack.read()),
+                ..sink.finish(Some(failure))
+            })
         }
     }
 }

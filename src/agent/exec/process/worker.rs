@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     agent::{
-        os::child::{Child, OutputSink, Until},
+        os::{
+            child::{Child, OutputSink, Until},
+            stack::StackFile,
+        },
         task::{Call, Pipelined, TaskOutput},
     },
     model::{
@@ -42,7 +45,14 @@ pub struct Process {
     start_up: StartUp,
     /// The start-up cost that was last reported, and for which lease.
     reported_start_up: Option<(LeaseId, Duration)>,
+    pub(super) stack: StackFile,
     _scratch: Scratch,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stack.remove();
+    }
 }
 
 /// Why a task has no result from its process.
@@ -83,7 +93,14 @@ impl OutputSink for Log {
 }
 
 impl Process {
-    pub(super) fn new(id: u64, child: Child, socket: WorkerSocket, exit_grace: Duration, scratch: Scratch) -> Self {
+    pub(super) fn new(
+        id: u64,
+        child: Child,
+        socket: WorkerSocket,
+        exit_grace: Duration,
+        scratch: Scratch,
+        stack: StackFile,
+    ) -> Self {
         Self {
             id,
             child,
@@ -93,6 +110,7 @@ impl Process {
             has_exited: false,
             start_up: StartUp::default(),
             reported_start_up: None,
+            stack,
             _scratch: scratch,
         }
     }

@@ -72,6 +72,11 @@ impl Calls {
         self.handed.values().map(|call| call.owner)
     }
 
+    /// Lists the methods of the calls that the process has been sent, with the time from which each may have run.
+    pub fn handed(&self) -> impl Iterator<Item = (String, Time)> {
+        self.handed.values().map(|call| (call.method.to_string(), call.since))
+    }
+
     pub fn is_handed(&self, id: u64) -> bool {
         self.handed.contains_key(&id)
     }

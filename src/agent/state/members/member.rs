@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use itertools::Itertools;
+use smol_str::SmolStr;
 
 use super::{
     calls::Calls,
@@ -13,7 +14,7 @@ use super::{
 use crate::{
     agent::state::pipeline::grace_after,
     model::{
-        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, OwnerId, Time,
+        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, LeaseId, OwnerId, Time,
         actor_messages::{MemberEnd, MemberReport, MemberState, Request},
         after_printing, limits,
         messages::Grant,
@@ -49,6 +50,8 @@ pub struct Member {
     pub grace: Duration,
     pub(super) actor: ActorId,
     pub(super) index: u32,
+    pub(super) attempt: u32,
+    pub(super) node_name: SmolStr,
     pub(super) phase: Phase,
     pub(super) calls: Calls,
     pub(super) pool: PoolCalls,
@@ -74,7 +77,15 @@ pub struct Member {
 }
 
 impl Member {
-    pub(super) fn new(actor: ActorId, index: u32, spec: Arc<ActorSpec>, grant: Arc<Grant>, now: Time) -> Self {
+    pub(super) fn new(
+        actor: ActorId,
+        index: u32,
+        attempt: u32,
+        node_name: &str,
+        spec: Arc<ActorSpec>,
+        grant: Arc<Grant>,
+        now: Time,
+    ) -> Self {
         Self {
             grant,
             grace: limits::STOP_GRACE,
@@ -88,6 +99,8 @@ impl Member {
             end: None,
             is_forgotten: false,
             spec,
+            attempt,
+            node_name: node_name.into(),
             pid: 0,
             started: now,
             must_close: false,
@@ -98,6 +111,28 @@ impl Member {
             is_busy: false,
             last_reported: MemberState::Starting,
         }
+    }
+
+    /// Its actor, its index, its attempt and its actor's spec.
+    pub fn identity(&self) -> (ActorId, u32, u32, &ActorSpec) {
+        (self.actor, self.index, self.attempt, &self.spec)
+    }
+
+    pub fn started(&self) -> Time {
+        self.started
+    }
+
+    /// The method of each call from a handle that the process is running, and since when.
+    pub fn running_calls(&self) -> Vec<(String, Time)> {
+        match self.phase {
+            Phase::Starting | Phase::Constructing => vec![("(constructor)".into(), self.started)],
+            _ => self.calls.handed().take(if self.queues_calls { 1 } else { usize::MAX }).collect(),
+        }
+    }
+
+    /// The lease of the pool's call that the process is running.
+    pub fn pool_lease(&self) -> Option<LeaseId> {
+        self.pool.running_lease()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -65,7 +65,10 @@ impl NodeState {
         for NewMember { index, grant, rank } in new {
             let lease = grant.lease;
             let context = Arc::new(Context { job: job.clone(), grant: Arc::new(grant), rank });
-            self.members.insert(lease, Member::new(actor, index, spec.clone(), context.grant.clone(), now));
+            self.members.insert(
+                lease,
+                Member::new(actor, index, attempt, &self.spec.name, spec.clone(), context.grant.clone(), now),
+            );
             self.members_by_actor.entry(actor).or_default().push(lease);
             let task = Task { attempt, ..Task::new(index.into(), Bytes::new()) };
             let assignment = Assignment { context, task, run: 0, is_store_short_of_room: false, is_handed_over: false };

@@ -32,6 +32,10 @@ impl PoolCalls {
         self.running.is_some()
     }
 
+    pub fn running_lease(&self) -> Option<LeaseId> {
+        Some(self.running.as_ref()?.context.grant.lease)
+    }
+
     pub fn running(&self) -> Option<ReplyTo> {
         let Assignment { context, task, run, .. } = self.running.as_ref()?;
         Some(ReplyTo { owner: context.job.recipient.owner()?, job: context.job.job, index: task.index, run: *run })

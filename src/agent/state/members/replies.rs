@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 
 use super::Member;
 use crate::{
@@ -32,6 +33,8 @@ pub struct ReplyTo {
 pub struct Replies<'a> {
     pub rank: u32,
     lease: LeaseId,
+    node_name: SmolStr,
+    attempt: u32,
     reports: &'a mut ReportBuffers,
     has_lacked_room: bool,
 }
@@ -49,7 +52,14 @@ pub fn outcome_of(
 
 impl<'a> Replies<'a> {
     pub fn new(member: &Member, reports: &'a mut ReportBuffers) -> Self {
-        Self { rank: member.index, lease: member.grant.lease, reports, has_lacked_room: false }
+        Self {
+            rank: member.index,
+            lease: member.grant.lease,
+            node_name: member.node_name.clone(),
+            attempt: member.attempt,
+            reports,
+            has_lacked_room: false,
+        }
     }
 
     pub fn has_room(&mut self, owner: OwnerId) -> bool {
@@ -96,7 +106,14 @@ impl<'a> Replies<'a> {
     }
 
     pub fn result(&mut self, call: ReplyTo, value: Bytes, failure: Option<Failure>) {
-        let detail = failure.map(|failure| Arc::new(Detail { failure: Some(failure), ..Detail::default() }));
+        let detail = failure.map(|failure| {
+            Arc::new(Detail {
+                failure: Some(failure),
+                node_name: self.node_name.to_string(),
+                attempt: self.attempt,
+                ..Detail::default()
+            })
+        });
         self.add(call, Batched::Results, value, detail);
     }
 }
