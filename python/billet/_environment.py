@@ -12,7 +12,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-_CHANGING = ("TASK", "ATTEMPT", "PARENT", "JOB", "NAMESPACE", "PLACEMENT_GROUP", "BUNDLE_INDEX", "INHERIT_PLACEMENT_GROUP")
+_CHANGING = (
+    "TASK",
+    "ATTEMPT",
+    "PARENT",
+    "JOB",
+    "NAMESPACE",
+    "PLACEMENT_GROUP",
+    "BUNDLE_INDEX",
+    "INHERIT_PLACEMENT_GROUP",
+)
 _ENVIRONMENT_ARGUMENT = 5
 # What the worker has written to `os.environ` without the C library knowing.
 _names: set[str] = set()

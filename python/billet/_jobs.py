@@ -63,7 +63,9 @@ class Job(ABC):
 
     def describe(self, index: int) -> str:
         """Names one of its tasks, for an error."""
-        return f"call {index} to {self.actor}" if self.actor else f"{self.TASK_WORD} {index} of job-{self.native.id:016x}"
+        return (
+            f"call {index} to {self.actor}" if self.actor else f"{self.TASK_WORD} {index} of job-{self.native.id:016x}"
+        )
 
     def cancel(self, index: int) -> None:
         self.abort(None)

@@ -194,7 +194,9 @@ class Session:
 def _name_of(function: object) -> str:
     while isinstance(function, partial):
         function = function.func
-    named: Any = function if isinstance(function, FunctionType | MethodType | BuiltinFunctionType | type) else type(function)
+    named: Any = (
+        function if isinstance(function, FunctionType | MethodType | BuiltinFunctionType | type) else type(function)
+    )
     name: str = getattr(named, "__qualname__", "")
     return name.rpartition("<locals>.")[2].encode(errors="replace").decode()
 

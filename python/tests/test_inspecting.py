@@ -76,7 +76,7 @@ def printed(executor, of, **options):
 
 
 def test_actors_show_their_calls_stacks_and_output(shared, executor, tmp_path):
-    model = executor.options(name="model").actor(Model)
+    model = executor.options(name="model", namespace="vision").actor(Model)
     error = model.fail().exception()
     assert re.match(r"\ncall 0 to actor-\w+ on node [ab], attempt 1:\nTraceback", str(error.__cause__))
     assert [(task.kind, task.name) for task in executor.tasks(model)] == [("ACTOR", "model")]
@@ -85,6 +85,7 @@ def test_actors_show_their_calls_stacks_and_output(shared, executor, tmp_path):
     pid = holder(tmp_path / "first")
     assert [(task.kind, task.item, task.pid) for task in executor.tasks("model")] == [("CALL", "predict", pid)]
     assert "in predict" in shared.run(BILLET, "stack", "model")
+    assert 'the namespace "vision" has one' in shared.background(BILLET, "actor", "get", "model").communicate()[1]
     until(lambda: printed(executor, model) == "loaded\npredicting\n")
     billet.kill(model)
     assert printed(executor, model, follow=True) == "loaded\npredicting\n" and all(call.exception() for call in calls)
@@ -194,9 +195,11 @@ def test_finished_jobs_and_events_survive_a_crash(cluster, tmp_path):
         events = [(event.kind, event.node, event.message) for event in executor.events()]
     assert ("ACTOR_FAILED", "a") in [event[:2] for event in events] and "raised TypeError" in events[0][2]
     assert any(event[:2] == ("NODE_LOST", "a") and 'it had group "held"' in event[2] for event in events)
-    assert re.search(r"SUCCEEDED +5/5 .* sweep/sums", cluster.run(BILLET, "job", "list", "--all", "--user", failed.user))
+    assert re.search(
+        r"SUCCEEDED +5/5 .* sweep/sums", cluster.run(BILLET, "job", "list", "--all", "--user", failed.user)
+    )
     assert "sweep" not in cluster.run(BILLET, "job", "list", "--all", "--user", "nobody else")
-    described = cluster.run(BILLET, "job", "get", failed.id)
+    described = cluster.run(BILLET, "job", "get", failed.name)
     assert "ValueError: 52428800 bytes" in described and ESCAPE not in described
 
     cluster.add_agent("a")
@@ -210,6 +213,13 @@ def test_an_item_sends_nothing_to_the_terminal_through_a_table(shared):
     assert r"\u{1b}[2J\tx" in table and ESCAPE not in table + shared.run(BILLET, "job", "list")
     shared.run(BILLET, "job", "cancel", job)
     shared.until_idle()
+
+
+def test_a_run_that_reads_its_items_bit_by_bit_shows_their_total(cluster):
+    cluster.write("items", "x\n" * 70_000)
+    cluster.background(BILLET, "run", "--array", "1-400000:2", "--", "true")
+    cluster.background(BILLET, "run", "--each-line", "items", "--", "true")
+    until(lambda: sorted(job["tasks"] for job in cluster.json("job", "list").get("jobs", [])) == ["200000", "70000"])
 
 
 MAP = """

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::{
     ExitCode, SUCCESS, exit_with,
-    output::{Output, REASON_INTERVAL, Reasons, cell, note, printable, word},
+    output::{Output, REASON_INTERVAL, Reasons, cell, indented, note, printable, word},
     placement::Placement,
 };
 use crate::{
@@ -243,7 +243,6 @@ fn describe(actor: &Option<api::Actor>) -> String {
         ("state", word(actor.state().as_str_name())),
         ("reason", &reason),
         ("restarts", &actor.restarts.to_string()),
-        ("last stop", &cause(actor)),
         ("owner", &actor.owner_id),
     ];
     let fields = fields.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}\t{value}\n"));
@@ -252,7 +251,8 @@ fn describe(actor: &Option<api::Actor>) -> String {
         format!("{index}\t{node_name}\t{}\t{}\t{pid}\n", printable(address), cell(&member.gpus.join(",")))
     });
     let header = if actor.members.is_empty() { "" } else { "\nMEMBER\tNODE\tADDRESS\tGPUS\tPID\n" };
-    format!("{}{header}{}", fields.format(""), members.format(""))
+    let last_stop = actor.cause.as_ref().map_or(String::new(), |it| format!("\nlast stop:\n{}", indented(&it.message)));
+    format!("{}{header}{}{last_stop}", fields.format(""), members.format(""))
 }
 
 fn table(actors: &[api::Actor]) -> String {

@@ -119,7 +119,7 @@ async fn print_status(client: &Client, output: Output) -> anyhow::Result<ExitCod
             format!("groups\t{} ready, {} waiting", status.ready_groups, status.waiting_groups),
             format!("actors\t{}", status.actors),
             format!("values\t{}, of {}", status.values, bytesize::ByteSize(status.value_bytes)),
-            format!("jobs\t{}, with {} owners connected", status.jobs, status.owners),
+            format!("jobs\t{}\nowners\t{}", status.jobs, status.owners),
             format!(
                 "tasks\t{} queued, {} in flight on {} leases",
                 status.queued_tasks, status.tasks_in_flight, status.leases

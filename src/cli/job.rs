@@ -41,9 +41,15 @@ pub enum JobCommand {
         user: Option<String>,
     },
     /// Show how far a job has got, and its first failures
-    Get { id: JobId },
+    Get {
+        #[arg(value_name = "NAME-OR-ID")]
+        job: String,
+    },
     /// Wait for a detached job to end. Exits with 1 unless every task succeeded
-    Wait { id: JobId },
+    Wait {
+        #[arg(value_name = "NAME-OR-ID")]
+        job: String,
+    },
     /// End a job's unfinished tasks
     Cancel { id: JobId },
     /// Delete detached jobs that have ended, with their results and the output that nodes keep
@@ -53,7 +59,8 @@ pub enum JobCommand {
     },
     /// Print the output of a detached job's finished tasks, each whole, in the order in which they finished
     Output {
-        id: JobId,
+        #[arg(value_name = "NAME-OR-ID")]
+        job: String,
         /// Go on until the job has ended
         #[arg(long, short)]
         follow: bool,
@@ -89,9 +96,9 @@ impl JobCommand {
                 jobs.retain(|job| only_namespace.as_ref().is_none_or(|namespace| *namespace == job.namespace));
                 output.print(&api::JobServiceListResponse { jobs, ..Default::default() }, |list| table(&list.jobs))?;
             }
-            Self::Get { id } => show(client.job(id).await?)?,
-            Self::Wait { id } => {
-                let job = wait(client, id).await?;
+            Self::Get { job } => show(client.job(find(client, &job).await?).await?)?,
+            Self::Wait { job } => {
+                let job = wait(client, find(client, &job).await?).await?;
                 let has_succeeded = job.state() == api::job::State::Succeeded;
                 show(job)?;
                 return Ok(exit_with(has_succeeded));
@@ -106,7 +113,9 @@ impl JobCommand {
                     output.print(&reply, |_| format!("deleted {id}"))?;
                 }
             }
-            Self::Output { id, follow } => return print_output(client, id, follow, output).await.map(exit_with),
+            Self::Output { job, follow } => {
+                return print_output(client, find(client, &job).await?, follow, output).await.map(exit_with);
+            }
             Self::Items { id, failed, unfinished, null } => {
                 let filter = if failed {
                     Filter::Failed
@@ -120,6 +129,20 @@ impl JobCommand {
         }
         Ok(SUCCESS)
     }
+}
+
+/// A name stands for the newest job that has it. That is too little to go by for a cancel or a deletion.
+async fn find(client: &Client, name_or_id: &str) -> Result<JobId, Error> {
+    if let Ok(id) = name_or_id.parse() {
+        return Ok(id);
+    }
+    let namespace = &client.settings().namespace;
+    let is_match = |job: &api::Job| job.name == name_or_id && (namespace.is_empty() || *namespace == job.namespace);
+    let newest = client.all_jobs().await?.into_iter().rfind(is_match);
+    newest
+        .ok_or_else(|| ErrorKind::NotFound.because(format!("no job has the id or the name {name_or_id:?}")))?
+        .id
+        .parse()
 }
 
 async fn wait(client: &Client, id: JobId) -> Result<api::Job, Error> {

@@ -56,14 +56,14 @@ fn describe_failure(api::FailedTask { index, node_name, attempt, failure }: &api
 pub fn table(jobs: &[api::Job]) -> String {
     let rows = jobs.iter().map(|job| {
         let (state, submitted) = (word(job.state().as_str_name()), job.submit_time.unwrap_or_default());
-        let (user, name) = (printable(cell(&job.user)), printable(&job.name));
+        let [namespace, user, name] = [&job.namespace, &job.user, &job.name].map(|text| printable(cell(text)));
         format!(
-            "{}\t{state}\t{}/{}\t{}\t{submitted}\t{user}\t{name}\n",
+            "{}\t{state}\t{}/{}\t{}\t{submitted}\t{namespace}\t{user}\t{name}\n",
             job.id,
             job.succeeded,
             job.tasks,
             own_failures(job)
         )
     });
-    format!("ID\tSTATE\tSUCCEEDED\tFAILED\tSUBMITTED\tUSER\tNAME\n{}", rows.format(""))
+    format!("ID\tSTATE\tSUCCEEDED\tFAILED\tSUBMITTED\tNAMESPACE\tUSER\tNAME\n{}", rows.format(""))
 }

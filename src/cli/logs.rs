@@ -54,9 +54,7 @@ impl Logs {
             }
         }
         if is_empty {
-            note(
-                "the nodes have no recent output of it; `billet job output` has all of a detached job's finished tasks",
-            );
+            note("it has printed nothing, or so long ago that its nodes no longer have it");
         }
         Ok(SUCCESS)
     }

@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct Ps {
-    /// The id or the name of a job or an actor [default: all work]
+    /// The id or the name of a job or an actor, or the id of a node [default: all work]
     #[arg(value_name = "JOB-OR-ACTOR")]
     target: Option<String>,
     /// List at most this many
@@ -98,7 +98,11 @@ fn row(task: &RunningTask) -> String {
 fn describe_stack(task: &RunningTask) -> String {
     let RunningTask { index, name, id, node_name, pid, attempt, item, .. } = task;
     let part = if task.kind() == Kind::Task { "task" } else { "member" };
-    let item = if item.is_empty() { String::new() } else { format!(", {item}") };
+    let item = match task.kind() {
+        Kind::Actor => ", idle".into(),
+        _ if item.is_empty() => String::new(),
+        _ => format!(", {item}"),
+    };
     let title = format!(
         "{part} {index} of {name} ({id}){item}: node {node_name}, pid {pid}, attempt {attempt}, for {}",
         age(task)

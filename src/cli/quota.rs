@@ -1,6 +1,6 @@
 //! `billet quota`.
 
-use clap::{ArgGroup, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 use itertools::Itertools;
 
 use super::{
@@ -21,17 +21,7 @@ Examples:
 #[derive(Subcommand)]
 pub enum QuotaCommand {
     /// Replace a namespace's quota
-    #[command(group = ArgGroup::new("amounts").required(true).multiple(true))]
-    Set {
-        #[arg(value_name = "NAMESPACE")]
-        name: String,
-        /// What others may only borrow, with preemptible work
-        #[arg(long, value_name = "RESOURCES", group = "amounts")]
-        guarantee: Option<Resources>,
-        /// The most that the namespace may book
-        #[arg(long, value_name = "RESOURCES", group = "amounts")]
-        limit: Option<Resources>,
-    },
+    Set(Box<Set>),
     /// Remove a namespace's quota
     Remove {
         #[arg(value_name = "NAMESPACE")]
@@ -41,10 +31,24 @@ pub enum QuotaCommand {
     List,
 }
 
+#[derive(Args)]
+#[command(group = ArgGroup::new("amounts").required(true).multiple(true))]
+pub struct Set {
+    #[arg(value_name = "NAMESPACE")]
+    name: String,
+    /// What others may only borrow, with preemptible work
+    #[arg(long, value_name = "RESOURCES", group = "amounts")]
+    guarantee: Option<Resources>,
+    /// The most that the namespace may book
+    #[arg(long, value_name = "RESOURCES", group = "amounts")]
+    limit: Option<Resources>,
+}
+
 impl QuotaCommand {
     pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Set { name, guarantee, limit } => {
+            Self::Set(set) => {
+                let Set { name, guarantee, limit } = *set;
                 let quota = Quota { guarantee: guarantee.unwrap_or_default(), limit: limit.unwrap_or_default() };
                 let quota = Some(client.set_quota(&name, &quota).await?);
                 output.print(&api::SetQuotaResponse { quota }, |reply| table(reply.quota.as_slice()))?;

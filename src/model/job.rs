@@ -111,6 +111,8 @@ pub struct JobSpec {
     /// Who has submitted it, and from which machine. If these are empty, a client puts in its own.
     pub user: String,
     pub host: String,
+    /// For an owner that submits its tasks bit by bit, how many there will be. It is only for showing progress.
+    pub expected_tasks: u64,
 }
 
 impl JobSpec {
@@ -143,6 +145,7 @@ impl JobSpec {
             name: String::new(),
             user: String::new(),
             host: String::new(),
+            expected_tasks: 0,
         }
     }
 

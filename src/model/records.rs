@@ -66,7 +66,7 @@ pub enum Record {
         data: Bytes,
     },
     Actor(Arc<ActorRecord>),
-    Quota(SmolStr, Quota),
+    Quota(SmolStr, Box<Quota>),
     /// Some request waits for work that it has evicted.
     Evicting,
     FinishedJobs(Chunk<JobView>),

@@ -1,6 +1,9 @@
 //! Finds groups or actors by name and by request id, and keeps the records of the latest removed ones.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -21,8 +24,8 @@ pub trait Entry {
 }
 
 pub struct Directory<E: Entry> {
-    /// The latest record of each namespace and name, live or removed.
-    names: FxHashMap<(String, String), E::Id>,
+    /// The latest record of each name and namespace, live or removed.
+    names: BTreeMap<(String, String), E::Id>,
     removed: FxHashMap<E::Id, Arc<E>>,
     removal_order: VecDeque<E::Id>,
     /// The answer to each request, to give again if it is repeated. A creation is kept as long as its record.
@@ -45,7 +48,7 @@ impl<E: Entry> Default for Directory<E> {
 
 fn name_of(record: &impl Entry) -> Option<(String, String)> {
     let (namespace, name) = record.name();
-    (!name.is_empty()).then(|| (namespace.into(), name.into()))
+    (!name.is_empty()).then(|| (name.into(), namespace.into()))
 }
 
 fn not_found(reference: &Reference<impl Id>) -> Error {
@@ -59,11 +62,35 @@ impl<E: Entry> Directory<E> {
         reference: &Reference<E::Id>,
         live: impl Fn(E::Id) -> Option<&'a Arc<E>>,
     ) -> Result<&'a Arc<E>> {
+        self.look_up(reference, &live).ok_or_else(|| {
+            let Reference::Name { name, .. } = reference else { return not_found(reference) };
+            let other = self.with_name(name, &live).next();
+            let hint =
+                other.map_or(String::new(), |it| format!("; the namespace {:?} has one of that name", it.name().0));
+            ErrorKind::NotFound.because(format!("{}{hint}", not_found(reference)))
+        })
+    }
+
+    fn look_up<'a>(
+        &'a self,
+        reference: &Reference<E::Id>,
+        live: impl Fn(E::Id) -> Option<&'a Arc<E>>,
+    ) -> Option<&'a Arc<E>> {
         let id = match reference {
-            Reference::Id(id) => Some(*id),
-            Reference::Name { namespace, name } => self.names.get(&(namespace.clone(), name.clone())).copied(),
+            Reference::Id(id) => *id,
+            Reference::Name { name, namespace } => *self.names.get(&(name.clone(), namespace.clone()))?,
         };
-        id.and_then(|id| live(id).or_else(|| self.removed.get(&id))).ok_or_else(|| not_found(reference))
+        live(id).or_else(|| self.removed.get(&id))
+    }
+
+    /// Lists the live records that have this name, in any namespace.
+    pub fn with_name<'a>(
+        &'a self,
+        name: &str,
+        live: impl Fn(E::Id) -> Option<&'a Arc<E>>,
+    ) -> impl Iterator<Item = &'a Arc<E>> {
+        let from_name = self.names.range((name.to_owned(), String::new())..);
+        from_name.take_while(move |((other, _), _)| other == name).filter_map(move |(_, id)| live(*id))
     }
 
     /// Like `find`, but a record that has freed its name is found only by its id.
@@ -88,7 +115,9 @@ impl<E: Entry> Directory<E> {
             return Ok(None);
         }
         let name = Reference::Name { namespace: namespace.into(), name: name.into() };
-        let Ok(existing) = self.get(&name, live) else { return Ok(None) };
+        let Some(existing) = self.look_up(&name, live).filter(|record| !record.has_freed_name()) else {
+            return Ok(None);
+        };
         match difference(existing) {
             None => Ok(Some((existing.id(), Outcome::Existing))),
             Some(difference) => Err(ErrorKind::ShapeMismatch

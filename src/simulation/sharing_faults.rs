@@ -77,7 +77,7 @@ impl Trial {
             }
             _ => {
                 let is_short = work.millis < LONG && spec.group.is_none();
-                let max_running = Some(2).filter(|_| world.random.u8(..4) == 0);
+                let max_running = (world.random.u8(..4) == 0).then_some(2);
                 let id = world.open(owner, Arc::new(JobSpec { max_running, retries: 1, ..spec }));
                 let count = world.random.usize(1..6);
                 world.submit(owner, id, work.times(count));

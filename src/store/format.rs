@@ -190,7 +190,7 @@ fn record_from(kind: Kind) -> Result<Record> {
         Kind::ActorContext(stored::ActorContext { actor, offset, data }) => {
             Record::ActorContext { actor: ActorId(actor), offset: offset as usize, data }
         }
-        Kind::Quota(quota) => quota_from(quota).map(|(namespace, quota)| Record::Quota(namespace, quota))?,
+        Kind::Quota(quota) => quota_from(quota).map(|(namespace, quota)| Record::Quota(namespace, quota.into()))?,
         Kind::Evicting(_) => Record::Evicting,
         Kind::FinishedJobs(stored::FinishedJobs { number, jobs }) => Record::FinishedJobs(chunk_from(number, jobs)?),
         Kind::Events(stored::Events { number, events }) => Record::Events(chunk_from(number, events)?),

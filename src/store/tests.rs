@@ -153,7 +153,10 @@ fn one_of_each() -> Vec<Record> {
         Record::Dispatch { job: JobId(6), index: 1, node: NodeId(3), recipient: Recipient::Owner(OwnerId(4)) },
         Record::ActorContext { actor: ActorId(9), offset: 0, data: "abc".into() },
         Record::Actor(actor(1, 1).into()),
-        Record::Quota("n".into(), Quota { guarantee: "GPU=1".parse().unwrap(), limit: "CPU=0,GPU=2".parse().unwrap() }),
+        Record::Quota(
+            "n".into(),
+            Quota { guarantee: "GPU=1".parse().unwrap(), limit: "CPU=0,GPU=2".parse().unwrap() }.into(),
+        ),
         Record::Evicting,
     ]
 }

@@ -64,6 +64,7 @@ impl TryFrom<api::JobSpec> for JobSpec {
             name: spec.name,
             user: spec.user,
             host: spec.host,
+            expected_tasks: spec.expected_tasks,
             ..job
         };
         check_job(&job)?;
@@ -188,6 +189,7 @@ impl From<&JobSpec> for api::JobSpec {
             name: spec.name.clone(),
             user: spec.user.clone(),
             host: spec.host.clone(),
+            expected_tasks: spec.expected_tasks,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{io::Write, process::Stdio};
 
+use futures_util::TryStreamExt;
 use rustix::process::Signal;
 use tonic_health::pb::health_check_response::ServingStatus;
 
@@ -197,4 +198,25 @@ fn etcd_and_forwarding_work_over_tls() {
             cluster.billet(&format!("group create-or-get g --bundle CPU=1 --address {address}")).ok().contains(outcome)
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_history_survives_a_failover_and_a_standby_shows_running_tasks() {
+    let mut replicas = Replicas::start(2, 1);
+    replicas.cluster.add_agent("--resources CPU=1");
+    replicas.cluster.billet("run --name broken -- sh -c 'exit 3'").fails(3, "");
+    replicas.cluster.billet(&format!("run --detach --name held -- {HOLD}")).ok();
+    replicas.cluster.until_exists("started");
+    assert!(replicas.cluster.billet("job list --all").ok().contains("broken"));
+
+    replicas.restart(replicas.leader(), Signal::KILL);
+    let standby = replicas.servers[1 - replicas.leader()].0.clone();
+    replicas.cluster.address = standby;
+    until("the task is listed", || replicas.cluster.billet("ps").text().contains("held"));
+    let client = replicas.cluster.client();
+    let broken = client.all_jobs().await.unwrap().into_iter().find(|job| job.name == "broken").unwrap();
+    assert_eq!(broken.first_failures[0].failure.as_ref().unwrap().exit_code, 3);
+    replicas.cluster.touch("go");
+    let responses: Vec<_> = client.logs(client.target("held", None), true).try_collect().await.unwrap();
+    assert_eq!(responses.into_iter().flat_map(|it| it.pieces).flat_map(|it| it.data).collect::<Vec<_>>(), b"done\n");
 }

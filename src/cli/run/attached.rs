@@ -71,6 +71,8 @@ pub async fn run(
     // There is no bar while items come from a terminal, since it would wipe out what is being typed.
     let wants_bar = items.as_ref().is_some_and(|items| !items.are_typed) && io::stderr().is_terminal();
     let bar = if wants_bar { progress::new_bar() } else { ProgressBar::hidden() };
+    let spec = JobSpec { expected_tasks: items.as_ref().and_then(|items| items.total).unwrap_or(0), ..spec };
+    bar.set_length(spec.expected_tasks);
     let mode = mode_of(&spec, keep_order);
     let (prints, queued_prints) = print_queue::new();
     let (progress, drawing) = Progress::start(bar.clone());

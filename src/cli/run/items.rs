@@ -13,9 +13,14 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::model::limits;
 
+/// A larger file is not read twice only to count its items.
+const COUNTED_BYTES: u64 = 32 << 20;
+
 pub struct Items {
     all: Box<dyn Iterator<Item = anyhow::Result<Bytes>> + Send>,
     pub are_typed: bool,
+    /// How many there are, if that is cheap to find out.
+    pub total: Option<u64>,
 }
 
 impl Iterator for Items {
@@ -28,6 +33,14 @@ impl Iterator for Items {
 
 impl Items {
     pub fn lines(path: &Path, null: bool) -> io::Result<Self> {
+        let is_small_file =
+            path != "-" && path.metadata().is_ok_and(|file| file.is_file() && file.len() <= COUNTED_BYTES);
+        let total =
+            is_small_file.then(|| Self::read(path, null).map(|items| items.map_while(Result::ok).count() as u64));
+        Ok(Self { total: total.transpose()?, ..Self::read(path, null)? })
+    }
+
+    fn read(path: &Path, null: bool) -> io::Result<Self> {
         let source: Box<dyn Read + Send> =
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         if path.is_dir() && path != "-" {
@@ -45,7 +58,7 @@ impl Items {
                 Err(error) => Some(Err(error)),
             })
         });
-        Ok(Self { all: Box::new(all), are_typed: path == "-" && io::stdin().is_terminal() })
+        Ok(Self { all: Box::new(all), are_typed: path == "-" && io::stdin().is_terminal(), total: None })
     }
 }
 
@@ -113,6 +126,8 @@ impl Array {
         let items = |Range { first, last, step, width }| {
             (first..=last).step_by(step).map(move |number| Ok(format!("{number:0width$}").into()))
         };
-        Items { all: Box::new(self.0.clone().into_iter().flat_map(items)), are_typed: false }
+        let counts = self.0.iter().map(|range| ((range.last - range.first) / range.step as u64).saturating_add(1));
+        let total = Some(counts.fold(0, u64::saturating_add));
+        Items { all: Box::new(self.0.clone().into_iter().flat_map(items)), are_typed: false, total }
     }
 }

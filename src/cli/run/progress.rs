@@ -65,7 +65,7 @@ fn draw(bar: &ProgressBar, counts: &Mutex<Counts>, notes: &Receiver<String>) {
         }
         let Counts { submitted, finished, failed } = *counts.lock();
         bar.update(|state| {
-            state.set_len(submitted);
+            state.set_len(submitted.max(state.len().unwrap_or(0)));
             state.set_pos(finished);
         });
         if failed > 0 {

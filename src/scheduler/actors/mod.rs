@@ -120,6 +120,11 @@ impl ActorTable {
         self.directory.find(reference, |id| self.live_record(id))
     }
 
+    /// Lists the live actors that have this name, in any namespace.
+    pub fn with_name(&self, name: &str) -> impl Iterator<Item = ActorId> {
+        self.directory.with_name(name, |id| self.live_record(id)).map(|record| record.id)
+    }
+
     /// Finds an actor that is ending or has ended only by its id, since its name is free again.
     pub fn get(&self, reference: &ActorRef) -> Result<&Arc<ActorRecord>> {
         self.directory.get(reference, |id| self.live_record(id))

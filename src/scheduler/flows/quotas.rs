@@ -18,7 +18,7 @@ impl Scheduler {
             self.effects.delete(Key::Quota(namespace.clone()));
         } else {
             self.check_room_for_quota(&namespace, &quota)?;
-            self.effects.put(Record::Quota(namespace.clone(), quota.clone()));
+            self.effects.put(Record::Quota(namespace.clone(), quota.clone().into()));
         }
         self.pools.change_cluster().set_quota(&namespace, quota);
         self.allocate();

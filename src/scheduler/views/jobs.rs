@@ -30,7 +30,13 @@ impl Scheduler {
             (Some(StoredJob { record, ended, .. }), _) => {
                 (&record.spec, record.submitted, record.stopped.as_ref(), record.tasks, *ended)
             }
-            (None, Some(job)) => (&job.spec, job.submitted, job.stop().map(|stop| &stop.failure), job.tasks, job.ended),
+            (None, Some(job)) => (
+                &job.spec,
+                job.submitted,
+                job.stop().map(|stop| &stop.failure),
+                job.tasks.max(job.spec.expected_tasks),
+                job.ended,
+            ),
             (None, None) => return None,
         };
         let in_flight = live.map_or(0, |_| self.leases.in_flight_count(id));

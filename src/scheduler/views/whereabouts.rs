@@ -25,6 +25,11 @@ impl Scheduler {
             _ if let Ok(actor) = self.actors.find(&ActorRef::parse(id_or_name, namespace)) => {
                 self.whereabouts_of_actor(actor.id)
             }
+            _ if namespace.is_empty()
+                && let Ok(id) = self.actors.with_name(id_or_name).exactly_one() =>
+            {
+                self.whereabouts_of_actor(id)
+            }
             _ => self.whereabouts_of_jobs(self.jobs_named(id_or_name, namespace)?),
         }
     }
@@ -38,7 +43,11 @@ impl Scheduler {
         let mut ids = open.map(|(id, _)| id).take(JOBS_PER_NAME).collect_vec();
         if ids.is_empty() {
             let finished = self.history.jobs().rfind(|job| is_match(&job.name, &job.namespace));
-            let unknown = || ErrorKind::NotFound.because(format!("no job or actor has the id or the name {name:?}"));
+            let unknown = || match self.actors.with_name(name).next() {
+                Some(_) => ErrorKind::NotFound
+                    .because(format!("only other namespaces have an actor {name:?}; name one of them")),
+                None => ErrorKind::NotFound.because(format!("no job or actor has the id or the name {name:?}")),
+            };
             ids.push(finished.ok_or_else(unknown)?.id);
         }
         Ok(ids)
