@@ -111,7 +111,8 @@ pub async fn namespaces() -> Result<()> {
         ensure!(list.silent_nodes.is_empty() && list.total > CPUS as u64 / 2, "ps has missed some tasks");
         times.add(milliseconds(started));
     }
-    judge("The slowest `ps` of all their tasks, in ms", times.percentile(100), AtMost(1000.0));
+    times.print("`ps` of all their tasks", "ms");
+    judge("The slowest of those, in ms", times.percentile(100), AtMost(1000.0));
     Ok(())
 }
 

@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     model::{
-        ActorId, ClusterId, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time, limits,
+        ActorId, ClusterId, ErrorKind, GroupId, JobId, NodeId, OwnerId, Result, Time,
+        history::EventKind,
+        limits,
         messages::{ClusterEpoch, ToNode, ToOwner},
         records::Record,
     },
@@ -220,7 +222,10 @@ impl Driver {
         }
         for event in effects.events.drain(..) {
             let (kind, node) = (event.kind.describe(), event.node.map(|(_, name)| name));
-            tracing::warn!(node, details = event.message, "{kind}");
+            match event.kind {
+                EventKind::Evicted | EventKind::GroupRepaired => tracing::info!(details = event.message, "{kind}"),
+                _ => tracing::warn!(node, details = event.message, "{kind}"),
+            }
         }
         for (owner, message, urgency) in effects.owners.ready.drain(..) {
             let is_last = matches!(message, ToOwner::Dismissed(_));

@@ -15,6 +15,8 @@ use crate::{
 /// One tick looks at this many jobs, and works out a waiting reason for this many of those.
 const JOBS_PER_TICK: usize = 1024;
 const REASONS_PER_TICK: usize = 8;
+/// Each reason looks at every node, so a large cluster gets fewer of them.
+const NODES_SEEN_PER_TICK: usize = 20_000;
 
 impl Scheduler {
     /// Starts an owner's stream, in place of any other. An error fails the stream, and the client tries again.
@@ -124,8 +126,9 @@ impl Scheduler {
     pub(super) fn send_waiting_reasons(&mut self) {
         let mut reasons = Vec::new();
         let mut next = None;
+        let most = (NODES_SEEN_PER_TICK / self.nodes.len().max(1)).clamp(1, REASONS_PER_TICK);
         for (seen, (id, job)) in self.jobs.to_explain().enumerate() {
-            if seen == JOBS_PER_TICK || reasons.len() == REASONS_PER_TICK {
+            if seen == JOBS_PER_TICK || reasons.len() == most {
                 next = Some(id);
                 break;
             }

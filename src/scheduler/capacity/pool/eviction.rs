@@ -25,6 +25,8 @@ const STEPS_PER_PLAN: u64 = 400_000;
 /// What it costs to look at one occupant, and to free it on trial and put it back.
 const LOOK_STEPS: u64 = 10;
 const TRIAL_STEPS: u64 = 60;
+/// Work that is leaving, and holds, are scattered over the hosts, so each costs a miss of the cache.
+const LOOK_AHEAD_STEPS: u64 = 80;
 
 /// Work that is evicted as a whole.
 struct Candidate<'a> {
@@ -129,7 +131,7 @@ impl Pool {
         let mut look_ahead = |hosts: &mut Hosts, sign: i64| {
             let leaving = ledger.leaving().map(|holding| (holding.slot, &holding.share, sign));
             for (slot, share, sign) in leaving.chain(holds.all().flatten().map(|(slot, share)| (*slot, share, -sign))) {
-                *steps += TRIAL_STEPS / 2;
+                *steps += LOOK_AHEAD_STEPS;
                 hosts.adjust(slot, share, Use::Lease, sign);
             }
         };

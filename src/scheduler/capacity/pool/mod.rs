@@ -47,6 +47,8 @@ use super::{Demand, Share, Slot, Sums};
 use crate::model::{ActorId, GroupId, Resource, Resources, Time};
 use crate::scheduler::ids::KeyId;
 
+/// What it costs the caller to start a lease or a member on one share of a booking.
+const BOOKING_STEPS: u64 = 1500;
 /// After a change, this many requests of each `QueueClass` are tried at once. The others wait for the sweep.
 const FRONT_LENGTH: usize = 8;
 const SWEEP_SLICE: usize = 256;
@@ -430,6 +432,7 @@ impl Pool {
                 continue;
             };
             booking.iter().for_each(|(slot, share)| self.book(*slot, share, waiter.usage()));
+            *steps += BOOKING_STEPS * booking.len() as u64;
             self.dequeue(waiter);
             self.use_hold(waiter, &booking);
             return Some(Served::Booked(waiter, booking));
