@@ -79,7 +79,7 @@ def test_actors_show_their_calls_stacks_and_output(shared, executor, tmp_path):
     model = executor.options(name="model", namespace="vision").actor(Model)
     error = model.fail().exception()
     assert re.match(r"\ncall 0 to actor-\w+ on node [ab], attempt 1:\nTraceback", str(error.__cause__))
-    assert [(task.kind, task.name) for task in executor.tasks(model)] == [("ACTOR", "model")]
+    until(lambda: [(task.kind, task.name) for task in executor.tasks(model)] == [("ACTOR", "model")])
 
     calls = [model.predict(tmp_path / "first"), model.predict(tmp_path / "second")]
     pid = holder(tmp_path / "first")
@@ -137,7 +137,7 @@ def test_a_frozen_node_is_named_and_holds_up_nothing(cluster, tmp_path):
         os.waitid(os.P_PID, frozen.pid, os.WSTOPPED)
         listed = until(lambda: (it := cluster.json("ps")).get("tasks") and it)
         assert [task["nodeName"] for task in listed["tasks"]] == ["fine"] and listed["silentNodes"] == ["frozen"]
-        assert "no answer from node frozen" in cluster.background(BILLET, "stack", "hold").communicate()[1]
+        until(lambda: "no answer from node frozen," in cluster.background(BILLET, "stack", "hold").communicate()[1])
         frozen.send_signal(signal.SIGCONT)
         executor.kill_workers()
 
@@ -178,6 +178,8 @@ def test_finished_jobs_and_events_survive_a_crash(cluster, tmp_path):
         (tmp_path / "gate").unlink()
         assert failing.exception() and sum(executor.options(name="sums").map(abs, range(5))) == 10
         assert billet.ended(executor.actor(Model, "too many")).result()
+    # What has been shown is stored.
+    assert "sweep/sums" in cluster.run(BILLET, "job", "list", "--all")
     doomed.kill()
     doomed.wait()
     cluster.add_agent("b")

@@ -55,6 +55,7 @@ def test_the_page_shows_a_busy_cluster_and_names_stay_text(cluster, page, tmp_pa
         expect(page.locator("#jobs")).to_contain_text(f"echo {MARKUP}")
         expect(page.locator("#jobs")).to_contain_text("attempt 1: raised KeyError")
         expect(page.locator("#actors")).to_contain_text("<i>actor")
+        expect(page.locator("#tasks")).to_contain_text("(idle)")
         expect(page.locator("#resources")).to_contain_text("2 of 3 booked")
         expect(page.locator("#age")).to_contain_text("Updated")
         assert page.locator("main img, main i").count() == 0 and "key" not in page.url

@@ -20,8 +20,8 @@ use crate::{
 
 const DEFAULT_LIMIT: usize = 100;
 /// Nodes count as silent once none has answered for this long. For stacks, a node itself waits for its processes.
-const PATIENCE: Duration = Duration::from_secs(1);
-const PATIENCE_FOR_STACKS: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_FOR_STACKS: Duration = Duration::from_secs(4);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 /// What one round of questions gets of output, from all nodes together and from each at least.
 const ROUND_BYTES: usize = 4 * limits::FRAME_BYTES;
@@ -58,7 +58,7 @@ impl Round {
     }
 
     fn silent_nodes(&self) -> impl Iterator<Item = String> {
-        self.found.nodes.iter().filter(|(id, _)| self.answers.is_awaited(*id)).map(|(_, spec)| spec.name.clone())
+        self.found.nodes.iter().filter(|(id, _)| self.answers.is_missing(*id)).map(|(_, spec)| spec.name.clone())
     }
 }
 

@@ -59,6 +59,10 @@ impl<Id: Hash + Eq + Copy, Message> Peers<Id, Message> {
         }
     }
 
+    pub fn is_connected(&self, id: Id) -> bool {
+        self.0.contains_key(&id)
+    }
+
     pub fn is_current(&self, id: Id, mailbox: &Arc<Mailbox<Message>>) -> bool {
         self.0.get(&id).is_some_and(|current| Arc::ptr_eq(current, mailbox))
     }

@@ -32,11 +32,11 @@ impl Questions {
         let (id, (sender, receiver)) = (random_id(), mpsc::unbounded_channel());
         self.0.retain(|_, sender| !sender.is_closed());
         self.0.insert(id, sender);
-        let awaited: FxHashSet<_> = nodes.into_iter().collect();
+        let (awaited, away): (FxHashSet<_>, _) = nodes.into_iter().partition(|node| peers.is_connected(*node));
         for &node in &awaited {
             peers.send(node, message(id, node), Urgency::Now, false);
         }
-        Answers { receiver, awaited }
+        Answers { receiver, awaited, away }
     }
 
     pub fn answer(&self, id: u64, node: NodeId, data: Result<Bytes, String>) {
@@ -50,6 +50,8 @@ impl Questions {
 pub struct Answers {
     receiver: mpsc::UnboundedReceiver<Answer>,
     awaited: FxHashSet<NodeId>,
+    /// These have no stream, and are not waited for.
+    away: FxHashSet<NodeId>,
 }
 
 impl Answers {
@@ -66,7 +68,7 @@ impl Answers {
         Ok(None)
     }
 
-    pub fn is_awaited(&self, node: NodeId) -> bool {
-        self.awaited.contains(&node)
+    pub fn is_missing(&self, node: NodeId) -> bool {
+        self.awaited.contains(&node) || self.away.contains(&node)
     }
 }

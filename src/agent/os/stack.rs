@@ -14,8 +14,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::model::{limits, shorten};
 
-const PATIENCE: Duration = Duration::from_secs(1);
-/// A stack counts as whole once its file has not grown for this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A stack counts as whole once the handler has returned, and the file has not grown for this long.
 const POLL: Duration = Duration::from_millis(20);
 /// Frames in these files are the worker's own, and say nothing about the task.
 const OWN_FILES: [&str; 3] = ["/billet/_", "<frozen runpy>", "File \"<string>\", line 1 in <module>"];
@@ -39,11 +39,12 @@ impl StackFile {
         let were_asked: Vec<_> = files.iter().map(|file| file.request().is_ok()).collect();
         let asked = || files.iter().zip(&were_asked).filter(|(_, was_asked)| **was_asked).map(|(file, _)| file);
         let (started, mut sizes) = (Instant::now(), vec![0; asked().count()]);
-        let mut have_grown = false;
-        while (have_grown || sizes.contains(&0)) && started.elapsed() < PATIENCE {
+        let mut are_writing = false;
+        while (are_writing || sizes.contains(&0)) && started.elapsed() < PATIENCE {
             std::thread::sleep(POLL);
+            let is_in_handler = asked().any(Self::is_in_handler);
             let latest = asked().map(|file| fs::metadata(&file.path).map_or(0, |it| it.len())).collect();
-            have_grown = std::mem::replace(&mut sizes, latest) != sizes;
+            are_writing = std::mem::replace(&mut sizes, latest) != sizes || is_in_handler;
         }
         let stack_of = |(file, was_asked): (&Self, bool)| {
             if !was_asked {
@@ -61,6 +62,12 @@ impl StackFile {
     fn request(&self) -> io::Result<()> {
         self.clear()?;
         Ok(kill_process(Pid::from_raw(self.pid as i32).ok_or(io::ErrorKind::NotFound)?, Signal::URG)?)
+    }
+
+    /// A signal is blocked while its handler runs.
+    fn is_in_handler(&self) -> bool {
+        let status = procfs::process::Process::new(self.pid as i32).and_then(|process| process.status());
+        status.is_ok_and(|status| status.sigblk & (1 << (Signal::URG.as_raw() - 1)) != 0)
     }
 
     fn clear(&self) -> io::Result<()> {

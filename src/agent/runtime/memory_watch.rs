@@ -120,7 +120,7 @@ impl Watch {
             _ if is_low || self.offer.is_some() => self.measuring_took * REST_PER_WORK,
             // A figure from shortly before is all that can be reported if the kernel ends a process.
             _ if system.used > system.limit / 2 => MEASURING_INTERVAL.max(self.measuring_took * REST_PER_WORK),
-            _ => MEASURING_INTERVAL.max(self.measuring_took * CALM_REST_PER_WORK),
+            _ => (self.measuring_took * CALM_REST_PER_WORK).clamp(MEASURING_INTERVAL, 5 * MEASURING_INTERVAL),
         };
         let is_due = self.last_measured.elapsed() >= rest;
         if is_due {
