@@ -46,9 +46,9 @@ def test_the_one_item_that_hangs_is_found_with_its_line(shared, executor, tmp_pa
     assert re.search(rf'test_inspecting.py", line \d+ in {hang.__name__}\n.* in convert', task.stack)
     assert "_worker.py" not in task.stack
 
-    assert re.search(rf"task +{task.id} +convert +4321 +{task.node} +{task.pid} +1 ", shared.run(BILLET, "ps"))
+    until(lambda: re.search(rf"task +{task.id} +convert +4321 +{task.node} +{task.pid} +1 ", shared.run(BILLET, "ps")))
     assert f"in {hang.__name__}" in shared.run(BILLET, "stack", task.id, "--task", "4321")
-    assert [it["index"] for it in shared.json("ps", "convert")["tasks"]] == ["4321"]
+    until(lambda: [it["index"] for it in shared.json("ps", "convert").get("tasks", [])] == ["4321"])
     assert executor.tasks(task.id, index=5) == []
     assert next(results) == 0
 
@@ -83,7 +83,7 @@ def test_actors_show_their_calls_stacks_and_output(shared, executor, tmp_path):
 
     calls = [model.predict(tmp_path / "first"), model.predict(tmp_path / "second")]
     pid = holder(tmp_path / "first")
-    assert [(task.kind, task.item, task.pid) for task in executor.tasks("model")] == [("CALL", "predict", pid)]
+    until(lambda: [(task.kind, task.item, task.pid) for task in executor.tasks("model")] == [("CALL", "predict", pid)])
     assert "in predict" in shared.run(BILLET, "stack", "model")
     assert 'the namespace "vision" has one' in shared.background(BILLET, "actor", "get", "model").communicate()[1]
     until(lambda: printed(executor, model) == "loaded\npredicting\n")
@@ -94,7 +94,7 @@ def test_actors_show_their_calls_stacks_and_output(shared, executor, tmp_path):
     calls = [server.serve(tmp_path / "x"), server.serve(tmp_path / "y"), pool.predict(tmp_path / "z")]
     for name in "xyz":
         holder(tmp_path / name)
-    assert sorted(task.item for task in executor.tasks()) == ["predict of item 0", "serve", "serve"]
+    until(lambda: sorted(task.item for task in executor.tasks()) == ["predict of item 0", "serve", "serve"])
     until(lambda: sorted(printed(executor, server).split()) == ["x", "y"])
 
 
@@ -155,7 +155,7 @@ def test_errors_name_their_item_node_and_attempt_and_crashes_have_the_stack(exec
 
     error = executor.options(retries=0).submit(crash).exception()
     assert error.kind == "Crashed" and re.search(rf"on node {error.node}, attempt 1\)\n(?s:.*) in crash", str(error))
-    error = executor.options(timeout=2).submit(wait_in_c, tmp_path / "hung").exception()
+    error = executor.options(timeout=3).submit(wait_in_c, tmp_path / "hung").exception()
     assert error.kind == "TimedOut" and "in wait_in_c" in str(error)
     error = billet.apply(executor.actor(Model), lambda _: crash()).exception()
     assert error.kind == "Crashed" and "in crash" in str(error)

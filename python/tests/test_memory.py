@@ -19,8 +19,8 @@ def take(mebibytes, step=10):
         time.sleep(0.01)
 
 
-def take_and_hold(mebibytes, path):
-    take(mebibytes)
+def take_and_hold(mebibytes, path, step=10):
+    take(mebibytes, step)
     hold(path)
 
 
@@ -74,7 +74,8 @@ def test_the_task_that_is_furthest_over_its_booking_is_ended(small, tmp_path):
     larger = small.options(resources={"memory": 260 * MIB}, retries=0).submit(take_and_hold, 230, tmp_path / "larger")
     holder(tmp_path / "larger")
     # It grows slowly, so that the agent acts before the kernel does, which would pick the larger.
-    error = small.options(resources={"memory": 10 * MIB}, retries=0).submit(take, 220, step=1).exception()
+    smaller = small.options(resources={"memory": 10 * MIB}, retries=0)
+    error = smaller.submit(take_and_hold, 220, tmp_path / "smaller", step=1).exception(timeout=60)
     assert error.kind == "OutOfMemory"
     assert re.search(r"node a ran out of memory .* booked 10.0 MiB and used \d+.\d MiB", str(error))
     (tmp_path / "larger").unlink()

@@ -78,7 +78,7 @@ impl ClusterService for Cluster {
         &self,
         _: Request<api::GetClusterStatusRequest>,
     ) -> Result<Response<api::GetClusterStatusResponse>, Status> {
-        Ok(Response::new(self.0.call(|driver| Ok(driver.scheduler.status())).await?.into()))
+        Ok(Response::new(self.0.read_history(|scheduler| Ok(scheduler.status())).await?.into()))
     }
 
     async fn list_nodes(

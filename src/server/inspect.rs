@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::Stream;
+use itertools::Itertools;
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -34,18 +35,26 @@ struct Round {
 }
 
 impl Round {
-    /// `question` is given the node, and how many are asked.
+    /// `question` is given the node, and how many are asked. What an `earlier` round found is asked about once more, since
+    /// it may have printed and ended meanwhile.
     async fn start(
         shared: &Shared,
         target: api::Target,
+        earlier: Option<Whereabouts>,
         question: impl Fn(NodeId, usize) -> Question + Send + 'static,
     ) -> Result<Self> {
         shared
             .call(move |driver| {
                 let found = driver.scheduler.whereabouts(&target.id_or_name, &target.namespace)?;
-                let answers = driver.ask(found.nodes.iter().map(|(id, _)| *id), |read, node| {
-                    let question = question(node, found.nodes.len());
-                    ToNode::Inspect(Inspection { read, ids: found.ids.clone(), index: target.index, question })
+                let both = || [&found].into_iter().chain(&earlier);
+                let ids = found
+                    .ids
+                    .as_ref()
+                    .map(|_| both().flat_map(|it| it.ids.iter().flatten().copied()).unique().collect_vec());
+                let nodes = both().flat_map(|it| &it.nodes).map(|(id, _)| *id).unique().collect_vec();
+                let answers = driver.ask(nodes.iter().copied(), |read, node| {
+                    let question = question(node, nodes.len());
+                    ToNode::Inspect(Inspection { read, ids: ids.clone(), index: target.index, question })
                 });
                 Ok(Self { found, answers })
             })
@@ -69,7 +78,8 @@ pub async fn list_tasks(shared: &Shared, request: api::ListTasksRequest) -> Resu
     let limit = if limit == 0 { DEFAULT_LIMIT } else { limit as usize };
     limits::check("tasks to list", limit, most)?;
     let mut round =
-        Round::start(shared, target.unwrap_or_default(), move |_, _| Question::Tasks { limit, with_stacks }).await?;
+        Round::start(shared, target.unwrap_or_default(), None, move |_, _| Question::Tasks { limit, with_stacks })
+            .await?;
     let (mut tasks, mut total) = (Vec::new(), 0u64);
     while let Some((_, answer)) = round.next(patience).await? {
         total = total.saturating_add(answer.total);
@@ -91,12 +101,13 @@ pub fn logs(
         let target = target.ok_or_else(|| Error::invalid("name a job or an actor"))?;
         let positions = request.positions.iter().map(|(node, position)| Ok((node.parse()?, *position)));
         let mut positions = positions.collect::<Result<FxHashMap<NodeId, u64>>>()?;
+        let mut earlier = None;
         let mut were_silent = FxHashSet::default();
         // A call that does not follow ends all the same if the work prints faster than it is read.
         let mut rounds_left = limits::ENDED_LOGS_BYTES / LEAST_BYTES;
         loop {
             let known = positions.clone();
-            let mut round = Round::start(&shared, target.clone(), move |node, count| Question::Logs {
+            let mut round = Round::start(&shared, target.clone(), earlier.take(), move |node, count| Question::Logs {
                 after: known.get(&node).copied().unwrap_or(0),
                 most_bytes: (ROUND_BYTES / count).clamp(LEAST_BYTES, limits::BATCH_BYTES),
             }).await?;
@@ -119,6 +130,7 @@ pub fn logs(
             if may_end && (!has_more || (rounds_left == 0 && !request.follow)) {
                 break;
             }
+            earlier = Some(round.found);
             if !has_more {
                 tokio::time::sleep(FOLLOW_INTERVAL).await;
             }

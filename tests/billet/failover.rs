@@ -201,6 +201,7 @@ fn etcd_and_forwarding_work_over_tls() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd"]
 async fn the_history_survives_a_failover_and_a_standby_shows_running_tasks() {
     let mut replicas = Replicas::start(2, 1);
     replicas.cluster.add_agent("--resources CPU=1");

@@ -3,13 +3,14 @@
 //! That signal is ignored by default, so it cannot end a process that does not expect it.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::model::{limits, shorten};
@@ -20,8 +21,9 @@ const POLL: Duration = Duration::from_millis(20);
 /// Frames in these files are the worker's own, and say nothing about the task.
 const OWN_FILES: [&str; 3] = ["/billet/_", "<frozen runpy>", "File \"<string>\", line 1 in <module>"];
 
-/// Two requests at once would read each other's text.
-static REQUESTS: Mutex<()> = Mutex::new(());
+/// The processes that are being asked. Two requests to one would read each other's text.
+static ASKED: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+static ANSWERED: Condvar = Condvar::new();
 
 pub struct StackFile {
     pid: u32,
@@ -35,7 +37,17 @@ impl StackFile {
 
     /// Asks all of the processes at once. The error says why a process has no stack.
     pub fn request_all(files: &[Self]) -> Vec<Result<String, &'static str>> {
-        let _turn = REQUESTS.lock();
+        let pids: BTreeSet<_> = files.iter().map(|file| file.pid).collect();
+        let mut asked = ASKED.lock();
+        ANSWERED.wait_while(&mut asked, |asked| !asked.is_disjoint(&pids));
+        asked.extend(&pids);
+        let stacks = MutexGuard::unlocked(&mut asked, || Self::request_and_read(files));
+        asked.retain(|pid| !pids.contains(pid));
+        ANSWERED.notify_all();
+        stacks
+    }
+
+    fn request_and_read(files: &[Self]) -> Vec<Result<String, &'static str>> {
         let were_asked: Vec<_> = files.iter().map(|file| file.request().is_ok()).collect();
         let asked = || files.iter().zip(&were_asked).filter(|(_, was_asked)| **was_asked).map(|(file, _)| file);
         let (started, mut sizes) = (Instant::now(), vec![0; asked().count()]);

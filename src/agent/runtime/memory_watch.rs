@@ -117,9 +117,9 @@ impl Watch {
         let lacking_in_system = reserve(system).saturating_sub(system.free());
         let rest = match () {
             _ if lacking_in_system > 0 => Duration::ZERO,
-            _ if is_low || self.offer.is_some() => self.measuring_took * REST_PER_WORK,
+            _ if is_low || self.offer.is_some() => (self.measuring_took * REST_PER_WORK).min(MEASURING_INTERVAL),
             // A figure from shortly before is all that can be reported if the kernel ends a process.
-            _ if system.used > system.limit / 2 => MEASURING_INTERVAL.max(self.measuring_took * REST_PER_WORK),
+            _ if system.used > system.limit / 2 => MEASURING_INTERVAL,
             _ => (self.measuring_took * CALM_REST_PER_WORK).clamp(MEASURING_INTERVAL, 5 * MEASURING_INTERVAL),
         };
         let is_due = self.last_measured.elapsed() >= rest;

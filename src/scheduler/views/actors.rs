@@ -58,7 +58,9 @@ impl Scheduler {
     pub(in crate::scheduler) fn actor_reason(&self, actor: &Actor) -> Option<WaitingReason> {
         let record = &actor.record;
         if let ActorPhase::Restarting(cause, _) | ActorPhase::Ending(cause, _) = &record.phase {
-            return Some(WaitingKind::Busy.because(format!("waiting for the actor's processes to end: {cause}")));
+            return Some(
+                WaitingKind::Busy.because(format!("waiting for the actor's processes to end: {}", cause.headline())),
+            );
         }
         if let Some(reason) = actor.members.values().find_map(|member| self.member_reason(member)) {
             return Some(reason);

@@ -22,35 +22,32 @@ impl Scheduler {
             Ok(Subject::Node(id)) => Ok(self.on_nodes([id])),
             Ok(Subject::Actor(id)) => self.whereabouts_of_actor(id),
             Ok(Subject::Job(id)) => self.whereabouts_of_jobs(vec![id]),
-            _ if let Ok(actor) = self.actors.find(&ActorRef::parse(id_or_name, namespace)) => {
-                self.whereabouts_of_actor(actor.id)
-            }
-            _ if namespace.is_empty()
-                && let Ok(id) = self.actors.with_name(id_or_name).exactly_one() =>
-            {
-                self.whereabouts_of_actor(id)
-            }
-            _ => self.whereabouts_of_jobs(self.jobs_named(id_or_name, namespace)?),
+            _ => self.whereabouts_of_name(id_or_name, namespace),
         }
     }
 
-    fn jobs_named(&self, name: &str, namespace: &str) -> Result<Vec<JobId>> {
+    /// What is running goes before what has ended.
+    fn whereabouts_of_name(&self, name: &str, namespace: &str) -> Result<Whereabouts> {
         let is_match = |its_name: &str, its_namespace: &str| {
             its_name == name && (namespace.is_empty() || its_namespace == namespace)
         };
+        let actor = self.actors.find(&ActorRef::parse(name, namespace)).ok().map(|record| record.id);
+        let in_any_namespace = || self.actors.with_name(name).exactly_one().ok().filter(|_| namespace.is_empty());
+        if let Some(id) = actor.filter(|id| self.actors.live(*id).is_some()).or_else(in_any_namespace) {
+            return self.whereabouts_of_actor(id);
+        }
         let open =
             self.jobs.iter().filter(|(_, job)| !job.is_closed() && is_match(&job.spec.name, &job.spec.namespace));
-        let mut ids = open.map(|(id, _)| id).take(JOBS_PER_NAME).collect_vec();
-        if ids.is_empty() {
-            let finished = self.history.jobs().rfind(|job| is_match(&job.name, &job.namespace));
-            let unknown = || match self.actors.with_name(name).next() {
-                Some(_) => ErrorKind::NotFound
-                    .because(format!("only other namespaces have an actor {name:?}; name one of them")),
-                None => ErrorKind::NotFound.because(format!("no job or actor has the id or the name {name:?}")),
-            };
-            ids.push(finished.ok_or_else(unknown)?.id);
+        let open = open.map(|(id, _)| id).take(JOBS_PER_NAME).collect_vec();
+        match (self.history.jobs().rfind(|job| is_match(&job.name, &job.namespace)), actor) {
+            _ if !open.is_empty() => self.whereabouts_of_jobs(open),
+            (Some(job), _) => self.whereabouts_of_jobs(vec![job.id]),
+            (None, Some(id)) => self.whereabouts_of_actor(id),
+            (None, None) => Err(ErrorKind::NotFound.because(match self.actors.with_name(name).next() {
+                Some(_) => format!("only other namespaces have an actor {name:?}; name one of them"),
+                None => format!("no job or actor has the id or the name {name:?}"),
+            })),
         }
-        Ok(ids)
     }
 
     fn whereabouts_of_jobs(&self, ids: Vec<JobId>) -> Result<Whereabouts> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     model::{
-        Failure, WaitingReason,
+        ActorState, Failure, WaitingReason,
         history::Event,
         overview::{Listing, Overview, Sample},
         views::{ActorView, GroupView, JobView, NodeView, Totals},
@@ -107,8 +107,7 @@ fn job(job: &JobView) -> Value {
 
 fn actor(ActorView { record, state, members, waiting }: &ActorView) -> Value {
     let nodes = members.iter().map(|(place, node, _)| (place.node.to_string(), &node.name)).unique();
-    // While an actor stops, its waiting reason has the whole cause in it.
-    let cause = record.cause().filter(|_| record.stop_mode().is_some() || waiting.is_none() && members.is_empty());
+    let cause = record.cause().filter(|_| *state == ActorState::Ended);
     json!({
         "id": record.id.to_string(),
         "name": record.spec.display_name(),

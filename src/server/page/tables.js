@@ -54,7 +54,7 @@ const COLUMNS = {
     ["Form", (actor) => actor.form],
     ["Restarts", (actor) => actor.restarts],
     ["Nodes", memberNodes, WRAPS],
-    ["Why it waits", (actor) => actor.reason, WRAPS],
+    ["Why it waits or has ended", (actor) => actor.reason, WRAPS],
   ],
   groups: [
     ["Group", titleAndOwner, WRAPS],
