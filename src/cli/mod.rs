@@ -114,12 +114,16 @@ enum Command {
     /// Run a command on the cluster, once or for many items
     Run(Box<run::Run>),
     /// List running tasks, calls and actors, the oldest first
+    #[command(after_help = "Examples:\n  billet ps\n  billet ps train --limit 1000")]
     Ps(ps::Ps),
     /// Show at which line running Python tasks and actors are
+    #[command(after_help = "Example:\n  billet stack convert --task 4321")]
     Stack(ps::Stack),
     /// Print what a job or an actor has printed lately
+    #[command(after_help = "Example:\n  billet logs train --follow")]
     Logs(logs::Logs),
     /// List lost nodes, repairs, evictions, kills for memory and failed actors
+    #[command(after_help = "Example:\n  billet events | grep NODE_LOST")]
     Events,
     /// List, follow, cancel and delete jobs
     #[command(subcommand, after_help = job::EXAMPLES)]
