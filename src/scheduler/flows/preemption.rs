@@ -139,12 +139,19 @@ impl Scheduler {
     }
 
     pub(super) fn pause_until_all_are_back(&mut self) {
-        self.evictions = Evictions { is_stored: true, paused_until: Some(self.now + self.config.node_timeout) };
+        self.evictions.is_stored = true;
+        self.pause_until_nodes_are_back();
+    }
+
+    /// Leases are not stored, so what a namespace has booked is known only once every node has said what it runs.
+    pub(super) fn pause_until_nodes_are_back(&mut self) {
+        self.evictions.paused_until = Some(self.now + self.config.node_timeout);
         self.pools.set_paused(true);
     }
 
     pub(super) fn end_pause_when_all_are_back(&mut self) {
-        let are_back = || self.nodes.awaited_count() == 0 && !self.owners.ids().any(|id| self.owners.is_recovering(id));
+        let awaits_owners = || self.evictions.is_stored && self.owners.ids().any(|id| self.owners.is_recovering(id));
+        let are_back = || self.nodes.awaited_count() == 0 && !awaits_owners();
         if self.evictions.paused_until.is_some_and(|end| self.now >= end || are_back()) {
             self.evictions.paused_until = None;
             self.pools.set_paused(false);

@@ -70,7 +70,10 @@ impl Scheduler {
             }
             Record::ActorContext { actor, data, .. } => self.actors.restore_context(actor, data),
             Record::Actor(record) => self.restore_actor(record),
-            Record::Quota(namespace, quota) => self.pools.change_cluster().set_quota(&namespace, *quota),
+            Record::Quota(namespace, quota) => {
+                self.pools.change_cluster().set_quota(&namespace, *quota);
+                self.pause_until_nodes_are_back();
+            }
             Record::Evicting => self.pause_until_all_are_back(),
             Record::FinishedJobs(chunk) => self.history.restore_jobs(chunk),
             Record::Events(chunk) => self.history.restore_events(chunk),
