@@ -5,12 +5,13 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use tonic_prost_build::Config;
 
-const API: [&str; 7] = [
+const API: [&str; 8] = [
     "billet/v1/actor_service.proto",
     "billet/v1/agent_service.proto",
     "billet/v1/cluster_service.proto",
     "billet/v1/job_service.proto",
     "billet/v1/placement_group_service.proto",
+    "billet/v1/upload_service.proto",
     "billet/v1/value_service.proto",
     "billet/v1/worker.proto",
 ];

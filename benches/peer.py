@@ -11,13 +11,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from functools import cache
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peer_actors
+import peer_sklearn
 import peer_values
 import psutil
 from measuring import CPUS, check, timed
@@ -87,6 +88,29 @@ class System:
 
     def values(self) -> BilletValues:
         return BilletValues(self.executor)
+
+    def joblib_backend(self) -> str:
+        if isinstance(self.executor, ProcessPoolExecutor):
+            return "loky"
+        import billet
+
+        billet.joblib.register(cast(billet.Executor, self.executor))
+        return "billet"
+
+    def cpu_seconds(self) -> float:
+        """Of all processes in this network namespace, which has only the benchmark and the system that it measures."""
+        own, total = os.readlink("/proc/self/ns/net"), 0
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.readlink(process / "ns/net") == own:
+                    total += sum(int(it.read_text().split()[0]) for it in process.glob("task/*/schedstat"))
+        return total / 1e9
+
+    def start_one(self, payload: bytes) -> Any:
+        return self.executor.submit(echo, payload)
+
+    def results(self, started: list[Any]) -> list[Any]:
+        return [future.result() for future in started]
 
     def stop(self) -> None:
         self.executor.shutdown()
@@ -168,6 +192,18 @@ class Ray(System):
     def values(self) -> BilletValues:
         return RayValues(self.ray)
 
+    def joblib_backend(self) -> str:
+        from ray.util.joblib import register_ray
+
+        register_ray()
+        return "ray"
+
+    def start_one(self, payload: bytes) -> Any:
+        return self.remote[echo].remote(payload)
+
+    def results(self, started: list[Any]) -> list[Any]:
+        return list(self.ray.get(started))
+
     def stop(self) -> None:
         self.ray.shutdown()
         self.cluster.shutdown()
@@ -240,9 +276,22 @@ def shared_gpus(count: int) -> float:
         return time.perf_counter() - started
 
 
+def steady_cpu(system: System, payloads: list[bytes]) -> float:
+    """The microseconds of CPU for each task, when one is submitted each millisecond."""
+    before, start = system.cpu_seconds(), time.perf_counter()
+    started = []
+    for index, payload in enumerate(payloads):
+        time.sleep(max(0, start + index / 1000 - time.perf_counter()))
+        started.append(system.start_one(payload))
+    check(system.results(started), payloads)
+    return (system.cpu_seconds() - before) * 1e6 / len(payloads)
+
+
 def measure(system: System, name: str, count: int) -> float:
     if name.startswith("value-"):
         return peer_values.measure(system.values(), name.removeprefix("value-"), count)
+    if name.startswith("search-"):
+        return peer_sklearn.measure(system.joblib_backend(), name.removeprefix("search-"))
     payloads = [index.to_bytes(32, "little") for index in range(count)]
     if name.startswith("actor-"):
         return peer_actors.measure(system.actors(), name.removeprefix("actor-"), payloads)
@@ -255,6 +304,8 @@ def measure(system: System, name: str, count: int) -> float:
             return (
                 1e6 / count * timed(lambda: check([system.submit_each(echo, [one])[0] for one in payloads], payloads))
             )
+        case "steady":
+            return steady_cpu(system, payloads)
         case "sleep":
             naps = [0.001] * count
             return sum(naps) / CPUS / timed(lambda: check(system.submit_each(sleep, naps), naps))

@@ -1,18 +1,49 @@
-"""Prints the rate of unary `Submit` calls from stock grpcio, one at a time, with every result read and checked."""
+"""Prints the rates of unary `Submit` and `CreateOrGet` calls from stock grpcio, 64 at a time. Every result is checked."""
 
 import importlib
 import os
 import sys
 import tempfile
-import time
+from collections import deque
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_tools import protoc
+from measuring import check, timed
 
 PROTO = Path(__file__).parents[1] / "proto"
-CALLS, ROUNDS = 1000, 5
+CALLS, AT_ONCE, ROUNDS = 3000, 64, 5
+TOKEN = [("authorization", f"Bearer {os.environ['BILLET_TOKEN']}")]
+
+
+def call_many(method: Any, requests: list[Any]) -> list[Any]:
+    replies, waiting = [], deque[Any]()
+    for request in requests:
+        if len(waiting) == AT_ONCE:
+            replies.append(waiting.popleft().result())
+        waiting.append(method.future(request, metadata=TOKEN))
+    return replies + [call.result() for call in waiting]
+
+
+def submissions(channel: Any) -> float:
+    messages, services = (importlib.import_module(f"billet.v1.job_service_pb2{end}") for end in ("", "_grpc"))
+    jobs, payloads, replies = services.JobServiceStub(channel), [b"%d" % it for it in range(CALLS)], []
+    requests = [messages.SubmitRequest(spec={"handler": "echo"}, payloads=[it]) for it in payloads]
+    seconds = timed(lambda: replies.extend(call_many(jobs.Submit, requests)))
+    streams = (jobs.StreamResults(messages.StreamResultsRequest(id=it.job.id), metadata=TOKEN) for it in replies)
+    check([page.results[0].value for pages in streams for page in pages], payloads)
+    return CALLS / seconds
+
+
+def creations(channel: Any) -> float:
+    messages, services = (importlib.import_module(f"billet.v1.placement_group_service_pb2{end}") for end in ("", "_grpc"))
+    groups, replies = services.PlacementGroupServiceStub(channel), []
+    requests = [messages.CreateOrGetRequest(bundles=[{"resources": {"CPU": 0.0001}}])] * CALLS
+    seconds = timed(lambda: replies.extend(call_many(groups.CreateOrGet, requests)))
+    check([len(call_many(groups.Remove, [messages.RemoveRequest(id=id) for id in {it.group.id for it in replies}]))], [CALLS])
+    return CALLS / seconds
 
 
 def main(stubs: str) -> None:
@@ -21,17 +52,9 @@ def main(stubs: str) -> None:
     # The stubs' package has the name of Billet's own.
     Path(stubs, "billet/__init__.py").touch()
     sys.path.insert(0, stubs)
-    messages, services = (importlib.import_module(f"billet.v1.job_service_pb2{end}") for end in ("", "_grpc"))
-    jobs = services.JobServiceStub(grpc.insecure_channel(os.environ["BILLET_ADDRESS"]))
-    token = [("authorization", f"Bearer {os.environ['BILLET_TOKEN']}")]
-    request = messages.SubmitRequest(spec={"command": {"args": ["/bin/true"]}})
+    channel = grpc.insecure_channel(os.environ["BILLET_ADDRESS"])
     for _ in range(ROUNDS):
-        started = time.perf_counter()
-        for id in [jobs.Submit(request, metadata=token).job.id for _ in range(CALLS)]:
-            (page,) = jobs.StreamResults(messages.StreamResultsRequest(id=id), metadata=token)
-            if page.results[0].HasField("failure"):
-                raise RuntimeError(page.results[0].failure.message)
-        print(CALLS / (time.perf_counter() - started))
+        print(submissions(channel), creations(channel))
 
 
 if __name__ == "__main__":

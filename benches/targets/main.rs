@@ -27,7 +27,7 @@ use anyhow::{Result, bail};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 28] = [
+const PARTS: [&str; 31] = [
     "tasks",
     "delay",
     "python",
@@ -46,6 +46,9 @@ const PARTS: [&str; 28] = [
     "keys",
     "deployments",
     "functions",
+    "steady",
+    "unary",
+    "grid-search",
     "models",
     "actors",
     "rust-actors",
@@ -95,6 +98,9 @@ async fn run(parts: &[&str]) -> Result<()> {
             "failover" => failover::times().await?,
             "python" => python::functions().await?,
             "functions" => python::unusual_functions().await?,
+"steady" => python::steady_load().await?,
+"grid-search" => python::grid_search().await?,
+"unary" => python::unary_calls().await?,
             "models" => python::models().await?,
             "actors" => actors::python().await?,
             "rust-actors" => actors::rust().await?,

@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
 use crate::{
     cluster::Cluster,
@@ -32,9 +33,9 @@ pub async fn functions() -> Result<()> {
         measure("pool", &[], [15_000, 15_000, 3000, 2000])?,
     ];
     let submit = compare(&all, 0, "Empty functions, submit", "/s");
-    ratio("submit: Billet / Ray", submit[0], submit[1], AtLeast(20.0));
+    ratio("submit: Billet / Ray", submit[0], submit[1], AtLeast(60.0));
     let map = compare(&all, 1, "Empty functions, map", "/s");
-    ratio("map: Billet / Ray", map[0], map[1], AtLeast(50.0));
+    ratio("map: Billet / Ray", map[0], map[1], AtLeast(250.0));
     let single = compare(&all, 2, "One at a time", "µs");
     ratio("One function at a time: Ray / Billet", single[1], single[0], AtLeast(3.0));
     let sleep = compare(&all, 3, "Sleeps of 1 ms, ideal / real", "");
@@ -44,27 +45,47 @@ pub async fn functions() -> Result<()> {
     Ok(())
 }
 
-fn unary_submissions(cluster: &Cluster) -> Result<Samples> {
-    let Some(python) = peers::python() else { return Ok(Samples::default()) };
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/stock_client.py");
-    let output = Command::new(python).arg(script).envs(cluster.env.clone()).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "the stock client failed");
-    String::from_utf8(output.stdout)?
-        .lines()
-        .map(|line| Ok(line.parse()?))
-        .collect::<Result<Vec<f64>>>()
-        .map(Samples::from_iter)
+pub async fn steady_load() -> Result<()> {
+    let [ours] = Peer::measure("billet", &Cluster::with_python().await?.env, ["steady 2000"])?;
+    let [ray] = Peer::measure("ray", &[], ["steady 2000"])?;
+    let cpu = compare(&[[ours], [ray]], 0, "CPU of all processes for each task, at 1,000 a second", "µs");
+    ratio("CPU at a steady load: Billet / Ray", cpu[0], cpu[1], AtMost(0.25));
+    Ok(())
+}
+
+pub async fn grid_search() -> Result<()> {
+    let measures = ["search-short 0", "search-large 0"];
+    let ours = Peer::measure("billet", &Cluster::with_python().await?.env, measures)?;
+    let [ray, own] = [Peer::measure("ray", &[], measures)?, Peer::measure("pool", &[], measures)?];
+    for (at, name) in ["A grid search of 500 short fits", "100 fits on samples of a 100 MB array"].into_iter().enumerate() {
+        let ours = ours[at].print(&format!("{name}: Billet"), "s");
+        own[at].print(&format!("{name}: joblib's own backend"), "s");
+        ratio(&format!("{name}: Ray / Billet"), ray[at].print(&format!("{name}: Ray"), "s"), ours, AtLeast(1.0));
+    }
+    Ok(())
+}
+
+pub async fn unary_calls() -> Result<()> {
+    let cluster = Cluster::with_agent(&[], 2).await?;
+    let [mut submissions, mut creations]: [Samples; 2] = Default::default();
+    if let Some(python) = peers::python() {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/stock_client.py");
+        let output = Command::new(python).arg(script).envs(cluster.env.clone()).stderr(Stdio::inherit()).output()?;
+        ensure!(output.status.success(), "the stock client failed");
+        for (submit, create) in String::from_utf8(output.stdout)?.split_whitespace().tuples() {
+            submissions.add(submit.parse()?);
+            creations.add(create.parse()?);
+        }
+    }
+    let submissions = submissions.print("Stock grpcio, 64 at a time: a Submit for each empty task", "/s");
+    ratio("Unary calls: Submit / CreateOrGet", submissions, creations.print("The same: CreateOrGet", "/s"), AtLeast(0.5));
+    Ok(())
 }
 
 pub async fn unusual_functions() -> Result<()> {
     let measures = ["functions 1000"];
-    let cluster = Cluster::with_python().await?;
-    let stock = unary_submissions(&cluster)?;
-    let ours = Peer::measure("billet", &cluster.env, measures)?;
-    drop(cluster);
-    let all = [ours, Peer::measure("ray", &[], measures)?];
-    compare(&all, 0, "A new function for each task", "/s");
-    stock.print("Stock grpcio: a Submit for each /bin/true, until all results are read", "/s");
+    let ours = Peer::measure("billet", &Cluster::with_python().await?.env, measures)?;
+    compare(&[ours, Peer::measure("ray", &[], measures)?], 0, "A new function for each task", "/s");
     Ok(())
 }
 

@@ -74,6 +74,7 @@ impl Agent {
         let (outbox, mut outgoing) = mpsc::unbounded_channel::<Vec<from_node::Message>>();
         let hello = from_node::Hello {
             node: self.spec.directory,
+            version: billet::model::VERSION.into(),
             protocol_revision: billet::model::PROTOCOL_REVISION,
             membership: self.membership,
             spec: Some(self.spec.clone()),

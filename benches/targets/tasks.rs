@@ -76,12 +76,12 @@ pub async fn empty() -> Result<()> {
     }
     let ours = ours.print("Empty tasks, Rust client to Rust handlers", "/s");
     at_once.print("The same, all 2,000,000 submitted at once", "/s");
-    ratio("Empty tasks: Billet / relay", ours, bare.print("The bare relay", "/s"), AtLeast(0.25));
+    ratio("Empty tasks: Billet / relay", ours, bare.print("The bare relay", "/s"), AtLeast(0.7));
     ratio(
         "One task at a time: Billet / relay",
         ours_single.print("One empty task at a time", "µs"),
         bare_single.print("The bare relay", "µs"),
-        AtMost(1.5),
+        AtMost(1.2),
     );
 
     let (_busy, [mut ours, mut bare]) = (keep_cpus_busy()?, <[Samples; 2]>::default());

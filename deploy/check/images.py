@@ -24,8 +24,8 @@ def build_images(work: Path, scratch: Path) -> dict[str, Image]:
     base = run(*buildah, "from", "scratch").strip()
     run(*buildah, "copy", base, work / "base", "/")
     run(*buildah, "config", "--env", "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", base)
-    run(*buildah, "commit", "--rm", base, "debian:bookworm-slim")
-    run(*buildah, "tag", "debian:bookworm-slim", "python:3.11-slim-bookworm")
+    run(*buildah, "commit", "--rm", base, "debian:trixie-slim")
+    run(*buildah, "tag", "debian:trixie-slim", "python:3.14-slim-trixie")
 
     images = {}
     for target in ("plain", "python"):

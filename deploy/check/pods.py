@@ -98,6 +98,8 @@ class Pods:
         inside = f"link set lo up\nlink set eth0 up\naddress add {pod.address}/24 dev eth0"
         run("ip", "-netns", name, "-batch", "-", stdin=inside)
         args = [arg.replace("$(POD)", name) for arg in pod.container["args"]]
+        # The etcd that stands in for the image's is older, and has this option under its former name.
+        args = [arg.replace("--peer-skip-", "--experimental-peer-skip-") for arg in args]
         command = pod.container.get("command", self.image.entrypoint)
         return start(self.enter(pod, [*command, *args]), self.scratch / f"{name}.log")
 

@@ -12,6 +12,7 @@ _settings.start()
 # The command and the workers import this package too, and start several times faster without the client.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import joblib as joblib
     from ._actors import Actor, ActorInfo, apply, close, ended, info, kill
     from ._connect import check_alive, connect, current_placement_group, local
     from ._errors import Error, RemoteTraceback, TaskError
@@ -25,10 +26,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'billet' has no attribute {name!r}")
         from importlib import import_module
 
+        if name == "joblib":
+            return import_module(".joblib", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module 'billet' has no attribute {name!r}")
         globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
         return globals()[name]
 

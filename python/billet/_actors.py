@@ -18,8 +18,11 @@ from ._code.pickling import NO_KEYS
 from ._errors import Error, TaskError, logger
 from ._future import Future
 from ._jobs import callback_threads
-from ._links import Link, link_to, map_with_futures
+from ._links import Link, link_to
+from ._map import with_futures
+from ._map_job import MapOptions
 from ._methods import APPLY, is_async, methods_of
+from ._options import Options
 from ._session import Session, session_for
 
 if TYPE_CHECKING:
@@ -90,13 +93,19 @@ class Method:
         return self._target.send(lambda link: link.stream(self._name, link.pack(args, kwargs), self._target.rank))
 
     def map(
-        self, *iterables: Iterable[Any], timeout: float | None = None, buffersize: int | None = None
+        self,
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        buffersize: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
     ) -> Iterator[Any]:
         """As `Executor.map`, with a call for each item."""
         link = self._target.link()
+        options = MapOptions.of(timeout, buffersize, ordered=ordered, return_exceptions=return_exceptions)
         if link.can_map_without_futures():
-            return link.map(self._name, iterables, timeout, buffersize)
-        return map_with_futures(self, iterables, timeout, buffersize)
+            return link.map(self._name, iterables, options)
+        return with_futures(self, iterables, options)
 
     def each(self, /, *iterables: Iterable[Any], **kwargs: object) -> Future[list[Any]]:
         """Calls every rank of a gang with its own item of each iterable. All get the same keyword arguments."""
@@ -204,12 +213,12 @@ def create(
     cls: type,
     args: tuple[object, ...],
     kwargs: dict[str, object],
-    placement: _native.Options,
+    placement: Options,
     options: Mapping[str, object],
 ) -> Actor:
     if not isinstance(cls, type):
         raise TypeError(f"an actor is made from a class, and not from {cls!r}")
-    context = capture(partial(cls, *args, **kwargs), NO_KEYS, wait_for)[0]
+    context = placement.complete(capture(partial(cls, *args, **kwargs), NO_KEYS, wait_for)[0])
     is_concurrent = is_async(cls) and not options.get("pool_size")
     request = {
         **dict.fromkeys(["pool_size", "gang", "idle_timeout"]),
@@ -224,7 +233,7 @@ def create(
         "arguments_digest": digest((args, sorted(kwargs.items()))) if options.get("name") else "",
         "owner": None if options.get("detached") else session.owner.id,
     }
-    outcome, actor = session.client.create_or_get_actor(placement, request)
+    outcome, actor = session.client.create_or_get_actor(placement.native, request)
     handle = _handle(session, actor, Known.of(context) if outcome == "CREATED" else None)
     _target_of(handle).outcome = outcome
     return handle

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from . import _environment, _native
 from ._executor import Executor
@@ -18,6 +18,8 @@ def connect(
     *,
     name: str = "",
     namespace: str | None = None,
+    upload: Path | None = None,
+    packages: Sequence[str] = (),
     credentials: Path | None = None,
     token: str | None = None,
     token_file: Path | None = None,
@@ -30,8 +32,11 @@ def connect(
     What is not given comes from the `BILLET_*` variables, as for the `billet` command. So with no arguments this finds
     the cluster of `billet up` on this machine, or inside a task the cluster that runs it.
 
-    `name` goes before the names of this connection's jobs, as in "sweep/train".
+    `name` goes before the names of this connection's jobs, as in "sweep/train". `upload` is a folder that tasks and
+    actors get a copy of as their directory. `packages` are requirements such as "numpy>=2", which the nodes install.
     """
+    if isinstance(packages, str):
+        raise TypeError(f"packages must be a list of requirements, such as [{packages!r}]")
     _environment.export()
     given = {
         "address": address,
@@ -43,7 +48,16 @@ def connect(
         "tls_identity": tls_identity,
         "allow_plaintext": allow_plaintext,
     }
-    return Executor(Session(_native.Client(given), name=name))
+    session = Session(_native.Client(given), name=name)
+    try:
+        options: dict[str, object] = {"packages": list(packages)}
+        if upload is not None:
+            options["upload"] = session.client.upload(os.fspath(upload), session.owner.id)
+            session.uploaded = os.path.realpath(upload)
+        return Executor(session, **options)
+    except BaseException:
+        session.close()
+        raise
 
 
 def local(resources: Mapping[str, float] | None = None) -> Executor:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, TypeVar
 
-from . import _actors, _inputs, _inspect, _map, _native
+from . import _actors, _inputs, _inspect, _map
 from ._actors import Actor
 from ._code.context import ItemExtras, capture
 from ._code.parts import UnexpectedFuture, wait_for
@@ -16,9 +16,10 @@ from ._code.pickling import NO_KEYS, call
 from ._functions import Functions
 from ._future import Future
 from ._groups import Bundles, PlacementGroup, native_bundles
-from ._jobs import GangJob, Job, MapJob, Payload, callback_threads
+from ._jobs import GangJob, Job, Payload, callback_threads
+from ._map_job import MapJob, MapOptions
+from ._options import Options, pickle_initializer
 from ._quotas import Quota
-from ._runtime import HANDLER
 from ._session import Session
 
 T = TypeVar("T")
@@ -30,7 +31,9 @@ _ACTOR_OPTIONS = ("name", "detached", "idle_timeout", "restarts", "concurrency")
 class Executor(concurrent.futures.Executor):
     """Runs functions on a cluster. `billet.connect()` and `billet.local()` return one."""
 
-    def __init__(self, session: Session, base: "Executor | None" = None, **options: object) -> None:
+    def __init__(
+        self, session: Session, base: "Executor | None" = None, initializer: bytes = b"", /, **options: object
+    ) -> None:
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
         for_actors = {name: options.pop(name) for name in _ACTOR_OPTIONS if name in options}
@@ -38,7 +41,7 @@ class Executor(concurrent.futures.Executor):
             options["name"] = for_actors["name"]
         self._actor_options: dict[str, object] = {**(base._actor_options if base else {}), **for_actors}
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
-        self._options = (repr(sorted(self._given.items())), _native.Options(HANDLER, self._given))
+        self._options: Options = Options.of(self._given, initializer, session.uploaded)
         # This is `None` for the connection's first executor, which waits for and cancels all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False
@@ -61,6 +64,8 @@ class Executor(concurrent.futures.Executor):
         preemptible: bool | None = None,
         grace: float | None = None,
         max_running: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] | None = None,
         name: str | None = None,
         namespace: str | None = None,
         detached: bool | None = None,
@@ -86,6 +91,8 @@ class Executor(concurrent.futures.Executor):
             preemptible: Whether more urgent work may evict the tasks and actors, which then wait and start again.
             grace: The seconds between TERM and KILL in an eviction. By default 30.
             max_running: How many of this executor's tasks may run at once.
+            initializer: What each worker calls before its first task. If it raises, the task gets that exception.
+            initargs: The arguments of `initializer`.
             name: Names the jobs, in place of their functions. Makes `actor` find the actor of this name if there is one.
             namespace: The scope of names, and whose share and quota the work uses. By default the connection's.
             detached: Whether an actor outlives this connection.
@@ -94,7 +101,9 @@ class Executor(concurrent.futures.Executor):
             concurrency: How many calls an actor runs at once. By default 1, or 1,000 if it has `async def` methods.
         """
         arguments = dict(locals())
-        del arguments["self"]
+        del arguments["self"], arguments["initializer"], arguments["initargs"]
+        if initializer is None and initargs is not None:
+            raise ValueError("initargs needs an initializer")
         if timeout == 0:
             raise ValueError("a timeout of 0 would end every task at once")
         _check_grace(grace, self._given.get("preemptible") if preemptible is None else preemptible)
@@ -107,7 +116,10 @@ class Executor(concurrent.futures.Executor):
         arguments = {name: value for name, value in arguments.items() if value is not None}
         # Mappings are copied, so that the caller's later changes do not reach executors made from this one.
         given = {name: dict(value) if isinstance(value, Mapping) else value for name, value in arguments.items()}
-        return Executor(self._session, self, **given)
+        pickled = self._options.initializer
+        if initializer is not None:
+            pickled = pickle_initializer(initializer, tuple(initargs or ()), self._session.uploaded)
+        return Executor(self._session, self, pickled, **given)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Runs `fn(*args, **kwargs)` on the cluster. Both are pickled as they are now.
@@ -137,16 +149,21 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
     ) -> Iterator[T]:
         """As the built-in `map`, with a task for each item. `chunksize` is ignored, since tasks are pipelined instead.
 
         All items are read at once, unless `buffersize` says how far they may be read ahead of the results.
+        Results come as they finish if `ordered` is false. With `return_exceptions`, a failed item gives its exception as
+        its result, and the others go on.
         """
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        return _map.run(self._session, partial(self._start_map, fn), iterables, timeout, buffersize)
+        options = MapOptions.of(timeout, buffersize, ordered=ordered, return_exceptions=return_exceptions)
+        return _map.run(self._session, partial(self._start_map, fn), iterables, options)
 
     def _start_map(self, fn: Callable[..., Any], calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, Iterator[Payload]]:
         # The first item may be what imports a module that the tasks need.
@@ -158,7 +175,7 @@ class Executor(concurrent.futures.Executor):
         except UnexpectedFuture:
             return self._start_map(call, ((fn, *args) for args in chain(first, calls)))
         self._session.wait_for_room(context.size())
-        job = self._session.open(MapJob, self._options[1], context, fn)
+        job = self._session.open(MapJob, self._options, context, fn)
         self._track(job.future)
         pack = partial(_inputs.pack_with, self._session, ItemExtras(context, keys).add_to)
         return job, chain([payload for payload, _ in packed], map(pack, calls))
@@ -175,7 +192,7 @@ class Executor(concurrent.futures.Executor):
     ) -> Actor:
         if self._is_shut_down or self._session.refusal:
             raise self._refusal()
-        return _actors.create(self._session, cls, args, kwargs, self._options[1], self._actor_options | form)
+        return _actors.create(self._session, cls, args, kwargs, self._options, self._actor_options | form)
 
     def get_actor(self, name_or_id: str, *, namespace: str | None = None) -> Actor:
         """An actor that exists already. The namespace is by default this executor's."""
@@ -393,7 +410,7 @@ class Gang:
         context = capture(partial(fn, *args, **kwargs), NO_KEYS, wait_for)[0]
         executor._session.wait_for_room(context.size())
         make = partial(GangJob, size=self._size)
-        job = executor._session.open(make, executor._options[1], context, fn, (self._size, self._strategy))
+        job = executor._session.open(make, executor._options, context, fn, (self._size, self._strategy))
         return executor._track(job.future)
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:

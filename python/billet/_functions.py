@@ -12,6 +12,7 @@ from ._code import context, sources
 from ._code.names import SCRIPT, Key, script_globals
 from ._future import Future
 from ._jobs import FutureJob, Payload
+from ._options import Options
 from ._session import Session
 
 _KEPT_JOBS = 64
@@ -45,9 +46,9 @@ class Functions:
         self._unchanged: dict[tuple[str, int, frozenset[Key]], tuple[FutureJob, _native.Watch, object]] = {}
 
     def submit(
-        self, options: tuple[str, _native.Options], function: Callable[..., Any], payload: Payload, keys: frozenset[Key]
+        self, options: Options, function: Callable[..., Any], payload: Payload, keys: frozenset[Key]
     ) -> Future[Any]:
-        if known := self._unchanged.get((options[0], id(function), keys)):
+        if known := self._unchanged.get((options.key, id(function), keys)):
             job, watch, modules = known
             if watch.is_current() and modules == sources.version() and (future := job.submit(payload)):
                 return future
@@ -55,20 +56,18 @@ class Functions:
             pass
         return future
 
-    def _job_for(
-        self, options: tuple[str, _native.Options], function: Callable[..., Any], keys: frozenset[Key]
-    ) -> FutureJob:
+    def _job_for(self, options: Options, function: Callable[..., Any], keys: frozenset[Key]) -> FutureJob:
         # A watch pays off only for a function that is submitted again.
         is_repeated = self._submitted.get(id(function)) is function
         captured, watch = (context.capture_watched if is_repeated else context.capture)(function, keys)
-        identity = (options[0], captured.identity())
+        identity = (options.key, captured.identity())
         # This happens outside the lock, which a future's callback may need.
         self._session.wait_for_room(0 if identity in self._jobs else captured.size())
         with self._lock:
             kept = self._remove(identity) if identity in self._jobs else None
             if not kept or not kept.job.is_open:
                 self._make_room()
-                job = self._session.open(FutureJob, options[1], captured, function)
+                job = self._session.open(FutureJob, options, captured, function)
                 job.definitions = _definitions_in(captured, function)
                 kept = _Kept(job, captured.size(), captured.function_size())
             self._jobs[identity] = kept
@@ -80,7 +79,7 @@ class Functions:
             if is_repeated and watch.is_complete:
                 if len(self._unchanged) >= 2 * _KEPT_JOBS:
                     self._unchanged.clear()
-                self._unchanged[options[0], id(function), keys] = (kept.job, watch, sources.version())
+                self._unchanged[options.key, id(function), keys] = (kept.job, watch, sources.version())
         return kept.job
 
     def _remove(self, identity: object) -> _Kept:

@@ -1,8 +1,6 @@
 """A connection's way to one actor. All of its handles to that actor share it, so their calls are in one order."""
 
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -13,7 +11,8 @@ from ._calls import CallJob
 from ._code.arguments import CallExtras, Known
 from ._deadlines import Deadlines
 from ._future import Future
-from ._jobs import FutureJob, Job, MapJob, Payload
+from ._jobs import FutureJob, Job, Payload
+from ._map_job import MapJob, MapOptions
 from ._session import Session
 
 if TYPE_CHECKING:
@@ -75,13 +74,11 @@ class Link:
     def can_map_without_futures(self) -> bool:
         return self._is_pool and not self._deadlines
 
-    def map(
-        self, method: str, iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
-    ) -> Iterator[Any]:
+    def map(self, method: str, iterables: Sequence[Iterable[Any]], options: MapOptions) -> Iterator[Any]:
         def start(calls: Iterator[tuple[Any, ...]]) -> tuple[MapJob, Iterator[Payload]]:
             return self._open_method(MapJob, method), map(self.pack, calls)
 
-        return _map.run(self.session, start, iterables, timeout, buffersize)
+        return _map.run(self.session, start, iterables, options)
 
     def finish(self) -> None:
         """Ends this connection's streams from the actor, and waits for its other calls."""
@@ -110,27 +107,3 @@ def link_to(session: Session, id: str, known: Known | None = None, actor: "_Acto
             if not (kept := links.pop(oldest)).close_if_idle():
                 links[oldest] = kept
     return link
-
-
-def map_with_futures(
-    call: Callable[..., Future[Any]], iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
-) -> Iterator[Any]:
-    """Leaving the iterator early cancels the calls that have not started."""
-    _map.check(buffersize)
-    deadline = None if timeout is None else time.monotonic() + timeout
-    calls = (call(*args) for args in zip(*iterables, strict=False))
-    futures = deque(islice(calls, buffersize))
-
-    def results() -> Iterator[Any]:
-        try:
-            while futures:
-                result = futures[0].result(None if deadline is None else deadline - time.monotonic())
-                futures.popleft()
-                futures.extend(islice(calls, 1))
-                yield result
-        finally:
-            for future in reversed(futures):
-                if job := vars(future).get("_job"):
-                    job.cancel_unstarted([future._index])
-
-    return results()

@@ -1,13 +1,16 @@
-"""Feeds the items of a `map` to its job."""
+"""Feeds the items of a `map` to its job, or to an actor's calls."""
 
-import time
+import concurrent.futures
+import queue
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from ._jobs import MapJob, Payload
+from ._future import Future
+from ._jobs import Payload
+from ._map_job import MapJob, MapOptions
 from ._session import Session
 
 # Arguments are sent on once there are this many bytes of them.
@@ -17,27 +20,19 @@ _BATCH_BYTES = 32 << 10
 Start = Callable[[Iterator[tuple[Any, ...]]], tuple[MapJob, Iterator[Payload]]]
 
 
-def check(buffersize: int | None) -> None:
-    if buffersize is not None and buffersize < 1:
-        raise ValueError("buffersize must be None or > 0")
-
-
-def run(
-    session: Session, start: Start, iterables: Sequence[Iterable[Any]], timeout: float | None, buffersize: int | None
-) -> Iterator[Any]:
-    check(buffersize)
-    deadline = None if timeout is None else time.monotonic() + timeout
+def run(session: Session, start: Start, iterables: Sequence[Iterable[Any]], options: MapOptions) -> Iterator[Any]:
     job, payloads = start(zip(*iterables, strict=False))
+    job.is_ordered = options.ordered
     # An iterator may block for any length of time, so its items are sent one by one and not in batches.
     batch_bytes = _BATCH_BYTES if all(isinstance(items, Sized) for items in iterables) else 0
     try:
-        _feed(session, job, payloads, buffersize, batch_bytes)
+        _feed(session, job, payloads, options.buffersize, batch_bytes)
     except BaseException:
         job.abort(None)
         raise
-    if not buffersize:
-        return job.results(deadline, None)
-    results = job.results(deadline, partial(_feed, session, job, payloads, 1, 0))
+    if not options.buffersize:
+        return job.results(options, None)
+    results = job.results(options, partial(_feed, session, job, payloads, 1, 0))
     # A generator that is never started does not run its `finally`, so a finalizer ends the submitting.
     weakref.finalize(results, job.finish_submitting)
     return results
@@ -62,3 +57,47 @@ def _feed(session: Session, job: MapJob, payloads: Iterator[Payload], count: int
     job.submit(batch)
     if job.submitted - before != count:
         job.finish_submitting()
+
+
+def with_futures(
+    call: Callable[..., Future[Any]], iterables: Sequence[Iterable[Any]], options: MapOptions
+) -> Iterator[Any]:
+    """Leaving the iterator early cancels the calls that have not started."""
+    calls = zip(*iterables, strict=False)
+    unread: dict[Future[Any], None] = {}
+    # The futures, in the order in which their results are given out.
+    due: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def submit(count: int | None) -> None:
+        for args in islice(calls, count):
+            unread[future := call(*args)] = None
+            due.put(future) if options.ordered else future.add_done_callback(due.put)
+
+    def results() -> Iterator[Any]:
+        try:
+            while unread:
+                future = _next_due(due, options)
+                result = _outcome(future, options)
+                del unread[future]
+                submit(1)
+                yield result
+        finally:
+            for future in reversed(unread):
+                if job := vars(future).get("_job"):
+                    job.cancel_unstarted([future._index])
+
+    submit(options.buffersize)
+    return results()
+
+
+def _next_due(due: "queue.SimpleQueue[Future[Any]]", options: MapOptions) -> Future[Any]:
+    left = options.time_left()
+    try:
+        return due.get(timeout=left and max(left, 0))
+    except queue.Empty:
+        raise concurrent.futures.TimeoutError from None
+
+
+def _outcome(future: Future[Any], options: MapOptions) -> Any:
+    error = future.exception(options.time_left()) if options.return_exceptions else None
+    return error if isinstance(error, Exception) else future.result(options.time_left())

@@ -19,6 +19,7 @@ from ._code.pickling import dumps
 from ._errors import logger
 from ._future import Pickle
 from ._jobs import Job, callback_threads
+from ._options import Options
 
 J = TypeVar("J", bound=Job)
 # The index, the kind, the message, the value, and the node, attempt and rank.
@@ -36,6 +37,8 @@ class Session:
         self.client = client
         self.owner = client.owner(name)
         self._local = local
+        # The folder here that the nodes have a copy of. In a task, it is the task's own copy.
+        self.uploaded = None if local else os.environ.get("BILLET_UPLOAD_DIR")
         self._jobs: dict[int, Job] = {}
         # Its links to actors, by their ids. The one that was looked up last comes last.
         self.links: dict[str, Any] = {}
@@ -52,7 +55,7 @@ class Session:
     def open(
         self,
         make: Callable[[_native.Job, Callable[[Job], None]], J],
-        options: _native.Options,
+        options: Options,
         context: Context,
         called: object,
         gang: tuple[int, str] | None = None,
@@ -62,9 +65,9 @@ class Session:
         stored = None
         if not isinstance(function, bytes):
             function = bytes(stored := self.owner.store(function))
-        pickled = dumps(context.with_function(function), is_result=True)[0].whole_if_small()
+        pickled = dumps(options.complete(context).with_function(function), is_result=True)[0].whole_if_small()
         code_and_name = context.code.generation, _name_of(called)
-        return self.add(make, lambda: self.owner.open(options, pickled, stored, code_and_name, gang))
+        return self.add(make, lambda: self.owner.open(options.native, pickled, stored, code_and_name, gang))
 
     def add(self, make: Callable[[Any, Callable[[Job], None]], J], open_native: Callable[[], object]) -> J:
         with self._changed:

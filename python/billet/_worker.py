@@ -31,16 +31,21 @@ class _Runner:
         self._worker = worker
         # Each job's context, which is unpickled with its first task so that a failure has a task to go with.
         self.jobs: dict[int, Any] = {}
-        self._home = os.getcwd()
+        self._home = os.environ.get("BILLET_UPLOAD_DIR") or os.getcwd()
+        self._is_initialized = False
         self._directory = ""
         self._context: Context | None = None
         self._function: Callable[..., object] | None = None
 
     def _enter(self, context: Context) -> None:
+        if context.initializer and not self._is_initialized:
+            self.load_call(context.initializer)()
+            self._is_initialized = True
         self._context = self._function = None
-        if context.directory != self._directory:
+        directory = os.path.normpath(os.path.join(self._home, context.directory))
+        if directory != self._directory:
             # On a node that does not have the caller's directory, tasks start in the agent's.
-            self._directory = context.directory if os.path.isdir(context.directory) else self._home
+            self._directory = directory if os.path.isdir(directory) else self._home
             self._worker.set_directory(os.fsencode(self._directory))
         if os.environ.get("PWD") != self._directory:
             os.environ["PWD"] = self._directory
@@ -81,8 +86,8 @@ class _Runner:
             return raised(error)
         return returned(result)
 
-    def load_actor(self, context: _Pickle) -> "partial[Any]":
-        """Returns the actor's class, with its arguments."""
+    def load_call(self, context: _Pickle) -> "partial[Any]":
+        """Returns an actor's class or an initializer, with its arguments."""
         self._enter(entered := loads(context))
         construct: partial[Any] = loads(entered.function)
         return construct
@@ -114,6 +119,8 @@ def main() -> None:
     _offer_stacks()
     runner, streams = _Runner(worker), Streams(worker.restore_outputs)
     _environment.take_over()
+    if upload := os.environ.get("BILLET_UPLOAD_DIR"):
+        sys.path.append(upload)
     script = ModuleType(SCRIPT)
     # C code that imports a module looks for this in its caller's globals.
     vars(script)["__builtins__"] = builtins
@@ -126,7 +133,7 @@ def main() -> None:
         if not isinstance(work, int):
             from ._hosting import host
 
-            return host(work, partial(runner.load_actor, payload))
+            return host(work, partial(runner.load_call, payload))
         value, error = runner.run(work, payload)
         streams.reset()
         if forks:

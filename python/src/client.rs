@@ -126,6 +126,11 @@ impl Client {
         Owner::new(call(py, self.0.owner())?, name)
     }
 
+    /// Stores the folder for as long as the owner lives, and returns its id.
+    fn upload(&self, py: Python, folder: PathBuf, owner: &str) -> PyResult<String> {
+        Ok(call(py, self.0.upload(&folder, Some(parse(owner)?)))?.to_string())
+    }
+
     fn total_resources(&self, py: Python) -> PyResult<BTreeMap<String, f64>> {
         Ok(call(py, self.0.status())?.total_resources)
     }

@@ -51,6 +51,8 @@ fn set(spec: &mut JobSpec, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
         "timeout" => spec.timeout = Some(seconds(value.extract()?)?),
         "env" => spec.env = value.extract()?,
         "fail_if_infeasible" => spec.fail_if_infeasible = value.extract()?,
+        "upload" => spec.environment.upload = Some(parse(&value.extract::<String>()?)?),
+        "packages" => spec.environment.packages = value.extract()?,
         "name" => spec.name = value.extract()?,
         "namespace" => spec.namespace = value.extract()?,
         "max_running" => spec.max_running = value.extract()?,

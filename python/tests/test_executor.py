@@ -291,3 +291,51 @@ def test_tasks_follow_the_callers_directory(executor, tmp_path, monkeypatch):
     assert executor.submit(os.getcwd).result() == os.getcwd()
     monkeypatch.chdir(tmp_path)
     assert executor.submit(os.getcwd).result() == str(tmp_path)
+
+
+def test_map_gives_results_as_they_finish_and_exceptions_as_results(executor, tmp_path):
+    def wait_or_divide(number):
+        while number == 1 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return 6 // number
+
+    class Divider:
+        def divide(self, number):
+            return wait_or_divide(number)
+
+    one_object = executor.options(concurrency=2).actor(Divider).divide.map
+    for run in (lambda *args, **options: executor.map(wait_or_divide, *args, **options), one_object):
+        results = run([1, 0, 2], ordered=False, return_exceptions=True)
+        assert sorted(type(next(results)).__name__ for _ in range(2)) == ["ZeroDivisionError", "int"]
+        (tmp_path / "go").touch()
+        assert list(results) == [6]
+        assert [type(it) for it in run([0, 3], return_exceptions=True, buffersize=1)] == [ZeroDivisionError, int]
+        (tmp_path / "go").unlink()
+
+
+def test_an_initializer_runs_once_in_each_worker_of_its_own_executor(shared):
+    script = """
+import billet, os
+MODEL, CALLS = None, []
+
+def load(name):
+    global MODEL, FRESH
+    MODEL, FRESH = name, 1
+    CALLS.append(name)
+
+def use(_):
+    return MODEL, len(CALLS), FRESH
+
+class User:
+    def use(self):
+        return use(0)
+
+with billet.connect() as cluster:
+    first, second = (cluster.options(initializer=load, initargs=[name]) for name in "ab")
+    for executor in (first, second, first.options(retries=1)):
+        print({*executor.map(use, range(50)), executor.submit(use, 0).result()})
+    print(first.actor(User).use().result(), cluster.submit(lambda: MODEL).result())
+    print(repr(cluster.options(initializer=int, initargs=["x"]).submit(abs, 1).exception())[:10])
+"""
+    expected = ["{('a', 1, 1)}", "{('b', 1, 1)}", "{('a', 1, 1)}", "('a', 1, 1) None", "ValueError"]
+    assert shared.run(sys.executable, "-c", script).splitlines() == expected

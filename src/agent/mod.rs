@@ -7,6 +7,8 @@ mod os;
 
 mod storage;
 
+mod environment;
+
 mod task;
 
 mod exec;
@@ -26,6 +28,7 @@ use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{
+    environment::Environments,
     exec::{Handler, process::Launch},
     os::{detect, guardian::Guardian, spawn},
     runtime::{Node, Options, probes},
@@ -72,11 +75,16 @@ pub struct Agent {
     /// The bytes of values that the node keeps in memory, by default 30% of its `memory`, and in the data directory.
     pub max_value_memory: Option<u64>,
     pub max_value_disk: Option<u64>,
+    /// The bytes of uploads and packages that the data directory keeps, unless more than that is in use.
+    pub max_environment_disk: u64,
+    /// After a drain that the server has asked for, wait to be stopped. Kubernetes would start an agent that exits again.
+    pub stay_after_drain: bool,
     /// Where other nodes fetch values from this one. By default any free port of its address toward the server.
     pub data_listen: Option<SocketAddr>,
     /// A plaintext port for `grpc.health.v1`.
     pub probe_listen: Option<Address>,
     handlers: BTreeMap<String, Handler>,
+    pythons: BTreeMap<String, PathBuf>,
 }
 
 /// Stops an agent from outside, and tells when it has joined.
@@ -94,7 +102,7 @@ impl Agent {
     pub fn new(settings: Settings) -> Self {
         Self {
             settings,
-            name: Self::host_name(),
+            name: system::host_name(),
             resources: Resources::default(),
             labels: Labels::new(),
             data_dir: None,
@@ -104,14 +112,13 @@ impl Agent {
             max_kept_output: limits::KEPT_OUTPUT_BYTES,
             max_value_memory: None,
             max_value_disk: None,
+            max_environment_disk: limits::ENVIRONMENT_DISK_BYTES,
+            stay_after_drain: false,
             data_listen: None,
             probe_listen: None,
             handlers: BTreeMap::new(),
+            pythons: BTreeMap::new(),
         }
-    }
-
-    pub(crate) fn host_name() -> String {
-        rustix::system::uname().nodename().to_string_lossy().into_owned()
     }
 
     /// Offers a function for jobs to name. It runs on a thread of its own, and may block. An error is the task's own
@@ -181,6 +188,12 @@ impl Agent {
         let wake_stream = Arc::<Notify>::default();
         let setup = NodeSetup {
             values: ValueStore::start(budget, self.settings.clone(), wake_stream.clone())?,
+            environments: Environments::new(
+                directory.path("environments"),
+                self.max_environment_disk,
+                self.pythons,
+                self.settings.clone(),
+            ),
             spec: Arc::new(spec),
             settings: self.settings,
             has_gpus_in_bus_order: gpus.are_in_bus_order,
@@ -206,6 +219,10 @@ impl Agent {
         };
         // The node is spawned so that it shares a thread with its connection. On the caller's thread, each message
         // would cost a wake-up.
-        AbortOnDropHandle::new(tokio::spawn(node.run(signals.drain, signals.hurry))).await?
+        AbortOnDropHandle::new(tokio::spawn(node.run(signals.drain.clone(), signals.hurry.clone()))).await??;
+        if self.stay_after_drain {
+            tokio::select! { () = signals.drain.cancelled() => {}, () = signals.hurry.cancelled() => {} }
+        }
+        Ok(())
     }
 }

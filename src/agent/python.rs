@@ -37,7 +37,11 @@ impl Python {
         let output = output.with_context(|| format!("cannot run {}", program.display()))?;
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
         let [handler, problem] = [&stdout, &stderr].map(|text| text.lines().last().unwrap_or_default());
-        ensure!(output.status.success(), "{} cannot import billet ({problem}); install it there", program.display());
+        ensure!(
+            output.status.success(),
+            "{} cannot import billet ({problem}); install the package billet-cluster there",
+            program.display()
+        );
         Ok(Self { handler: handler.into(), program })
     }
 }
@@ -46,6 +50,7 @@ impl Agent {
     /// Offers the interpreter to Python clients of its version.
     pub fn python(&mut self, Python { program, handler }: Python) -> &mut Self {
         let script = format!("{PRELUDE}; {MOVE_SOCKET}; from billet._worker import main; main()");
+        self.pythons.insert(handler.clone(), program.clone());
         let args = vec![OsString::from(program), "-c".into(), script.into()];
         self.handlers.insert(handler, Handler::Process(Launch::new(args, true)));
         self

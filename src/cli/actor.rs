@@ -9,12 +9,13 @@ use std::{
 
 use bytes::Bytes;
 use clap::{Args, Subcommand, value_parser};
-use humantime::parse_duration;
 use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
-    ExitCode, SUCCESS, exit_with,
+    ExitCode, SUCCESS,
+    duration::parse_duration,
+    exit_with,
     output::{Output, REASON_INTERVAL, Reasons, cell, indented, note, printable, word},
     placement::Placement,
 };

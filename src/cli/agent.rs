@@ -4,9 +4,8 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::Args;
-use humantime::parse_duration;
 
-use super::{ExitCode, Interrupts, SUCCESS, Usage, key_value, logging::Logs, output::Output};
+use super::{ExitCode, Interrupts, SUCCESS, Usage, duration::parse_duration, key_value, logging::Logs, output::Output};
 use crate::{
     agent::{Agent, Python, Signals},
     client::Settings,
@@ -33,6 +32,9 @@ pub struct AgentCommand {
     /// A plaintext port that serves grpc.health.v1
     #[arg(long, value_name = "ADDR")]
     probe_listen: Option<Address>,
+    /// After `billet node drain`, wait for a signal and do not exit, so that a supervisor starts no new agent
+    #[arg(long)]
+    stay_after_drain: bool,
     #[command(flatten)]
     logs: Logs,
 }
@@ -70,6 +72,9 @@ pub struct Node {
     /// How much of the data directory they may take [default: until 1 GiB of the disk is left]
     #[arg(long, value_name = "SIZE")]
     max_value_disk: Option<ByteSize>,
+    /// How much of the data directory uploads and packages may take, before unused ones are removed
+    #[arg(long, default_value_t = ByteSize(limits::ENVIRONMENT_DISK_BYTES), value_name = "SIZE")]
+    max_environment_disk: ByteSize,
 }
 
 fn parse_worker(text: &str) -> anyhow::Result<(String, Vec<String>)> {
@@ -106,6 +111,7 @@ impl Node {
         agent.max_kept_output = self.max_kept_output.as_u64();
         agent.max_value_memory = self.max_value_memory.map(|size| size.as_u64());
         agent.max_value_disk = self.max_value_disk.map(|size| size.as_u64());
+        agent.max_environment_disk = self.max_environment_disk.as_u64();
         agent.labels = self.label.into_iter().collect();
         Ok(agent)
     }
@@ -137,6 +143,7 @@ impl AgentCommand {
         agent.advertise = self.advertise;
         agent.data_listen = self.data_listen;
         agent.probe_listen = self.probe_listen;
+        agent.stay_after_drain = self.stay_after_drain;
         agent.run(signals).await.map(|()| SUCCESS)
     }
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use humantime::parse_duration;
 use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
-    ExitCode, exit_with,
+    ExitCode,
+    duration::parse_duration,
+    exit_with,
     output::{Output, REASON_INTERVAL, Reasons, cell, note, printable, resources, word},
     placement::Preemption,
 };

@@ -7,6 +7,7 @@ use semver::{Version, VersionReq};
 
 use super::{
     ExitCode, SUCCESS,
+    duration::parse_duration,
     output::{Output, note, printable},
 };
 use crate::client::{Settings, check_alive};
@@ -20,7 +21,7 @@ const WRONG_VERSION: u8 = 3;
 )]
 pub struct HealthCheck {
     /// The deadline for the whole check
-    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "3s", value_parser = parse_duration)]
     timeout: Duration,
     /// The releases to accept, as Cargo writes them: "0.1", "=0.1.0" or ">=0.1, <0.3"
     #[arg(long, value_name = "REQ", conflicts_with = "skip_version_check")]

@@ -6,11 +6,11 @@ use std::{
 };
 
 use crate::{
-    agent::Agent,
-    client::{Settings, TokenSource, credential_files},
+    client::{Settings, credential_files},
     model::Address,
     server::Options,
-    transport::Token,
+    system,
+    transport::{Token, tls},
 };
 
 pub fn page_link(address: &Address, uses_tls: bool, token: &Token) -> String {
@@ -32,9 +32,20 @@ pub fn local_address(options: &Options, bound: SocketAddr) -> Address {
 pub fn public_host(options: &Options, bound: SocketAddr) -> String {
     match &options.advertise {
         Some(advertised) => advertised.host.clone(),
-        None if bound.ip().is_unspecified() => Agent::host_name(),
+        None if bound.ip().is_unspecified() => system::host_name(),
         None => options.listen.host.clone(),
     }
+}
+
+/// Returns the host, unless the server's certificate lacks it and has another that is not on loopback.
+fn certified_host(options: &Options, host: String) -> String {
+    let hosts = options.tls.as_ref().and_then(|(certificate, _)| tls::hosts_in(certificate).ok()).unwrap_or_default();
+    if hosts.contains(&host) {
+        return host;
+    }
+    let is_usable =
+        |it: &String| !it.starts_with('*') && !Address { host: it.clone(), port: 1, tls: None }.is_loopback();
+    hosts.into_iter().find(is_usable).unwrap_or(host)
 }
 
 fn uses_credentials(options: &Options) -> bool {
@@ -48,12 +59,8 @@ pub fn how_to_join(options: &Options, settings: &Settings, bound: SocketAddr) ->
         return String::new();
     }
     let port = options.advertise.as_ref().map_or(bound.port(), |advertised| advertised.port);
-    let address = Address { host: public_host(options, bound), port, tls: None };
-    let token = match &settings.token {
-        TokenSource::File(path) => path.display().to_string(),
-        TokenSource::Local => Token::default_file().unwrap_or_default().display().to_string(),
-        TokenSource::Given(_) => "the token, as a file,".into(),
-    };
+    let address = Address { host: certified_host(options, public_host(options, bound)), port, tls: None };
+    let token = settings.token.file().map_or("the token, as a file,".into(), |path| path.display().to_string());
     let (files, flags) = match options.tls {
         Some(_) if uses_credentials(options) => {
             ("the `client` folder of the credentials".into(), "--credentials client")

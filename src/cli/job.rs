@@ -132,7 +132,7 @@ impl JobCommand {
 }
 
 /// A name stands for the newest job that has it. That is too little to go by for a cancel or a deletion.
-async fn find(client: &Client, name_or_id: &str) -> Result<JobId, Error> {
+pub async fn find(client: &Client, name_or_id: &str) -> Result<JobId, Error> {
     if let Ok(id) = name_or_id.parse() {
         return Ok(id);
     }
@@ -145,7 +145,7 @@ async fn find(client: &Client, name_or_id: &str) -> Result<JobId, Error> {
         .parse()
 }
 
-async fn wait(client: &Client, id: JobId) -> Result<api::Job, Error> {
+pub async fn wait(client: &Client, id: JobId) -> Result<api::Job, Error> {
     let cursor = client.job(id).await?.tasks.saturating_sub(1);
     let mut reasons = Reasons::default();
     let last = client.results(api::StreamResultsRequest { id: id.to_string(), cursor, no_wait: false, peek: true });
@@ -242,7 +242,7 @@ async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, out
         }
         for item in page.payloads.iter().filter(|_| !output.json) {
             ensure!(
-                null || !(item.contains(&b'\n') || item.ends_with(b"\r")),
+                null || !(item.contains(&b'\n') || item.contains(&b'\r')),
                 "an item has a line break in it; pass --null, here and to `billet run`"
             );
             stdout.write_all(item)?;

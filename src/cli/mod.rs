@@ -2,8 +2,10 @@
 
 mod actor;
 mod agent;
+mod backup;
 mod cluster;
 mod credentials;
+mod duration;
 mod events;
 mod group;
 mod health;
@@ -134,6 +136,8 @@ enum Command {
     /// Guarantee and limit what each namespace may book
     #[command(subcommand, after_help = quota::EXAMPLES)]
     Quota(quota::QuotaCommand),
+    /// Copy the store of a running cluster to a file
+    Backup(backup::Backup),
     /// Make a token and certificates, for a cluster of several machines
     Credentials(credentials::Credentials),
     /// Print a script that completes these commands in a shell
@@ -207,6 +211,7 @@ async fn execute(Cli { command, common }: Cli, python: Option<Python>) -> anyhow
         Command::Agent(agent) => agent.run(settings, python, output).await,
         Command::HealthCheck(check) => check.run(&settings, output).await,
         Command::Status(status) => status.run(&Client::new(settings), output).await,
+        Command::Backup(backup) => backup.run(&Client::new(settings)).await,
         Command::Credentials(credentials) => credentials.run(),
         Command::Completions { shell } => {
             // The script is generated into memory, since the generator panics if its output is closed.

@@ -1,14 +1,17 @@
 //! The options that say where work runs, which `billet run` and `billet actor` share.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 
-use super::{Usage, key_value};
+use super::{Usage, duration::parse_duration, key_value};
 use crate::{
-    client::Client,
-    model::{Grace, GroupRef, Hint, JobSpec, Resources, Selector},
+    client::{Client, variables},
+    model::{Environment, Grace, GroupRef, Hint, JobSpec, Resources, Selector},
 };
 
 #[derive(Args)]
@@ -39,12 +42,24 @@ pub struct Placement {
     /// Fail if a task fits no present node, and do not wait for one to join
     #[arg(long)]
     fail_if_infeasible: bool,
-    /// Add a variable to the agent's environment. Can be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    /// Add a variable to the agent's environment. A NAME alone has the value that it has here. Can be repeated
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = variable)]
     env: Vec<(String, String)>,
     /// The directory on the nodes to run in [default: the current one for a command, and the agent's for a handler]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Send this folder to the nodes, and run in their copy of it. What .gitignore names stays behind
+    #[arg(long, value_name = "DIR")]
+    upload: Option<PathBuf>,
+    /// Install this on the nodes with uv, as in 'numpy>=2'. Can be repeated
+    #[arg(long, value_name = "REQUIREMENT")]
+    package: Vec<String>,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    key_value(text).or_else(|_| {
+        Ok((text.into(), std::env::var(text).map_err(|error| format!("{error}; write it as NAME=VALUE"))?))
+    })
 }
 
 #[derive(Args)]
@@ -53,7 +68,7 @@ pub struct Preemption {
     #[arg(long)]
     preemptible: bool,
     /// The time between TERM and KILL in an eviction [default: 30s]
-    #[arg(long, requires = "preemptible", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, requires = "preemptible", value_parser = parse_duration, value_name = "DURATION")]
     grace: Option<Duration>,
 }
 
@@ -72,11 +87,20 @@ enum HintArgument {
 }
 
 impl Placement {
+    pub fn names_resources(&self) -> bool {
+        self.resources.is_some()
+    }
+
     /// Returns `spec` with these options.
     pub async fn apply(&self, spec: JobSpec, client: &Client) -> anyhow::Result<JobSpec> {
         let group = match self.group.as_ref().map(|group| GroupRef::parse(group, "")) {
             Some(GroupRef::Id(id)) => Some(id),
             Some(name) => Some(client.group(&name, Duration::ZERO).await?.group_id()?),
+            None => None,
+        };
+        let environment = Environment::new(None, &self.package)?;
+        let upload = match &self.upload {
+            Some(folder) => Some(client.upload(folder, None).await?),
             None => None,
         };
         // A handler's worker process runs in the agent's directory, unless another is named.
@@ -91,6 +115,7 @@ impl Placement {
             preemptible: self.preemption.grace(),
             env: self.env.iter().cloned().collect(),
             workdir: has_workdir.then(|| self.workdir()).transpose()?,
+            environment: Environment { upload, ..environment },
             hint: self.hint.map(|hint| match hint {
                 HintArgument::Spread => Hint::Spread,
                 HintArgument::StayWithCaller => Hint::StayWithCaller,
@@ -100,9 +125,21 @@ impl Placement {
         })
     }
 
+    /// With an upload, which may be that of the task that runs this command, the path starts at that.
+    fn path_on_nodes(&self) -> std::io::Result<PathBuf> {
+        let upload = self.upload.clone().or_else(|| std::env::var_os(variables::UPLOAD_DIR).map(Into::into));
+        match (upload, &self.workdir) {
+            (None, workdir) => workdir.as_ref().map_or_else(std::env::current_dir, std::path::absolute),
+            (Some(_), Some(workdir)) => Ok(workdir.clone()),
+            (Some(upload), None) => {
+                let here = std::env::current_dir()?;
+                Ok(Path::new(".").join(here.strip_prefix(upload.canonicalize()?).unwrap_or("".as_ref())))
+            }
+        }
+    }
+
     fn workdir(&self) -> anyhow::Result<String> {
-        let path = self.workdir.as_ref().map_or_else(std::env::current_dir, std::path::absolute);
-        let path = path.context("cannot find the current directory; pass --workdir")?.into_os_string();
+        let path = self.path_on_nodes().context("cannot find the current directory; pass --workdir")?.into_os_string();
         Ok(path.into_string().map_err(|path| Usage(format!("the directory {path:?} is not UTF-8; pass --workdir")))?)
     }
 }

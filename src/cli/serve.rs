@@ -3,11 +3,12 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, builder::RangedU64ValueParser};
-use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ExitCode, Interrupts, SUCCESS, Usage, hints,
+    ExitCode, Interrupts, SUCCESS, Usage,
+    duration::parse_duration,
+    hints,
     logging::Logs,
     output::{Output, hint},
 };
@@ -157,6 +158,7 @@ impl Serve {
             advertise: self.advertise.clone(),
             storage,
             token,
+            token_file: settings.token.file(),
             tls,
             tls_client_ca: self.tls_client_ca.clone(),
             security: settings.security.clone(),

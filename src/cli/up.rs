@@ -43,7 +43,9 @@ impl Up {
         let hints = hints::first_steps(&options, &settings, bound);
         let own = if uses_tls { server.listen_locally().await?.into() } else { address };
         let security = Security { tls_ca: None, tls_identity: None, ..settings.security };
-        let mut agent = self.node.agent(Settings { security, ..Settings::new(own, options.token.clone()) }, python)?;
+        let mut agent = self
+            .node
+            .agent(Settings { security, token: settings.token, ..Settings::new(own, options.token.clone()) }, python)?;
         agent.data_dir = Some(self.serve.data_dir()?.join("agent"));
         // The agent advertises the public host. Its default would be loopback, which ranks on other nodes cannot reach.
         agent.advertise = Some(hints::public_host(&options, bound));

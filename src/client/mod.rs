@@ -1,6 +1,7 @@
 //! The Rust client: unary calls that outlast a restart of the server, and owners.
 
 mod actors;
+mod archive;
 mod assembler;
 mod detached;
 mod groups;
@@ -9,6 +10,7 @@ mod inspect;
 mod lines;
 pub(crate) mod owner;
 mod quotas;
+mod uploads;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +19,7 @@ pub use health::check_alive;
 pub use lines::Lines;
 pub use owner::{ActorHandle, CallEvent, CallSubmitter, Data, Event, Future, Job, Owner, Reply, Submitter};
 use tokio::{sync::Mutex, time::Instant};
-use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
+use tonic::{Code, Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
 pub use crate::transport::{Caller, Overrides, Settings, TokenSource, credential_files, variables};
 use crate::{
@@ -90,10 +92,14 @@ impl Client {
     {
         let mut outage = Outage::default();
         let mut failed = None;
+        let mut was_refused = false;
         loop {
             let link = self.link(failed.take(), &mut outage).await?;
             match call(link.service()).await {
                 Ok(response) => return Ok(response.into_inner()),
+                // The token has been withdrawn since the connection was made. A new connection reads it again.
+                Err(status) if status.code() == Code::Unauthenticated && !std::mem::replace(&mut was_refused, true) => {
+                }
                 Err(status) => outage.wait_or_fail(status.into()).await?,
             }
             failed = Some(link);
@@ -165,6 +171,19 @@ impl Client {
             let page =
                 self.call(async |service| ClusterServiceClient::new(service).list_nodes(request.clone()).await).await?;
             Ok((page.nodes, page.next_page_token))
+        })
+        .await
+    }
+
+    /// Returns the store's records, as they were at one moment.
+    pub(crate) async fn backup(&self) -> Result<Vec<bytes::Bytes>> {
+        self.call(async |service| {
+            let mut stream = ClusterServiceClient::new(service).backup(api::BackupRequest {}).await?.into_inner();
+            let mut records = Vec::new();
+            while let Some(batch) = stream.message().await? {
+                records.extend(batch.records);
+            }
+            Ok(Response::new(records))
         })
         .await
     }

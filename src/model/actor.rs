@@ -99,6 +99,9 @@ impl ActorSpec {
         if self.job.env != asked.job.env {
             return Some("its variables are not the request's".into());
         }
+        if self.job.environment.packages != asked.job.environment.packages {
+            return Some("its packages are not the request's".into());
+        }
         let has_same_arguments = self.arguments_digest == asked.arguments_digest
             && (!self.arguments_digest.is_empty() || self.job.context == asked.job.context);
         (!has_same_arguments).then(|| "its constructor was given other arguments".into())

@@ -6,17 +6,17 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use super::{
-    ActorId, Amount, ClusterId, Error, FailureKind, Grace, GroupId, JobId, LeaseId, NodeId, OwnerId, Resource,
-    Resources, Result, Selector, Strategy, shorten,
+    ActorId, Amount, ClusterId, Environment, Error, FailureKind, Grace, GroupId, JobId, LeaseId, NodeId, OwnerId,
+    Resource, Resources, Result, Selector, Strategy, shorten,
 };
 
 /// What a job's tasks run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
-    /// An argument list, run with no shell. A task's payload replaces each `{}`.
+    /// An argument list, run with no shell. A task's payload replaces `{}` and the other replacement strings.
     Command {
         args: Vec<String>,
-        /// Add the payload as the last argument, unless an argument has `{}`.
+        /// Add the payload as the last argument, unless an argument has a replacement string.
         append_item: bool,
     },
     /// A function that nodes advertise by this name.
@@ -26,8 +26,6 @@ pub enum Program {
 }
 
 impl Program {
-    pub(crate) const PLACEHOLDER: &str = "{}";
-
     pub fn handler(&self) -> Option<&str> {
         match self {
             Self::Command { .. } | Self::Method { .. } => None,
@@ -92,8 +90,12 @@ pub struct JobSpec {
     pub timeout: Option<Duration>,
     /// Added to the agent's environment.
     pub env: BTreeMap<String, String>,
-    /// `None` means the agent's own directory.
+    /// `None` means the agent's own directory. With an upload, a relative path starts at that.
     pub workdir: Option<String>,
+    /// What is missing here, a client takes from its settings.
+    pub environment: Environment,
+    /// For a detached job, the detached jobs that must succeed before it starts.
+    pub after: Vec<JobId>,
     pub hint: Option<Hint>,
     pub gang: Option<Gang>,
     /// Send output to the owner as it is written, and not only in large pieces.
@@ -135,6 +137,8 @@ impl JobSpec {
             timeout: None,
             env: BTreeMap::new(),
             workdir: None,
+            environment: Environment::default(),
+            after: Vec::new(),
             hint: None,
             gang: None,
             live_output: false,

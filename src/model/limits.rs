@@ -56,6 +56,21 @@ pub const DETACHED_TASKS: usize = 5_000_000;
 pub const SUBMISSION_BYTES: usize = 256 * MIB;
 /// What detached jobs may store together: well below etcd's quota of 2 GiB, and all of it is also in memory.
 pub const STORED_BYTES: usize = 1024 * MIB;
+/// One upload, as its files and as its archive, and all stored archives together. The server keeps those in memory too.
+pub const UPLOAD_BYTES: usize = 128 * MIB;
+pub const ALL_UPLOADS_BYTES: usize = 384 * MIB;
+pub const UPLOAD_FILES: usize = 100_000;
+/// An upload that nothing uses is kept for at least the first, so that its job can follow, and at most the second.
+pub const UPLOAD_GRACE: Duration = Duration::from_secs(60);
+pub const UPLOAD_RETENTION: Duration = Duration::from_hours(24);
+/// A job's requirements together. Its tasks get them in one variable.
+pub const REQUIREMENTS_BYTES: usize = 64 * KIB;
+/// An install may take this long, which is enough for PyTorch with CUDA on a slow link.
+pub const LONGEST_INSTALL: Duration = Duration::from_mins(20);
+/// What a node keeps of uploads and packages by default.
+pub const ENVIRONMENT_DISK_BYTES: u64 = 20 << 30;
+/// The jobs that one job waits for.
+pub const DEPENDENCIES: usize = 1024;
 /// A detached task's value and output go to the store up to this size, and otherwise stay on the node.
 pub const STORED_OUTPUT_BYTES: usize = 4 * KIB;
 /// What a node keeps of longer output by default: for one task, and in all.
@@ -122,7 +137,7 @@ pub const EXIT_GRACE: Duration = Duration::from_secs(5);
 pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The limits that `GetClusterMetadata` reports.
-pub const PUBLISHED: [(&str, usize); 13] = [
+pub const PUBLISHED: [(&str, usize); 14] = [
     ("name_bytes", NAME_BYTES),
     ("bundles_per_group", BUNDLES_PER_GROUP),
     ("groups", GROUPS),
@@ -135,6 +150,7 @@ pub const PUBLISHED: [(&str, usize); 13] = [
     ("actors", ACTORS),
     ("members_per_actor", MEMBERS_PER_ACTOR),
     ("actor_context_bytes", ACTOR_CONTEXT_BYTES),
+    ("upload_bytes", UPLOAD_BYTES),
     ("frame_bytes", FRAME_BYTES),
 ];
 

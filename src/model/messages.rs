@@ -183,20 +183,49 @@ pub struct HeldPipeline {
 pub enum FromNode {
     Hello(NodeHello),
     Knows(JobDefinition),
-    Holdings { pipelines: Vec<HeldPipeline>, kept_jobs: Vec<JobId>, actors: HeldActors },
-    Reported { recipient: Recipient, lease: LeaseId, report: Report, busy: Duration },
-    GaveBack { lease: LeaseId, job: JobId, indexes: Vec<u64>, cause: Cause },
+    Holdings {
+        pipelines: Vec<HeldPipeline>,
+        kept_jobs: Vec<JobId>,
+        actors: HeldActors,
+    },
+    Reported {
+        recipient: Recipient,
+        lease: LeaseId,
+        report: Report,
+        busy: Duration,
+    },
+    GaveBack {
+        lease: LeaseId,
+        job: JobId,
+        indexes: Vec<u64>,
+        cause: Cause,
+    },
     Blocked(LeaseId),
-    RankEnded { lease: LeaseId, failure: Option<Failure>, has_started: bool },
-    Port { lease: LeaseId, port: u32 },
-    Data { read: u64, data: Result<Bytes, String> },
+    RankEnded {
+        lease: LeaseId,
+        failure: Option<Failure>,
+        has_started: bool,
+    },
+    Port {
+        lease: LeaseId,
+        port: u32,
+    },
+    Data {
+        read: u64,
+        data: Result<Bytes, String>,
+    },
     HasWorkers(OwnerId),
     WorkersEnded(OwnerId),
-    StartUp { lease: LeaseId, cost: Duration },
+    StartUp {
+        lease: LeaseId,
+        cost: Duration,
+    },
     Member(MemberReport),
     Busy(HandleId, String),
     Values(FromValueStore),
     PeakMemory(JobId, u64),
+    /// What the node is doing before it can start the job's tasks, or `None` once it has finished.
+    Preparing(JobId, Option<String>),
     Draining,
     Goodbye,
 }

@@ -4,6 +4,7 @@ mod actor;
 pub(crate) mod actor_messages;
 mod actor_record;
 mod address;
+mod environment;
 mod error;
 mod group;
 mod group_record;
@@ -22,12 +23,14 @@ mod resources;
 mod selector;
 mod sharing;
 mod task;
+pub(crate) mod template;
 mod value;
 pub(crate) mod value_messages;
 pub(crate) mod views;
 
 pub use actor::{ActorRef, ActorRequest, ActorSpec, ActorState, Form, MethodCall, Payloads};
 pub use address::Address;
+pub use environment::{Environment, UploadId};
 pub(crate) use error::after_printing;
 pub use error::{Error, ErrorKind, Result, shorten};
 pub use group::{Bundle, GroupRef, GroupRequest, GroupSpec, GroupState, Outcome, Reservation, Strategy};
@@ -49,7 +52,7 @@ pub(crate) use value::{failure_kind_of, keeping};
 /// This release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Changes only when the protocol breaks, so that releases can be mixed during an upgrade.
+/// Changes only when the protocol breaks, so that clients need not be upgraded with the server.
 pub const PROTOCOL_REVISION: u32 = 1;
 
 /// A moment, as the time since the Unix epoch. It never runs backwards within a process.

@@ -15,7 +15,7 @@ pub enum WaitingKind {
     GroupNotReady,
     /// Nodes have yet to report to a server that has just started.
     Recovering,
-    /// The actor is placed, and its process is starting.
+    /// It is placed, and its node is preparing its environment or starting its actor's process.
     Starting,
     /// The actor's constructor is running.
     Constructing,
@@ -27,6 +27,8 @@ pub enum WaitingKind {
     Preempting,
     /// It has just been evicted.
     Preempted,
+    /// It waits for another job to succeed.
+    Dependency,
 }
 
 impl WaitingKind {

@@ -7,7 +7,7 @@ use smol_str::SmolStr;
 
 use super::{
     ActorId, ClusterId, Failure, GroupId, JobId, JobSpec, NodeId, NodeSpec, OwnerId, Parent, Quota, Recipient,
-    TaskResult, Time,
+    TaskResult, Time, UploadId,
     history::{Chunk, Event},
     views::JobView,
 };
@@ -29,6 +29,17 @@ pub struct JobRecord {
     pub finished: Option<Time>,
     /// When its results were first read to the end.
     pub read: Option<Time>,
+}
+
+/// An upload. Its pieces are stored first, and are valid only once this record is stored too.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UploadRecord {
+    pub id: UploadId,
+    pub bytes: usize,
+    /// It is kept while one of these lives.
+    pub owners: Vec<OwnerId>,
+    /// When a client last asked for it to be kept.
+    pub used: Time,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +82,12 @@ pub enum Record {
     Evicting,
     FinishedJobs(Chunk<JobView>),
     Events(Chunk<Event>),
+    UploadPiece {
+        upload: UploadId,
+        position: usize,
+        data: Bytes,
+    },
+    Upload(UploadRecord),
 }
 
 /// Records are loaded in this order.
@@ -90,6 +107,8 @@ pub enum Key {
     Evicting,
     FinishedJobs(u64),
     Events(u64),
+    UploadPiece(UploadId, usize),
+    Upload(UploadId),
 }
 
 impl Record {
@@ -109,6 +128,8 @@ impl Record {
             Self::Evicting => Key::Evicting,
             Self::FinishedJobs(chunk) => Key::FinishedJobs(chunk.place()),
             Self::Events(chunk) => Key::Events(chunk.place()),
+            Self::UploadPiece { upload, position, .. } => Key::UploadPiece(*upload, *position),
+            Self::Upload(upload) => Key::Upload(upload.id),
         }
     }
 }

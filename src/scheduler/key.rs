@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use smol_str::SmolStr;
 
 use super::{capacity::Tenant, ids::PoolId};
-use crate::model::{Amount, Bundle, Grace, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource, Resources};
+use crate::model::{
+    Amount, Bundle, Environment, Grace, Hint, JobId, JobSpec, NodeId, OwnerId, Program, Resource, Resources,
+};
 
 /// All that must match for two tasks to share a lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +15,7 @@ pub struct SchedulingKey {
     pub program: Program,
     pub env: BTreeMap<String, String>,
     pub workdir: Option<String>,
+    pub environment: Environment,
     pub need: Bundle,
     pub pool: PoolId,
     pub bundle_index: Option<u32>,
@@ -67,6 +70,7 @@ impl SchedulingKey {
             program: spec.program.clone(),
             env: spec.env.clone(),
             workdir: spec.workdir.clone(),
+            environment: spec.environment.clone(),
             need: Bundle { resources, selector: spec.selector.clone() },
             pool,
             bundle_index: spec.bundle_index,

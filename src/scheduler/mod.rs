@@ -23,6 +23,7 @@ mod leases;
 mod nodes;
 mod outbox;
 mod owners;
+mod uploads;
 mod values;
 mod views;
 
@@ -44,6 +45,7 @@ use self::{
     leases::LeaseManager,
     nodes::NodeTable,
     owners::{OwnerTable, Programs},
+    uploads::Uploads,
     values::ValueTable,
     views::Counters,
 };
@@ -64,6 +66,7 @@ pub struct Scheduler {
     jobs: JobTable,
     at_most_once: AtMostOnceLog,
     detached: DetachedJobs,
+    uploads: Uploads,
     pools: Pools,
     leases: LeaseManager,
     values: ValueTable,

@@ -1,13 +1,13 @@
-//! `ClusterService`: health, metadata, status, nodes, quotas and events.
+//! `ClusterService`: health, metadata, status, nodes, quotas, events and backups.
 
 use std::sync::Arc;
 
 use itertools::Itertools;
 use tonic::{Request, Response, Status};
 
-use super::{Storage, context::Shared, role::Role};
+use super::{Storage, context::Shared, peers::stepped_down, role::Role, streams::Replies};
 use crate::{
-    model::{Error, NodeId, PROTOCOL_REVISION, VERSION, limits},
+    model::{Error, ErrorKind, NodeId, PROTOCOL_REVISION, VERSION, limits, messages::batches},
     wire::{
         api::{self, cluster_service_client::ClusterServiceClient, cluster_service_server::ClusterService},
         quota_from,
@@ -31,6 +31,8 @@ impl Cluster {
 
 #[tonic::async_trait]
 impl ClusterService for Cluster {
+    type BackupStream = Replies<api::BackupResponse>;
+
     async fn check_alive(
         &self,
         request: Request<api::CheckAliveRequest>,
@@ -70,7 +72,7 @@ impl ClusterService for Cluster {
             leader,
             start_time: Some(shared.started.into()),
             limits: limits::PUBLISHED.into_iter().map(|(name, limit)| (name.into(), limit as u64)).collect(),
-            proof: if nonce.is_empty() { Vec::new() } else { shared.options.token.proof(&nonce) }.into(),
+            proof: if nonce.is_empty() { Vec::new() } else { shared.token.read().proof(&nonce) }.into(),
         }))
     }
 
@@ -117,6 +119,14 @@ impl ClusterService for Cluster {
     ) -> Result<Response<api::ListEventsResponse>, Status> {
         let events = self.0.read_history(|scheduler| Ok(scheduler.events())).await?;
         Ok(Response::new(api::ListEventsResponse { events: events.into_iter().map_into().collect() }))
+    }
+
+    async fn backup(&self, _: Request<api::BackupRequest>) -> Result<Response<Self::BackupStream>, Status> {
+        self.0.read_history(|_| Ok(())).await?;
+        let records = self.0.handle()?.store.read().await.ok_or_else(stepped_down)?;
+        let records = records.map_err(|error| ErrorKind::Other.because(format!("{error:#}")))?;
+        let responses = batches(records, |record| record.len() + 8).map(|records| Ok(api::BackupResponse { records }));
+        Ok(Response::new(Box::pin(futures_util::stream::iter(responses))))
     }
 
     async fn drain_node(

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use anyhow::{anyhow, ensure};
+use bytes::Bytes;
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::{
     runtime::Handle,
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     task::{JoinHandle, spawn_blocking},
 };
 
@@ -16,8 +17,26 @@ use crate::{
     store::Store,
 };
 
+enum Request {
+    Commit(Commit, Vec<Write>),
+    Read(oneshot::Sender<anyhow::Result<Vec<Bytes>>>),
+}
+
+/// Reads the whole store between two commits. It does not keep the store open.
+#[derive(Clone)]
+pub struct StoreReader(mpsc::WeakUnboundedSender<Request>);
+
+impl StoreReader {
+    /// Returns `None` if this server no longer leads.
+    pub async fn read(&self) -> Option<anyhow::Result<Vec<Bytes>>> {
+        let (reply, values) = oneshot::channel();
+        self.0.upgrade()?.send(Request::Read(reply)).ok()?;
+        values.await.ok()
+    }
+}
+
 pub struct Committer {
-    requests: mpsc::UnboundedSender<(Commit, Vec<Write>)>,
+    requests: mpsc::UnboundedSender<Request>,
     outcomes: mpsc::UnboundedReceiver<anyhow::Result<Commit>>,
     lease_deadline: Option<watch::Receiver<Instant>>,
     is_busy: bool,
@@ -30,10 +49,15 @@ impl Committer {
         let (report, outcomes) = mpsc::unbounded_channel();
         let committer = Self { requests, outcomes, lease_deadline: store.lease_deadline(), is_busy: false };
         let storing = async move {
-            while let Some((commit, writes)) = commits.recv().await {
-                let started = Instant::now();
-                _ = report.send(store.commit(writes).await.map(|()| commit));
-                seconds.observe(started.elapsed().as_secs_f64());
+            while let Some(request) = commits.recv().await {
+                match request {
+                    Request::Commit(commit, writes) => {
+                        let started = Instant::now();
+                        _ = report.send(store.commit(writes).await.map(|()| commit));
+                        seconds.observe(started.elapsed().as_secs_f64());
+                    }
+                    Request::Read(reply) => _ = reply.send(store.values().await),
+                }
             }
             store.close().await
         };
@@ -41,13 +65,17 @@ impl Committer {
         (committer, spawn_blocking(|| Handle::current().block_on(storing)))
     }
 
+    pub fn reader(&self) -> StoreReader {
+        StoreReader(self.requests.downgrade())
+    }
+
     /// Starts the next commit, unless one is under way or nothing has been written.
     pub fn begin(&mut self, effects: &mut Effects) {
         if !self.is_busy
-            && let Some(commit) = effects.take_writes()
+            && let Some((commit, writes)) = effects.take_writes()
         {
             // If the store's thread has died, `outcome` reports the error.
-            _ = self.requests.send(commit);
+            _ = self.requests.send(Request::Commit(commit, writes));
             self.is_busy = true;
         }
     }

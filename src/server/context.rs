@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use parking_lot::RwLock;
 use tokio::sync::{Mutex, watch};
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
 use crate::{
     model::{Address, Result, views::Totals},
     scheduler::Scheduler,
+    transport::Token,
 };
 
 /// How long a call waits for a server that is starting or has no leader, before it is refused.
@@ -23,6 +25,8 @@ const ROLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     pub options: Options,
+    /// The present token. That in `options` is the one that the server started with.
+    pub token: RwLock<Token>,
     pub advertise: Address,
     pub role: watch::Sender<Role>,
     pub monitor: Arc<LoopMonitor>,

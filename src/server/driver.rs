@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    committer::Committer,
+    committer::{Committer, StoreReader},
     loop_monitor::LoopMonitor,
     peers::{Peers, Watchers, stepped_down},
     questions::{Answers, Questions},
@@ -39,6 +39,7 @@ type Event = Box<dyn FnOnce(&mut Driver) + Send>;
 #[derive(Clone)]
 pub struct Handle {
     pub cluster: ClusterId,
+    pub store: StoreReader,
     events: mpsc::Sender<Event>,
     calls: Arc<Semaphore>,
 }
@@ -124,7 +125,12 @@ impl Driver {
 
         let (events, inbox) = mpsc::channel(QUEUED_EVENTS);
         let ClusterEpoch { cluster, epoch } = scheduler.epoch();
-        set_handle(Some(Handle { cluster, events, calls: Arc::new(Semaphore::new(limits::CALLS)) }));
+        set_handle(Some(Handle {
+            cluster,
+            store: committer.reader(),
+            events,
+            calls: Arc::new(Semaphore::new(limits::CALLS)),
+        }));
         tracing::info!(%cluster, epoch, "ready");
         let driver = Self {
             scheduler,

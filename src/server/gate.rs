@@ -64,7 +64,7 @@ impl Service<Request<Body>> for Gate {
         }
         let problem = match request.headers().get(AUTHORIZATION) {
             None => "this call needs the cluster's token, as the metadata \"authorization: Bearer TOKEN\"",
-            Some(header) if !self.shared.options.token.accepts(header.as_bytes()) => "the token is not this cluster's",
+            Some(header) if !self.shared.token.read().accepts(header.as_bytes()) => "the token is not this cluster's",
             Some(_) if matches!(*self.shared.role.borrow(), Role::Leader(_)) => {
                 return Either::Left(self.routes.call(request));
             }

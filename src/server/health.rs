@@ -7,16 +7,17 @@ use crate::{
     transport::health::{Reporter, State},
     wire::api::{
         actor_service_server, agent_service_server, cluster_service_server, job_service_server,
-        placement_group_service_server, value_service_server,
+        placement_group_service_server, upload_service_server, value_service_server,
     },
 };
 
-pub const SERVICES: [&str; 6] = [
+pub const SERVICES: [&str; 7] = [
     actor_service_server::SERVICE_NAME,
     agent_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     job_service_server::SERVICE_NAME,
     placement_group_service_server::SERVICE_NAME,
+    upload_service_server::SERVICE_NAME,
     value_service_server::SERVICE_NAME,
 ];
 

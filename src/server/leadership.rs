@@ -1,6 +1,9 @@
 //! Leads on an embedded store. With etcd, stands by until this server wins an election.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio_util::sync::CancellationToken;
 
@@ -18,6 +21,7 @@ use crate::{
 };
 
 const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(100);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const LEADER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn run(shared: &Arc<Shared>, shutdown: &CancellationToken) -> anyhow::Result<()> {
@@ -57,11 +61,14 @@ async fn take_turns(shared: &Arc<Shared>, etcd: Etcd, shutdown: &CancellationTok
 
 /// Forwards to whoever leads, until this server has won and loaded the store.
 async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, Vec<Record>)> {
-    let mut last_problem = String::new();
+    let mut last_warning: Option<Instant> = None;
     loop {
         // If this server wins and its loop gets stuck, it stops renewing its etcd lease, so that a standby takes over.
         let watched = shared.clone();
-        let problem = match etcd.campaign(&shared.advertise.to_string(), move || !watched.monitor.is_stuck()).await {
+        let problem: Option<anyhow::Error> = match etcd
+            .campaign(&shared.advertise.to_string(), move || !watched.monitor.is_stuck())
+            .await
+        {
             Ok(Campaign::Won(leadership)) => {
                 forget_leader(shared);
                 let mut store = Store::Etcd(leadership);
@@ -78,9 +85,11 @@ async fn stand_by(shared: &Arc<Shared>, etcd: &Etcd) -> anyhow::Result<(Store, V
                 Some(error)
             }
         };
-        let problem = problem.map_or(String::new(), |error: anyhow::Error| format!("{error:#}"));
-        if std::mem::replace(&mut last_problem, problem.clone()) != problem && !problem.is_empty() {
-            tracing::warn!(error = problem, "standing by");
+        if let Some(error) = problem
+            && last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL)
+        {
+            last_warning = Some(Instant::now());
+            tracing::warn!(error = format!("{error:#}"), "standing by");
         }
         tokio::time::sleep(CAMPAIGN_INTERVAL).await;
     }
@@ -121,7 +130,8 @@ async fn follow(shared: &Shared, address: &str, revision: i64) -> Result<()> {
     options.security.check(&address, "--tls-cert and --tls-key")?;
     let connect = async {
         let connection = Connection::open(&address, &options.security, 0).await?;
-        connection.prove(&options.token).await?;
+        let token = shared.token.read().clone();
+        connection.prove(&token).await?;
         metadata(&connection).await.map(|metadata| (connection, metadata))
     };
     // Nothing is forwarded to a server that does not answer as the leader, such as one that is still loading.

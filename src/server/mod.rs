@@ -20,33 +20,37 @@ mod page;
 mod peers;
 mod questions;
 mod role;
+mod rotation;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod upload_service;
 mod value_service;
 mod web;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::SystemTime};
 
-use anyhow::Context;
+use anyhow::bail;
 use tokio::{runtime::Handle, sync::watch};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::service::Routes;
 
 use self::{
     accept_runtime::AcceptRuntime, actor_service::Actors, agent_service::Agents, cluster_service::Cluster,
-    context::Shared, gate::Gate, group_service::Groups, job_service::Jobs, role::Role, value_service::Relay,
+    context::Shared, gate::Gate, group_service::Groups, job_service::Jobs, role::Role, upload_service::Uploads,
+    value_service::Relay,
 };
 use crate::{
     model::{Address, VERSION, limits},
     system,
-    transport::{Token, dial::Security, health::Reporter, listener::Listener, tls},
+    transport::{Token, dial::Security, health::Reporter, listener::Listener},
     wire::{
         self,
         api::{
             actor_service_server::ActorServiceServer, agent_service_server::AgentServiceServer,
             cluster_service_server::ClusterServiceServer, job_service_server::JobServiceServer,
-            placement_group_service_server::PlacementGroupServiceServer, value_service_server::ValueServiceServer,
+            placement_group_service_server::PlacementGroupServiceServer, upload_service_server::UploadServiceServer,
+            value_service_server::ValueServiceServer,
         },
     },
 };
@@ -68,6 +72,8 @@ pub struct Options {
     pub advertise: Option<Address>,
     pub storage: Storage,
     pub token: Token,
+    /// The file that the token came from. The server takes up changes to it, and to the files for TLS.
+    pub token_file: Option<PathBuf>,
     /// The files of its certificate chain and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     /// With TLS, admits only clients that have a certificate from this authority. They still need the token.
@@ -86,6 +92,7 @@ impl Options {
             advertise: None,
             storage,
             token,
+            token_file: None,
             tls: None,
             tls_client_ca: None,
             security: Security::default(),
@@ -99,6 +106,7 @@ pub struct Server {
     listener: Listener,
     probe_listener: Option<Listener>,
     local_listener: Option<Listener>,
+    credentials: rotation::Files,
     shared: Arc<Shared>,
 }
 
@@ -110,11 +118,8 @@ impl Server {
             &Address { tls: Some(uses_tls), ..options.listen.clone() },
             "--credentials, or --tls-cert and --tls-key",
         )?;
-        let acceptor = options
-            .tls
-            .as_ref()
-            .map(|(certificate, key)| tls::acceptor(certificate, key, options.tls_client_ca.as_deref()));
-        let listener = Listener::bind(&options.listen, acceptor.transpose()?).await?;
+        let credentials = rotation::Files::read(&options);
+        let listener = Listener::bind(&options.listen, rotation::acceptor(&options)?).await?;
         let probe_listener = match &options.probe_listen {
             Some(address) => Some(Listener::bind(address, None).await?),
             None => None,
@@ -123,22 +128,24 @@ impl Server {
         if !bound.ip().is_loopback() && options.token.is_short() {
             tracing::warn!("the token is short enough to be guessed; `billet credentials` makes a strong one");
         }
-        let is_reachable = !bound.ip().is_unspecified() || matches!(options.storage, Storage::Embedded(_));
-        let advertise = options
-            .advertise
-            .clone()
-            .or(is_reachable.then(|| Address { port: bound.port(), ..options.listen.clone() }));
-        let advertise =
-            advertise.context("the other servers cannot reach this one at a wildcard address; pass --advertise")?;
+        let advertise = match (&options.advertise, &options.storage) {
+            (Some(advertise), _) => advertise.clone(),
+            _ if !bound.ip().is_unspecified() => Address { port: bound.port(), ..options.listen.clone() },
+            (None, Storage::Embedded(_)) => Address { host: system::host_name(), port: bound.port(), tls: None },
+            (None, Storage::Etcd(_)) => {
+                bail!("the other servers cannot reach this one at a wildcard address; pass --advertise")
+            }
+        };
         let shared = Shared {
             advertise: Address { tls: uses_tls.then_some(true), ..advertise },
+            token: options.token.clone().into(),
             options,
             role: watch::Sender::new(Role::Starting),
             monitor: Arc::default(),
             latest_totals: Default::default(),
             started: SystemTime::now(),
         };
-        Ok(Self { listener, probe_listener, local_listener: None, shared: Arc::new(shared) })
+        Ok(Self { listener, probe_listener, local_listener: None, credentials, shared: Arc::new(shared) })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -152,11 +159,14 @@ impl Server {
 
     /// Serves until `shutdown` is cancelled, or the embedded store fails.
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
-        let Self { listener, probe_listener, local_listener, shared } = self;
+        let Self { listener, probe_listener, local_listener, credentials, shared } = self;
         tracing::info!(address = %listener.address, tls = shared.options.tls.is_some(), version = VERSION, "listening");
         let accepting = AcceptRuntime::start()?;
         let reporter = Reporter::new(&health::SERVICES);
         let watchdog = accepting.spawn(health::watch(shared.clone(), reporter.clone()));
+
+        let controls = [&listener].into_iter().chain(&local_listener).map(|it| it.control.clone()).collect();
+        let _rotation = AbortOnDropHandle::new(tokio::spawn(rotation::watch(shared.clone(), controls, credentials)));
 
         let closing = CancellationToken::new();
         let mut ports = Vec::new();
@@ -195,6 +205,10 @@ fn routes(shared: &Arc<Shared>) -> anyhow::Result<Routes> {
         .add_service(
             ActorServiceServer::new(Actors::new(shared.clone()))
                 .max_decoding_message_size(limits::PAYLOAD_BYTES + limits::FRAME_BYTES),
+        )
+        .add_service(
+            UploadServiceServer::new(Uploads(shared.clone()))
+                .max_decoding_message_size(limits::UPLOAD_BYTES + limits::FRAME_BYTES),
         )
         .add_service(AgentServiceServer::new(Agents(shared.clone())))
         .add_service(ValueServiceServer::new(Relay::default()))

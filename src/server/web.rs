@@ -15,8 +15,10 @@ use super::{context::Shared, metrics, page, role::Role};
 pub async fn answer(shared: Arc<Shared>, request: Request<Body>) -> Response<Body> {
     let shared = &*shared;
     let header = request.headers().get(AUTHORIZATION);
-    let keys = [&shared.options.token, &shared.options.token.for_reading()];
-    let is_admitted = header.is_some_and(|header| keys.iter().any(|key| key.accepts(header.as_bytes())));
+    let is_admitted = header.map(HeaderValue::as_bytes).is_some_and(|header| {
+        let token = shared.token.read();
+        token.accepts(header) || token.all().any(|token| token.for_reading().accepts(header))
+    });
     let mut response = match (request.uri().path(), is_admitted) {
         ("/", true) => page::document(StatusCode::OK),
         ("/", false) => page::document(StatusCode::UNAUTHORIZED),

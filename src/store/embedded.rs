@@ -31,7 +31,7 @@ impl Embedded {
         let lock = system::lock_directory(&directory, "server", "stop that one, or pass another --data-dir")
             .with_context(|| format!("cannot use the data directory {}", directory.display()))?;
         if !path.try_exists()? {
-            create(&path, &directory).with_context(|| format!("cannot create the store {}", path.display()))?;
+            create(&path, Vec::new()).with_context(|| format!("cannot create the store {}", path.display()))?;
         }
         let file = path.clone();
         let opened = spawn_blocking(|| {
@@ -67,13 +67,20 @@ impl Embedded {
     }
 }
 
+/// Makes a store file of another store's values, after the checks that a server makes when it loads them.
+pub fn write_backup(path: &Path, values: Vec<Bytes>) -> anyhow::Result<()> {
+    create(path, format::decode_all(values)?.into_iter().map(Write::Put).collect())
+}
+
 /// Builds the store under another name first, so that an empty or partial file is always damage and never a new store.
-fn create(path: &Path, directory: &Path) -> anyhow::Result<()> {
+fn create(path: &Path, writes: Vec<Write>) -> anyhow::Result<()> {
+    let path = std::path::absolute(path)?;
+    let directory = path.parent().unwrap_or(&path);
     let file = tempfile::NamedTempFile::new_in(directory)?;
     let database = Database::create(file.path())?;
-    commit(&database, [].into_iter())?;
+    commit(&database, writes.into_iter().map(format::encode))?;
     database.close()?;
-    file.persist(path)?;
+    file.persist_noclobber(&path)?;
     Ok(File::open(directory)?.sync_all()?)
 }
 

@@ -13,7 +13,7 @@ use crate::{
         ActorId, Bundle, ClusterId, Error, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation,
         Resources, Result,
         history::Chunk,
-        records::{ActorPhase, GroupRecord, JobRecord, Key, MemberPlace, Record, Write},
+        records::{ActorPhase, GroupRecord, JobRecord, Key, MemberPlace, Record, UploadRecord, Write},
     },
     wire::{
         grace_from, grace_to, quota_from, quota_to, results_from, results_to,
@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// Format 2 added actors, quotas, removed bundles and the history. Other records are still written as format 1, so a
+/// Format 2 added actors, quotas, removed bundles, uploads and the history. Other records are still written as format 1, so a
 /// store of format 1 needs no migration.
 pub const FORMAT: u32 = 2;
 
@@ -45,6 +45,8 @@ pub fn encode(write: Write) -> Change {
         Key::Evicting => "e".into(),
         Key::FinishedJobs(place) => format!("f{place:016x}"),
         Key::Events(place) => format!("h{place:016x}"),
+        Key::UploadPiece(upload, position) => format!("v{upload}{position:016x}"),
+        Key::Upload(id) => format!("u{id}"),
     };
     let Write::Put(record) = write else { return (key, None) };
     let format = match &record {
@@ -53,7 +55,10 @@ pub fn encode(write: Write) -> Change {
         | Record::Quota(..)
         | Record::Evicting
         | Record::FinishedJobs(_)
-        | Record::Events(_) => FORMAT,
+        | Record::Events(_)
+        | Record::UploadPiece { .. }
+        | Record::Upload(_) => FORMAT,
+        Record::Job(job) if !job.spec.environment.is_empty() || !job.spec.after.is_empty() => FORMAT,
         Record::Group(group) if !group.removed_bundles.is_empty() => FORMAT,
         _ => 1,
     };
@@ -90,6 +95,7 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
     let mut missing_payloads = BTreeMap::new();
     let mut results = BTreeMap::new();
     let mut context_bytes = BTreeMap::new();
+    let mut upload_bytes = BTreeMap::new();
     for record in records {
         match record {
             Record::Node(id, spec) => _ = gpus.insert(*id, spec.gpus.len()),
@@ -120,6 +126,10 @@ fn check_whole(records: &[Record]) -> anyhow::Result<()> {
                 *count += batch.len() as u64;
             }
             Record::ActorContext { actor, data, .. } => *context_bytes.entry(*actor).or_insert(0) += data.len(),
+            Record::UploadPiece { upload, data, .. } => *upload_bytes.entry(*upload).or_insert(0) += data.len(),
+            Record::Upload(upload) => {
+                ensure!(upload_bytes.get(&upload.id) == Some(&upload.bytes), "an upload lacks some of its data")
+            }
             Record::Actor(actor) if actor.phase != ActorPhase::Ended => {
                 let has_devices = |member: &MemberPlace| {
                     let highest = member.grant.devices.iter().max().map(|device| usize::from(*device));
@@ -156,6 +166,15 @@ fn record_to(record: Record) -> Kind {
         Record::ActorContext { actor, offset, data } => {
             Kind::ActorContext(stored::ActorContext { actor: actor.0, offset: offset as u64, data })
         }
+        Record::UploadPiece { upload, position, data } => {
+            Kind::UploadPiece(stored::UploadPiece { upload: upload.to_string(), position: position as u64, data })
+        }
+        Record::Upload(UploadRecord { id, bytes, owners, used }) => Kind::Upload(stored::Upload {
+            id: id.to_string(),
+            bytes: bytes as u64,
+            owners: owners.into_iter().map(|owner| owner.0).collect(),
+            used: used.as_secs(),
+        }),
         Record::Job(job) => Kind::Job(stored::Job {
             id: job.id.0,
             spec: Some(job.spec.as_ref().into()),
@@ -194,6 +213,15 @@ fn record_from(kind: Kind) -> Result<Record> {
         Kind::Evicting(_) => Record::Evicting,
         Kind::FinishedJobs(stored::FinishedJobs { number, jobs }) => Record::FinishedJobs(chunk_from(number, jobs)?),
         Kind::Events(stored::Events { number, events }) => Record::Events(chunk_from(number, events)?),
+        Kind::UploadPiece(stored::UploadPiece { upload, position, data }) => {
+            Record::UploadPiece { upload: upload.parse()?, position: position as usize, data }
+        }
+        Kind::Upload(stored::Upload { id, bytes, owners, used }) => Record::Upload(UploadRecord {
+            id: id.parse()?,
+            bytes: bytes as usize,
+            owners: owners.into_iter().map(OwnerId).collect(),
+            used: Duration::from_secs(used),
+        }),
         Kind::Job(job) => Record::Job(JobRecord {
             id: JobId(job.id),
             spec: Arc::new(required(job.spec, "a job's spec")?.try_into()?),

@@ -10,8 +10,9 @@ mod tests;
 
 use std::time::Instant;
 
+use bytes::Bytes;
 pub use election::{Campaign, Leadership};
-pub use embedded::Embedded;
+pub use embedded::{Embedded, write_backup};
 pub use etcd::{Etcd, EtcdOptions};
 #[cfg(test)]
 pub use {
@@ -32,11 +33,16 @@ pub enum Store {
 impl Store {
     /// Every record, in the order of their keys. Refuses a store that is damaged or from a newer release.
     pub async fn load(&mut self) -> anyhow::Result<Vec<Record>> {
-        let values = match self {
-            Self::Embedded(store) => store.values().await?,
-            Self::Etcd(leadership) => leadership.values().await?,
-        };
+        let values = self.values().await?;
         tokio::task::spawn_blocking(|| format::decode_all(values)).await?
+    }
+
+    /// Every record as it is stored.
+    pub async fn values(&self) -> anyhow::Result<Vec<Bytes>> {
+        match self {
+            Self::Embedded(store) => store.values().await,
+            Self::Etcd(leadership) => leadership.values().await,
+        }
     }
 
     /// Whether an error says only that etcd could not be reached just now.

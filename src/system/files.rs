@@ -2,11 +2,12 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use etcetera::BaseStrategy;
 
 use crate::model::{Error, Result};
@@ -19,8 +20,15 @@ pub fn state_directory() -> Result<PathBuf> {
         .join("billet"))
 }
 
+/// Reads a text file as UTF-8, whichever byte order mark an editor has given it.
 pub fn read_file(what: &str, path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).map_err(|error| Error::invalid(format!("cannot read the {what} {}: {error}", path.display())))
+    let mut text = Vec::new();
+    let read = File::open(path).and_then(|file| without_byte_order_mark(file).read_to_end(&mut text));
+    read.map(|_| text).map_err(|error| Error::invalid(format!("cannot read the {what} {}: {error}", path.display())))
+}
+
+pub fn without_byte_order_mark(source: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
 }
 
 /// Atomically writes a file that only this user can read. An existing file is kept unless `replace` is set.

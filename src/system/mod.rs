@@ -6,7 +6,7 @@ pub mod shortage;
 
 use std::io;
 
-pub use files::{check_free_space, lock_directory, read_file, state_directory, write_private};
+pub use files::{check_free_space, lock_directory, read_file, state_directory, without_byte_order_mark, write_private};
 pub use memory::{MemoryScopes, MemoryUse, usable_memory};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -18,4 +18,8 @@ pub fn raise_descriptor_limit() -> io::Result<()> {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(WANTED_DESCRIPTORS);
     Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|current| current.max(wanted)), maximum })?)
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -22,7 +22,7 @@ use crate::{
     system::read_file,
     wire::{
         api::{GetClusterMetadataRequest, cluster_service_client::ClusterServiceClient},
-        check_revision, root_cause, values,
+        check_release, check_revision, root_cause, values,
     },
 };
 
@@ -150,6 +150,9 @@ impl Connection {
             cause if cause.contains("certificate") => ErrorKind::Unauthenticated.because(format!(
                 "TLS mismatch at {address}: {cause}; check --credentials or --tls-ca, and the host name"
             )),
+            cause if cause.contains("reset by peer") || cause.contains("eof") => unreachable(format!(
+                "the connection to {address} was closed during the TLS handshake; the server is stopping, or uses no TLS"
+            )),
             cause => unreachable(format!(
                 "TLS mismatch at {address}: the handshake failed ({cause}); does the server use TLS?"
             )),
@@ -172,20 +175,19 @@ impl Connection {
         _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    /// Checks that the server speaks this protocol and knows the token, without giving the token away.
-    pub async fn prove(&self, token: &Token) -> Result<()> {
+    /// Checks that the server speaks this protocol and knows one of the tokens, without giving any away. Returns that one.
+    pub async fn prove(&self, token: &Token) -> Result<Token> {
         let nonce = values::random::<32>();
         let request = GetClusterMetadataRequest { nonce: nonce.to_vec().into() };
         let metadata = match ClusterServiceClient::new(self.channel.clone()).get_cluster_metadata(request).await {
             Ok(response) => response.into_inner(),
             Err(status) => return Err(self.diagnose(status).await),
         };
-        check_revision(
-            &format!("the server at {}, version {},", self.address, metadata.version),
-            metadata.protocol_revision,
-        )?;
-        if token.is_proved_by(&nonce, &metadata.proof) {
-            return Ok(());
+        let server = format!("the server at {}, version {},", self.address, metadata.version.escape_debug());
+        check_revision(&server, metadata.protocol_revision)?;
+        check_release(&server, &metadata.version)?;
+        if let Some(proved) = token.all().find(|token| token.is_proved_by(&nonce, &metadata.proof)) {
+            return Ok(proved.clone());
         }
         Err(ErrorKind::Unauthenticated.because(format!(
             "the server at {} has another token, so ours was not sent; check the address, and BILLET_TOKEN or --token-file",

@@ -4,7 +4,7 @@
 //! connection starts on the runtime that accepts it, and moves to the busy runtime, which serves those streams, with
 //! its first call that carries a token. tonic's own transport cannot do that, which is why this uses hyper directly.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures_util::TryFutureExt;
@@ -14,6 +14,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpSocket, TcpStream},
@@ -58,7 +59,27 @@ impl<S> Routing for S where
 pub struct Listener {
     socket: std::net::TcpListener,
     pub address: std::net::SocketAddr,
-    tls: Option<TlsAcceptor>,
+    pub control: Arc<ListenerControl>,
+}
+
+/// Changes a listener while it serves.
+pub struct ListenerControl {
+    tls: Mutex<Option<TlsAcceptor>>,
+    /// Cancelling this closes the present connections.
+    connections: Mutex<Option<CancellationToken>>,
+}
+
+impl ListenerControl {
+    /// It does nothing to a plaintext listener.
+    pub fn replace_tls(&self, acceptor: TlsAcceptor) {
+        if let Some(present) = &mut *self.tls.lock() {
+            *present = acceptor;
+        }
+    }
+
+    pub fn close_connections(&self) {
+        self.connections.lock().take().inspect(CancellationToken::cancel);
+    }
 }
 
 impl Listener {
@@ -70,7 +91,8 @@ impl Listener {
             socket.set_reuseaddr(true)?;
             socket.bind(target)?;
             let socket = socket.listen(BACKLOG)?.into_std()?;
-            anyhow::Ok(Self { address: socket.local_addr()?, socket, tls })
+            let control = Arc::new(ListenerControl { tls: Mutex::new(tls), connections: Mutex::default() });
+            anyhow::Ok(Self { address: socket.local_addr()?, socket, control })
         };
         bind.await.with_context(|| format!("cannot listen on {address}"))
     }
@@ -83,8 +105,9 @@ impl Listener {
             match accepted {
                 Ok((stream, _)) => {
                     let runtime = ConnectionRuntime::new(busy.clone());
-                    let tls = self.tls.clone();
-                    let closing = closing.child_token();
+                    let tls = self.control.tls.lock().clone();
+                    let closing =
+                        self.control.connections.lock().get_or_insert_with(|| closing.child_token()).child_token();
                     connections.spawn(greet(stream, tls, service.clone(), runtime, closing));
                 }
                 Err(error) => {

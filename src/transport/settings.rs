@@ -12,7 +12,7 @@ use super::{
     first_answer::first_to_answer,
     token::Token,
 };
-use crate::model::{Address, Error, ErrorKind, GroupId, JobSpec, Parent, Result, limits};
+use crate::model::{Address, Environment, Error, ErrorKind, GroupId, JobSpec, Parent, Result, limits};
 
 /// How long the servers get to answer and prove themselves.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,6 +27,9 @@ pub mod variables {
     pub const TLS_IDENTITY: &str = "BILLET_TLS_IDENTITY";
     pub const ALLOW_PLAINTEXT: &str = "BILLET_ALLOW_PLAINTEXT";
     pub const NAMESPACE: &str = "BILLET_NAMESPACE";
+    pub const UPLOAD: &str = "BILLET_UPLOAD";
+    pub const UPLOAD_DIR: &str = "BILLET_UPLOAD_DIR";
+    pub const PACKAGES: &str = "BILLET_PACKAGES";
     pub const TASK: &str = "BILLET_TASK";
     pub const ATTEMPT: &str = "BILLET_ATTEMPT";
     pub const PARENT: &str = "BILLET_PARENT";
@@ -81,6 +84,8 @@ pub struct Settings {
     pub caller: Caller,
     /// The namespace of the jobs, groups, actors and names that have an empty one.
     pub namespace: String,
+    /// The upload and the packages of the jobs and actors that name none. In a task, they are the task's own.
+    pub environment: Environment,
 }
 
 /// A connection to a server that has proved that it knows the token.
@@ -104,6 +109,14 @@ impl TokenSource {
                 ErrorKind::Unauthenticated
                     .because(format!("{error}; give the cluster's token with BILLET_TOKEN or --token-file"))
             }),
+        }
+    }
+
+    pub(crate) fn file(&self) -> Option<PathBuf> {
+        match self {
+            Self::Given(_) => None,
+            Self::File(path) => Some(path.clone()),
+            Self::Local => Token::default_file().ok(),
         }
     }
 
@@ -184,6 +197,7 @@ impl Settings {
             security: Security::default(),
             caller: Caller::default(),
             namespace: String::new(),
+            environment: Environment::default(),
         }
     }
 
@@ -209,14 +223,23 @@ impl Settings {
         };
         let namespace = given.namespace.or(found.namespace).unwrap_or_default();
         limits::check_name("namespace", &namespace)?;
-        Ok(Self { addresses, token: given.token.or(found.token).unwrap_or_default(), security, caller, namespace })
+        let packages: String = variable(variables::PACKAGES)?.unwrap_or_default();
+        let environment = Environment::new(variable(variables::UPLOAD)?, packages.lines())?;
+        Ok(Self {
+            addresses,
+            token: given.token.or(found.token).unwrap_or_default(),
+            security,
+            caller,
+            namespace,
+            environment,
+        })
     }
 
     pub(crate) fn namespace_or_own(&self, namespace: &str) -> String {
         if namespace.is_empty() { &self.namespace } else { namespace }.into()
     }
 
-    /// Gives a job the caller's namespace, inherited group, user and host, unless it names its own.
+    /// Gives a job the caller's namespace, environment, inherited group, user and host, unless it names its own.
     pub(crate) fn place(&self, spec: JobSpec) -> JobSpec {
         let Caller { group, inherit, .. } = self.caller;
         let or_own = |given: String, own: &String| if given.is_empty() { own.clone() } else { given };
@@ -224,6 +247,7 @@ impl Settings {
             user: or_own(spec.user, &USER),
             host: or_own(spec.host, &HOST),
             namespace: self.namespace_or_own(&spec.namespace),
+            environment: spec.environment.or(&self.environment),
             group: spec.group.or(group.filter(|_| inherit)),
             inherit_placement_group: spec.inherit_placement_group || inherit,
             ..spec
@@ -238,8 +262,7 @@ impl Settings {
         first_to_answer(&self.addresses, CONNECT_TIMEOUT, |address, round| async move {
             let connection = Connection::open(address, &self.security, round).await?;
             // The token is read for each attempt, since a server that starts after this process makes its file.
-            let token = self.token.read()?;
-            connection.prove(&token).await?;
+            let token = connection.prove(&self.token.read()?).await?;
             Ok(Link { connection, token })
         })
         .await
@@ -249,4 +272,4 @@ impl Settings {
 /// This is empty if the user has no name, as in many containers.
 static USER: LazyLock<String> =
     LazyLock::new(|| User::from_uid(Uid::current()).ok().flatten().map(|user| user.name).unwrap_or_default());
-static HOST: LazyLock<String> = LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+static HOST: LazyLock<String> = LazyLock::new(crate::system::host_name);

@@ -1,6 +1,11 @@
 //! TLS for the server's port, and for connections between value stores.
 
-use std::{net::TcpStream, path::Path, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, TcpStream},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -15,6 +20,7 @@ use tokio_rustls::{
     },
     server::TlsStream,
 };
+use x509_parser::extensions::GeneralName;
 
 use super::accepted::Accepted;
 use crate::system::read_file;
@@ -32,6 +38,22 @@ fn certificates(what: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'s
     let all = CertificateDer::pem_slice_iter(&read_file(what, path)?).collect::<Result<Vec<_>, _>>()?;
     ensure!(!all.is_empty(), "{} has no certificate in PEM form", path.display());
     Ok(all)
+}
+
+/// Lists the names and the IP addresses that a server's certificate is valid for.
+pub fn hosts_in(path: &Path) -> anyhow::Result<Vec<String>> {
+    let chain = certificates("certificate", path)?;
+    let (_, certificate) = x509_parser::parse_x509_certificate(&chain[0])?;
+    let names = certificate.subject_alternative_name()?.into_iter().flat_map(|it| &it.value.general_names);
+    let host = |name: &GeneralName| match *name {
+        GeneralName::DNSName(name) => Some(name.to_owned()),
+        GeneralName::IPAddress(bytes) if let Some(four) = bytes.as_array::<4>() => {
+            Some(IpAddr::from(*four).to_string())
+        }
+        GeneralName::IPAddress(bytes) => Some(IpAddr::from(*bytes.as_array::<16>()?).to_string()),
+        _ => None,
+    };
+    Ok(names.filter_map(host).collect())
 }
 
 /// Sets up TLS. With `client_authority`, every client needs a certificate signed by that authority.

@@ -6,6 +6,7 @@ use std::{
     str::FromStr,
 };
 
+use itertools::Itertools;
 use ring::hmac;
 use tonic::{
     Request, Status,
@@ -23,6 +24,8 @@ use crate::{
 pub struct Token {
     text: String,
     header: MetadataValue<Ascii>,
+    /// The further lines of its file. They count too, so that a running cluster can move from one token to another.
+    others: Vec<Token>,
 }
 
 impl Token {
@@ -37,7 +40,20 @@ impl Token {
 
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = read_file("token file", path)?;
-        String::from_utf8_lossy(&bytes).parse().map_err(|error: Error| error.within(path.display()))
+        let text = String::from_utf8_lossy(&bytes);
+        let mut lines = text.trim().lines().filter(|line| !line.trim().is_empty());
+        let parse = |line: &str| line.parse::<Self>().map_err(|error| error.within(path.display()));
+        let first = parse(lines.next().unwrap_or_default())?;
+        Ok(Self { others: lines.map(parse).try_collect()?, ..first })
+    }
+
+    /// This token and the others of its file.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.others)
+    }
+
+    pub(crate) fn as_file(&self) -> String {
+        self.all().map(Self::text).join("\n")
     }
 
     pub(crate) fn read_or_create(path: &Path) -> Result<Self> {
@@ -57,10 +73,12 @@ impl Token {
         self.text.len() < 16
     }
 
-    /// Whether an `authorization` header carries this token. Takes the same time however much of it is right.
+    /// Whether an `authorization` header carries one of these tokens. Takes the same time however much of it is right.
     pub(crate) fn accepts(&self, header: &[u8]) -> bool {
         let presented = header.split_at_checked(7).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
-        presented.is_some_and(|(_, token)| subtle::ConstantTimeEq::ct_eq(token, self.text.as_bytes()).into())
+        presented.is_some_and(|(_, token)| {
+            self.all().any(|it| subtle::ConstantTimeEq::ct_eq(token, it.text.as_bytes()).into())
+        })
     }
 
     /// A key that only opens the status page and the metrics. The token cannot be worked out from it.
@@ -95,7 +113,7 @@ impl FromStr for Token {
         let mut header: MetadataValue<Ascii> =
             header.ok_or_else(|| Error::invalid("a token is one word of printable ASCII"))?;
         header.set_sensitive(true);
-        Ok(Self { text: text.into(), header })
+        Ok(Self { text: text.into(), header, others: Vec::new() })
     }
 }
 

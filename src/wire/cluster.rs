@@ -112,7 +112,7 @@ impl From<ClusterStatus> for api::GetClusterStatusResponse {
     }
 }
 
-const KINDS: [(WaitingKind, api::waiting_reason::Kind); 12] = {
+const KINDS: [(WaitingKind, api::waiting_reason::Kind); 13] = {
     use api::waiting_reason::Kind;
     [
         (WaitingKind::Infeasible, Kind::Infeasible),
@@ -127,6 +127,7 @@ const KINDS: [(WaitingKind, api::waiting_reason::Kind); 12] = {
         (WaitingKind::Quota, Kind::Quota),
         (WaitingKind::Preempting, Kind::Preempting),
         (WaitingKind::Preempted, Kind::Preempted),
+        (WaitingKind::Dependency, Kind::Dependency),
     ]
 };
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use itertools::Itertools;
 use prost::Message;
 
 use super::{
@@ -10,7 +11,9 @@ use super::{
     grace_from, grace_to,
     values::*,
 };
-use crate::model::{Amount, Error, Gang, Hint, JobSpec, Program, Resource, Resources, Result, TaskResult, limits};
+use crate::model::{
+    Amount, Environment, Error, Gang, Hint, JobSpec, Program, Resource, Resources, Result, TaskResult, limits,
+};
 
 impl TryFrom<api::JobSpec> for JobSpec {
     type Error = Error;
@@ -51,6 +54,8 @@ impl TryFrom<api::JobSpec> for JobSpec {
             timeout: duration_from(spec.timeout, "the time-out")?,
             env: spec.env,
             workdir: non_empty(spec.workdir),
+            environment: Environment::new(non_empty(spec.upload_id).map(|id| id.parse()).transpose()?, spec.packages)?,
+            after: spec.after.iter().map(|id| id.parse()).try_collect()?,
             hint,
             gang: spec
                 .gang
@@ -125,6 +130,7 @@ fn check_job(job: &JobSpec) -> Result<()> {
     // The texts are measured instead of the encoded spec, which grows when defaults are filled in.
     let bytes = texts.clone().map(|text| text.len() + 8).sum();
     limits::check("bytes in a job's command and environment", bytes, limits::COMMAND_BYTES)?;
+    limits::check("jobs to wait for", job.after.len(), limits::DEPENDENCIES)?;
     let problem = if texts.any(|text| text.contains('\0')) {
         "no command can be given a NUL byte in its arguments, environment or directory"
     } else if job.env.keys().any(|name| name.is_empty() || name.contains('=')) {
@@ -178,6 +184,9 @@ impl From<&JobSpec> for api::JobSpec {
             timeout: duration_to(spec.timeout),
             env: spec.env.clone(),
             workdir: spec.workdir.clone().unwrap_or_default(),
+            upload_id: spec.environment.upload.map(|id| id.to_string()).unwrap_or_default(),
+            packages: spec.environment.packages.clone(),
+            after: spec.after.iter().map(ToString::to_string).collect(),
             hint: hint.into(),
             gang: spec.gang.map(|gang| job_spec::Gang { size: gang.size, strategy: strategy_to(gang.strategy) }),
             live_output: spec.live_output,

@@ -23,7 +23,7 @@ pub use actors::spec_without_context;
 pub use groups::{bundles_from, bundles_to};
 pub use jobs::{stored_result, submission_from};
 pub use sharing::{grace_from, grace_to, quota_from, quota_to};
-pub use status::{check_revision, is_transient, root_cause};
+pub use status::{check_release, check_revision, is_transient, root_cause};
 pub use tasks::{results_from, results_to};
 pub use values::reference_from;
 

@@ -8,14 +8,14 @@ use super::{
     Decode,
     actor_messages::to_actor,
     api::{self, from_node as from, from_node::gave_back, to_node as to},
-    check_revision,
+    check_release, check_revision,
     sharing::{eviction_from, eviction_to},
     tasks::{tasks_from, tasks_to},
     value_messages::{from_value_store, to_value_store},
     values::*,
 };
 use crate::model::{
-    ActorId, Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result,
+    ActorId, Error, JobId, LeaseId, NodeId, OwnerId, PROTOCOL_REVISION, Recipient, Result, VERSION,
     actor_messages::HeldActors,
     limits,
     messages::{
@@ -32,6 +32,7 @@ impl From<FromNode> for api::FromNode {
                 protocol_revision: PROTOCOL_REVISION,
                 membership: epoch.map(Into::into),
                 spec: Some(spec.as_ref().into()),
+                version: VERSION.into(),
             }),
             FromNode::Knows(definition) => from::Message::Knows(definition.into()),
             FromNode::Holdings { pipelines, kept_jobs, actors } => from::Message::Holdings(from::Holdings {
@@ -69,6 +70,9 @@ impl From<FromNode> for api::FromNode {
                 error: data.err().unwrap_or_default(),
             }),
             FromNode::PeakMemory(job, bytes) => from::Message::PeakMemory(from::PeakMemory { job: job.0, bytes }),
+            FromNode::Preparing(job, activity) => {
+                from::Message::Preparing(from::Preparing { job: job.0, activity: activity.unwrap_or_default() })
+            }
             FromNode::HasWorkers(owner) => from::Message::HasWorkers(owner.0),
             FromNode::WorkersEnded(owner) => from::Message::WorkersEnded(owner.0),
             FromNode::StartUp { lease, cost } => {
@@ -107,8 +111,9 @@ impl Decode<FromNode> for api::FromNode {
     fn decode(self) -> Result<Option<FromNode>> {
         let Some(message) = self.message else { return Ok(None) };
         Ok(Some(match message {
-            from::Message::Hello(from::Hello { node, protocol_revision, membership, spec }) => {
+            from::Message::Hello(from::Hello { node, protocol_revision, membership, spec, version }) => {
                 check_revision("the agent", protocol_revision)?;
+                check_release("the agent", &version)?;
                 let (node, spec) = (required(NodeId::new(node), "the node's id")?, required(spec, "the node's spec")?);
                 FromNode::Hello(NodeHello { node, epoch: epoch_from(membership), spec: Arc::new(spec.try_into()?) })
             }
@@ -155,6 +160,9 @@ impl Decode<FromNode> for api::FromNode {
                 FromNode::Data { read, data: non_empty(error).map_or(Ok(data), Err) }
             }
             from::Message::PeakMemory(from::PeakMemory { job, bytes }) => FromNode::PeakMemory(JobId(job), bytes),
+            from::Message::Preparing(from::Preparing { job, activity }) => {
+                FromNode::Preparing(JobId(job), non_empty(shorten(&activity, 300)))
+            }
             from::Message::HasWorkers(owner) => FromNode::HasWorkers(OwnerId(owner)),
             from::Message::WorkersEnded(owner) => FromNode::WorkersEnded(OwnerId(owner)),
             from::Message::StartUp(from::StartUp { lease, cost }) => {

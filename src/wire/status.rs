@@ -74,6 +74,15 @@ pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 
+/// Refuses a server or an agent that would ignore parts of a job, such as its packages, and so give wrong results.
+pub fn check_release(peer: &str, version: &str) -> Result<()> {
+    const OLDEST: semver::Version = semver::Version::new(0, 2, 0);
+    if version.parse().is_ok_and(|version: semver::Version| version >= OLDEST) {
+        return Ok(());
+    }
+    Err(ErrorKind::Incompatible.because(format!("{peer} is of a release before {OLDEST}; upgrade it to {VERSION}")))
+}
+
 /// Refuses a peer that speaks another revision of the protocol.
 pub fn check_revision(peer: &str, revision: u32) -> Result<()> {
     if revision == PROTOCOL_REVISION {

@@ -148,6 +148,12 @@ impl service::ClusterService for Future {
         Err(Status::unimplemented(""))
     }
 
+    type BackupStream = futures_util::stream::Empty<Result<api::BackupResponse, Status>>;
+
+    async fn backup(&self, _: Request<api::BackupRequest>) -> Result<Response<Self::BackupStream>, Status> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn drain_node(&self, _: Request<api::DrainNodeRequest>) -> Result<Response<api::DrainNodeResponse>, Status> {
         Err(Status::unimplemented(""))
     }

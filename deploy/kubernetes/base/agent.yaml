@@ -29,6 +29,8 @@ spec:
             - --probe-listen=0.0.0.0:7381
             - --credentials=/etc/billet
             - --log-format=json
+            # The kubelet would start an agent that has exited again, and it would join as a new node.
+            - --stay-after-drain
           ports:
             - {name: probes, containerPort: 7381}
           startupProbe:
@@ -54,11 +56,14 @@ spec:
             - {name: credentials, mountPath: /etc/billet, readOnly: true}
             - {name: home, mountPath: /var/lib/billet}
             - {name: tmp, mountPath: /tmp}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: credentials
           secret: {secretName: billet-client, defaultMode: 0440}
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        # The default of 64 MiB breaks NCCL and PyTorch's DataLoader. This counts toward the memory limit.
+        - {name: shared-memory, emptyDir: {medium: Memory}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -69,7 +74,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: billet-agent}
 ---
-# Agents dial out. Only the ranks of a gang connect to them, from other agents.
+# Agents dial out. Only other agents connect to them, for values and for the ranks of a gang.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

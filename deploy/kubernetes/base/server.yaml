@@ -12,6 +12,8 @@ spec:
       labels: {app.kubernetes.io/name: billet-server}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7381"}
     spec:
+      # The sleep below, and the second that a server takes to stop.
+      terminationGracePeriodSeconds: 10
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -45,6 +47,9 @@ spec:
             grpc: {port: 7381, service: readiness}
             periodSeconds: 2
             timeoutSeconds: 3
+          # The Service sends it new connections for a moment after it has been told to stop.
+          lifecycle:
+            preStop: {sleep: {seconds: 3}}
           resources:
             requests: {cpu: "1", memory: 512Mi}
           securityContext:

@@ -29,7 +29,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: billet-etcd}
       containers:
         - name: etcd
-          image: quay.io/coreos/etcd:v3.5.21
+          image: gcr.io/etcd-development/etcd:v3.7.4
           command: [etcd]
           args:
             - --name=$(POD)
@@ -56,7 +56,7 @@ spec:
             - --peer-cert-file=/etc/etcd/server.pem
             - --peer-key-file=/etc/etcd/server.key
             # A Pod's address does not resolve back to a name in the certificate. The authority is still checked.
-            - --experimental-peer-skip-client-san-verification
+            - --peer-skip-client-san-verification
           env:
             - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           livenessProbe:

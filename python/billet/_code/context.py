@@ -26,6 +26,8 @@ class Context(NamedTuple):
     buffers: tuple[bytes, ...]
     # Whether tasks can share one unpickled function. If not, each task unpickles its own copy.
     is_reusable: bool
+    # The pickled context of a function that each worker calls once, before its first task.
+    initializer: bytes = b""
 
     def identity(self) -> tuple[object, ...]:
         """Returns a key that is equal for interchangeable contexts."""

@@ -2,17 +2,14 @@
 //! left both its process group and its output.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsStr,
     io,
-    os::{
-        fd::AsFd,
-        unix::ffi::{OsStrExt, OsStringExt},
-    },
-    path::Path,
+    os::{fd::AsFd, unix::ffi::OsStrExt},
     process::{Command, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
 
+use super::not_started;
 use crate::{
     agent::{
         os::{
@@ -22,7 +19,7 @@ use crate::{
         state::Outcome,
         task::{Call, TaskOutput},
     },
-    model::{Failure, FailureKind, Program},
+    model::{FailureKind, template},
     system::shortage::{self, Shortage},
     transport::variables,
 };
@@ -38,7 +35,7 @@ pub fn run(call: &Call, args: &[String], append_item: bool) -> Result<Outcome, S
     let child = match Child::spawn(&mut command, mark, &node.guardian) {
         Ok(child) => child,
         Err(error) if let Some(lacking) = shortage::of(&error) => return Err(Shortage(lacking)),
-        Err(error) => return Ok(Outcome::failed(why_not_started(call, args, &error))),
+        Err(error) => return Ok(Outcome::failed(not_started::explain(call, &args[0], command.get_program(), &error))),
     };
     call.control.note_process(call.lease(), child.pid());
     let mut sink = TaskOutput::new(call);
@@ -53,15 +50,9 @@ pub fn run(call: &Call, args: &[String], append_item: bool) -> Result<Outcome, S
 
 fn prepare(call: &Call, args: &[String], append_item: bool) -> Command {
     let item = Some(&call.payload()[..]).filter(|item| !item.is_empty());
-    let with_item = |arg: &String| match item {
-        Some(item) => {
-            OsString::from_vec(arg.split(Program::PLACEHOLDER).map(str::as_bytes).collect::<Vec<_>>().join(item))
-        }
-        None => arg.into(),
-    };
-    let is_appended = append_item && !args.iter().any(|arg| arg.contains(Program::PLACEHOLDER));
-    let mut command = Command::new(with_item(&args[0]));
-    command.args(args[1..].iter().map(with_item)).args(item.filter(|_| is_appended).map(OsStr::from_bytes));
+    let args = template::expand(args, append_item, call.payload(), call.index());
+    let mut command = Command::new(&args[0]);
+    command.args(&args[1..]);
     match item {
         Some(item) => command.env("BILLET_ITEM", OsStr::from_bytes(item)),
         None => command.env_remove("BILLET_ITEM"),
@@ -90,30 +81,4 @@ fn supervise(call: &Call, mut child: Child, command: Command, sink: &mut TaskOut
         Some(status) if !call.is_cancelled() && !child.has_open_pipes() && !child.has_group() => Ok(status),
         _ => child.end_tree(|| call.grace(), sink),
     }
-}
-
-/// Explains why a command did not start. If the item (the task's payload) is the cause, the task has failed. Any other
-/// error is `CannotStart`, since another node may not have it.
-fn why_not_started(call: &Call, args: &[String], error: &io::Error) -> Failure {
-    let node = &call.node.spec.name;
-    let item = call.payload();
-    let missing_workdir =
-        call.assignment.context.job.spec.workdir.as_ref().filter(|workdir| !Path::new(workdir).is_dir());
-    let (kind, message) = match missing_workdir {
-        _ if item.contains(&0) => {
-            (FailureKind::Failed, "the item has a NUL byte, which no command can be given; see --null".into())
-        }
-        _ if error.kind() == io::ErrorKind::ArgumentListTooLong => (
-            FailureKind::Failed,
-            format!("the item, of {} bytes, makes the command too long for the system", item.len()),
-        ),
-        Some(workdir) => {
-            (FailureKind::CannotStart, format!("node {node} has no directory {workdir}; choose another with --workdir"))
-        }
-        None if !item.is_empty() && args[0].contains(Program::PLACEHOLDER) => {
-            (FailureKind::Failed, format!("node {node} cannot start it: {error}"))
-        }
-        None => (FailureKind::CannotStart, format!("node {node} cannot start {:?}: {error}", args[0])),
-    };
-    Failure { kind, message, exit_code: Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }) }
 }

@@ -2,6 +2,7 @@
 
 mod command;
 mod function;
+mod not_started;
 pub mod process;
 
 use std::{collections::BTreeMap, os::unix::net::UnixStream};
@@ -33,6 +34,10 @@ pub fn run(
     idle: &impl IdleProcesses,
     process: &mut Option<Box<Assigned>>,
 ) -> Result<Outcome, Shortage> {
+    let _environment = match call.prepare_environment() {
+        Ok(held) => held,
+        Err(failure) => return Ok(Outcome::failed(failure)),
+    };
     match &call.assignment.context.job.spec.program {
         Program::Command { args, append_item } => command::run(call, args, *append_item),
         Program::Handler(name) => match handlers.get(name) {

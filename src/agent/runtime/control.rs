@@ -10,7 +10,7 @@ use crate::{
         task::{Pipelined, TaskControl},
     },
     model::{
-        Failure, LeaseId, OutputChunk, OwnerId, Parent,
+        Failure, JobId, LeaseId, OutputChunk, OwnerId, Parent,
         messages::{FromNode, Grant, ValuePiece},
     },
 };
@@ -77,6 +77,15 @@ impl TaskControl for Node {
 
     fn grace(&self, lease: LeaseId) -> Duration {
         self.locked.lock().state.grace(lease)
+    }
+
+    fn must_end(&self, lease: LeaseId) -> bool {
+        let state = &self.locked.lock().state;
+        state.is_stopped(lease) || state.is_member_ending(lease)
+    }
+
+    fn report_preparation(&self, job: JobId, activity: Option<String>) {
+        self.update(|state| state.send(FromNode::Preparing(job, activity)));
     }
 
     fn has_timed_out(&self, lease: LeaseId) -> bool {

@@ -29,6 +29,7 @@ impl Node {
         self.launches().for_each(|launch| launch.prepare(&self.setup));
         let outcome = tokio::select! {
             outcome = self.stay_connected() => outcome,
+            never = self.watch_token() => never,
             () = self.tick_until_drained(&drain, &hurry) => Ok(()),
         };
         // A Rust handler may be waiting for a value, and no server is left to say where that is.

@@ -29,13 +29,14 @@ impl Node {
             move || shortage::wait_out(|| node.start_host(&assignment))
         };
         let exit = match spawn_blocking(start).await.unwrap_or_else(|error| Err(error.into())) {
-            Ok(mut host) => {
+            Ok(Ok(mut host)) => {
                 self.update(|state| state.member_started(lease, host.pid(), self.now()));
                 let outcome = self.talk(&assignment, &mut host, &wake).await;
                 let node = self.clone();
                 let end = move || node.end_host(&assignment, host, outcome);
                 spawn_blocking(end).await.unwrap_or_else(|error| FailureKind::Crashed.because(error.to_string()))
             }
+            Ok(Err(failure)) => failure,
             Err(error) => FailureKind::CannotStart.because(format!("node {}: {error}", self.setup.spec.name)),
         };
         let locked = &mut *self.locked.lock();
@@ -45,20 +46,28 @@ impl Node {
         self.follow_up(locked);
     }
 
-    fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<Host> {
+    /// The inner error is that of preparing the environment.
+    fn start_host(self: &Arc<Self>, assignment: &Arc<Assignment>) -> io::Result<Result<Host, Failure>> {
         let interrupt = Interrupt::new()?;
         let call = Call { assignment, node: &self.setup, interrupt: &interrupt, control: &**self, arguments: None };
+        let environment = match call.prepare_environment() {
+            Ok(held) => held,
+            Err(failure) => return Ok(Err(failure)),
+        };
         call.wait_for_gpus();
         let name = assignment.context.job.spec.program.handler().unwrap_or_default();
         match self.handlers.get(name) {
-            Some(Handler::Process(launch)) => Host::start(&call, launch),
+            Some(Handler::Process(launch)) => Host::start(&call, launch).map(Ok),
             Some(Handler::Actor(_)) => {
                 let (ours, theirs) = UnixStream::pair()?;
                 let host = Host::of_thread(ours, &self.setup)?;
                 let (node, assignment) = (self.clone(), assignment.clone());
-                let serve = move || node.serve_on_thread(&assignment, &interrupt, theirs);
+                let serve = move || {
+                    node.serve_on_thread(&assignment, &interrupt, theirs);
+                    drop(environment);
+                };
                 thread::Builder::new().name("actor".into()).stack_size(STACK_BYTES).spawn(serve)?;
-                Ok(host)
+                Ok(Ok(host))
             }
             Some(Handler::Function(_)) | None => Err(io::Error::other(format!("the handler {name:?} is not an actor"))),
         }

@@ -25,7 +25,6 @@ use crate::{
     },
     model::{JobId, LeaseId, NodeId, OwnerId, Resource, Time, messages::FromNode},
     system::shortage,
-    transport::Token,
     wire::values::random_id,
 };
 
@@ -52,8 +51,6 @@ pub struct Node {
     /// This is notified when a report buffer may have room again, or a task is interrupted.
     pub(super) room: Condvar,
     pub(super) process_exited: Condvar,
-    /// The token of the latest connection. Tasks read it from a file in the data directory.
-    pub(super) token: Mutex<Option<Token>>,
     pub(super) kernel_kills: KernelKills,
     pub(super) started: Instant,
     pub(super) wake_stream: Arc<Notify>,
@@ -97,7 +94,6 @@ impl Node {
             locked: Mutex::new(locked),
             room: Condvar::new(),
             process_exited: Condvar::new(),
-            token: Mutex::new(None),
             kernel_kills: KernelKills::default(),
             started: Instant::now(),
             wake_stream,

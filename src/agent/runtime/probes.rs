@@ -30,8 +30,8 @@ async fn watch(node: &Node, reporter: &Reporter) {
         reporter.report({
             let state = &node.locked.lock().state;
             State {
-                is_live: node.now() < state.next_tick() + OVERDUE,
-                is_ready: state.heartbeat().is_some() && !state.is_draining(),
+                is_live: state.dismissal().is_some() || node.now() < state.next_tick() + OVERDUE,
+                is_ready: state.heartbeat().is_some() && !state.is_draining() && state.dismissal().is_none(),
             }
         });
         tokio::time::sleep(CHECK_INTERVAL).await;

@@ -23,6 +23,8 @@ use crate::{
     wire::{api, values::random_id},
 };
 
+const TOKEN_INTERVAL: Duration = Duration::from_secs(1);
+
 impl Node {
     pub(super) async fn stay_connected(self: &Arc<Self>) -> Result<()> {
         let mut backoff = Backoff::default();
@@ -51,6 +53,25 @@ impl Node {
             }
             backoff.wait().await;
         }
+    }
+
+    /// Keeps the tasks' copy of the token up to date while the agent's own is being changed.
+    pub(super) async fn watch_token(&self) -> ! {
+        loop {
+            tokio::time::sleep(TOKEN_INTERVAL).await;
+            // The next connection reports an error that lasts.
+            _ = self.pass_token_to_tasks();
+        }
+    }
+
+    fn pass_token_to_tasks(&self) -> Result<()> {
+        let (text, path) = (self.setup.settings.token.read()?.as_file(), self.setup.directory.token_file());
+        // An unchanged token is not written again, since a full disk would refuse that.
+        if Token::read(&path).is_ok_and(|written| written.as_file() == text) {
+            return Ok(());
+        }
+        system::write_private(&path, &text, true)
+            .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))
     }
 
     async fn start_afresh(&self) {
@@ -85,17 +106,7 @@ impl Session for Node {
     }
 
     fn begin(&self, link: &Link) -> Result<()> {
-        let mut token = self.token.lock();
-        let path = self.setup.directory.token_file();
-        // The file is read first, so that an unchanged token is not written again. A full disk would refuse the write.
-        if token.is_none() {
-            *token = Token::read(&path).ok();
-        }
-        if token.as_ref().is_none_or(|token| token.text() != link.token.text()) {
-            system::write_private(&path, link.token.text(), true)
-                .map_err(|error| ErrorKind::Other.because(format!("cannot write {}: {error}", path.display())))?;
-            *token = Some(link.token.clone());
-        }
+        self.pass_token_to_tasks()?;
         self.open_data_port(link)?;
         self.update(|state| {
             if self.setup.spec.advertise.is_empty() {

@@ -1,17 +1,18 @@
 //! One task with all that is needed to run it.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
 use super::{Interrupt, TaskControl};
 use crate::{
     agent::{
+        environment::{Environments, Held, Requester},
         os::guardian::Guardian,
         state::Assignment,
         storage::{Directory, KeptOutput, Logs},
     },
-    model::{Arguments, LeaseId, NodeSpec, Parent},
+    model::{Arguments, Failure, FailureKind, LeaseId, NodeSpec, Parent},
     transport::{Caller, Settings, TokenSource},
     values::ValueStore,
 };
@@ -22,6 +23,7 @@ pub struct NodeSetup {
     pub settings: Settings,
     pub has_gpus_in_bus_order: bool,
     pub directory: Directory,
+    pub environments: Environments,
     pub kept_output: KeptOutput,
     pub logs: Logs,
     pub guardian: Guardian,
@@ -75,7 +77,39 @@ impl Call<'_> {
         let caller =
             Caller { parent: Some(self.as_parent()), group: spec.group, inherit: spec.inherit_placement_group };
         let token = TokenSource::File(node.directory.token_file());
-        Settings { caller, token, namespace: spec.namespace.clone(), ..node.settings.clone() }
+        Settings {
+            caller,
+            token,
+            namespace: spec.namespace.clone(),
+            environment: spec.environment.clone(),
+            ..node.settings.clone()
+        }
+    }
+
+    /// This node's copy of the job's upload, if it has one.
+    pub fn upload_folder(&self) -> Option<PathBuf> {
+        self.node.environments.upload_folder(&self.assignment.context.job)
+    }
+
+    /// The directory that its process starts in. `None` means the agent's.
+    pub(in crate::agent) fn workdir(&self) -> Option<PathBuf> {
+        let spec = &self.assignment.context.job.spec;
+        match (&spec.workdir, self.upload_folder()) {
+            (Some(workdir), Some(upload)) => Some(upload.join(workdir).components().collect()),
+            (Some(workdir), None) => Some(workdir.into()),
+            (None, upload) => upload.filter(|_| spec.program.handler().is_none()),
+        }
+    }
+
+    /// Blocks until the job's upload and packages are ready. They stay for as long as the result is kept.
+    #[inline]
+    pub(in crate::agent) fn prepare_environment(&self) -> Result<Held, Failure> {
+        let (node, job) = (self.node, &self.assignment.context.job);
+        if job.spec.environment.is_empty() {
+            return Ok(Held::default());
+        }
+        let prepared = node.environments.prepare(job, &node.guardian, self);
+        prepared.map_err(|error| FailureKind::CannotStart.because(format!("node {}: {error:#}", node.spec.name)))
     }
 
     pub(in crate::agent) fn as_parent(&self) -> Parent {
@@ -94,5 +128,16 @@ impl Call<'_> {
 
     pub(in crate::agent) fn lease(&self) -> LeaseId {
         self.assignment.context.grant.lease
+    }
+}
+
+impl Requester for Call<'_> {
+    fn is_cancelled(&self) -> bool {
+        self.control.must_end(self.lease())
+    }
+
+    fn announce(&self, activity: Option<String>) {
+        self.control.set_timeout_paused(self.lease(), activity.is_some());
+        self.control.report_preparation(self.assignment.context.job.job, activity);
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     agent::state::Context,
-    model::{Failure, LeaseId, OutputChunk, Parent, Task, messages::ValuePiece},
+    model::{Failure, JobId, LeaseId, OutputChunk, Parent, Task, messages::ValuePiece},
 };
 
 pub trait TaskControl: Sync {
@@ -31,6 +31,12 @@ pub trait TaskControl: Sync {
 
     /// The time between TERM and KILL for the lease's task or member.
     fn grace(&self, lease: LeaseId) -> Duration;
+
+    /// Whether the lease's task or member has been told to end.
+    fn must_end(&self, lease: LeaseId) -> bool;
+
+    /// Tells the server what the node is doing before it can start the job, for the waiting reason.
+    fn report_preparation(&self, job: JobId, activity: Option<String>);
 
     fn has_timed_out(&self, lease: LeaseId) -> bool;
 

@@ -2,9 +2,9 @@
 
 mod call;
 mod control;
-mod environment;
 mod interrupt;
 mod output;
+mod variables;
 
 pub use call::{Call, NodeSetup};
 pub use control::{Pipelined, TaskControl};

@@ -37,6 +37,11 @@ const LONG_RUN: Duration = Duration::from_secs(600);
 /// How long an interrupted run waits for its remaining output to be read.
 const LAST_PRINTS: Duration = Duration::from_secs(1);
 
+pub struct Printing {
+    pub keep_order: bool,
+    pub tag: bool,
+}
+
 struct Attached {
     job: Job,
     mode: Mode,
@@ -63,7 +68,7 @@ pub async fn run(
     client: &Client,
     spec: JobSpec,
     items: Option<Items>,
-    keep_order: bool,
+    Printing { keep_order, tag }: Printing,
     output: Output,
 ) -> anyhow::Result<ExitCode> {
     let owner = client.owner().await?;
@@ -78,7 +83,7 @@ pub async fn run(
     let (progress, drawing) = Progress::start(bar.clone());
     let printing = tokio::task::spawn_blocking({
         let bar = bar.clone();
-        move || Printer::new(mode, output.json).run(queued_prints, &bar)
+        move || Printer::new(mode, output.json, tag).run(queued_prints, &bar)
     });
     let mut run = match Attached::start(&owner, spec, items, mode, prints, progress.clone()) {
         Ok(run) => run,

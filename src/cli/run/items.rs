@@ -9,9 +9,8 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::model::limits;
+use crate::{model::limits, system::without_byte_order_mark};
 
 /// A larger file is not read twice only to count its items.
 const COUNTED_BYTES: u64 = 32 << 20;
@@ -69,25 +68,28 @@ fn without_mark(source: Box<dyn Read + Send>) -> io::Result<Box<dyn BufRead + Se
     if reader.fill_buf()?.first().is_none_or(u8::is_ascii) {
         return Ok(Box::new(reader));
     }
-    Ok(Box::new(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader))))
+    Ok(Box::new(BufReader::new(without_byte_order_mark(reader))))
 }
 
+/// A line ends with LF or CR. Empty items are skipped, so CRLF needs nothing more.
 fn next_item(reader: &mut impl BufRead, null: bool) -> anyhow::Result<Option<Bytes>> {
+    let ends: &[u8] = if null { b"\0" } else { b"\n\r" };
+    let longest = limits::DETACHED_PAYLOAD_BYTES;
     let mut item = Vec::new();
-    let end = if null { 0 } else { b'\n' };
-    while item.is_empty() {
-        let longest = limits::DETACHED_PAYLOAD_BYTES;
-        if reader.take(longest as u64 + 2).read_until(end, &mut item).context("cannot read the items")? == 0 {
-            return Ok(None);
-        }
-        item.pop_if(|last| *last == end);
-        item.pop_if(|last| *last == b'\r' && !null);
+    loop {
+        let buffer = reader.fill_buf().context("cannot read the items")?;
+        let end = buffer.iter().position(|byte| ends.contains(byte));
+        let taken = end.map_or(buffer.len(), |end| end + 1);
+        item.extend_from_slice(&buffer[..end.unwrap_or(taken)]);
+        reader.consume(taken);
         ensure!(
             item.len() <= longest,
             "an item is longer than {longest} bytes; if items end with NUL bytes, pass --null"
         );
+        if taken == 0 || (end.is_some() && !item.is_empty()) {
+            return Ok((!item.is_empty()).then(|| item.into()));
+        }
     }
-    Ok(Some(item.into()))
 }
 
 #[derive(Clone)]
@@ -106,6 +108,9 @@ impl FromStr for Array {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains('%') {
+            return Err("give the most that may run at once with -j, as in --array 1-100 -j 10".into());
+        }
         let range = |text: &str| {
             let (range, step) = text.trim().split_once(':').unwrap_or((text.trim(), "1"));
             let (first, last) = range.split_once('-').unwrap_or((range, range));

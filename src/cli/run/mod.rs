@@ -1,36 +1,50 @@
 //! `billet run`: its arguments, and the job that they describe.
 
 mod attached;
+mod habits;
 mod items;
 mod print;
 mod print_queue;
 mod printer;
 mod progress;
+mod scripts;
 mod spool;
 mod summary;
+mod tag;
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Duration,
+};
 
+use bytes::Bytes;
 use clap::Args;
 pub use summary::{describe_failure, task_name};
 
-use self::items::{Array, Items};
-use super::{ExitCode, SUCCESS, Usage, output::Output, placement::Placement};
+use self::{
+    attached::Printing,
+    items::{Array, Items},
+};
+use super::{ExitCode, SUCCESS, Usage, duration::parse_duration, job, output::Output, placement::Placement};
 use crate::{
     client::Client,
-    model::{Gang, JobSpec, Program, Strategy, limits},
+    model::{Gang, JobSpec, Program, Strategy, limits, template},
     wire::api,
 };
-
-const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "fish"];
 
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
   billet run -- hostname
   find . -name '*.png' | billet run --each-line - -- optipng {}
+  ls *.wav | billet run --each-line - -j 8 --tag -- lame {} {.}.mp3
   billet run --array 1-100 --detach -- sh -c './simulate --seed \"$BILLET_ITEM\"'
-  billet run --gang 8 --resources CPU=4,GPU=1 -- python train.py")]
+  billet run --gang 8 --resources CPU=4,GPU=1 -- python train.py
+  billet run --upload . --package polars -- python report.py
+
+In the command, {} is the item, {.} the item without its extension, {/} its file name, {//} its directory, {/.} its file
+name without the extension, and {#} its number. '\\{}' is a plain {}.")]
 pub struct Run {
     /// Run once for each line of the file, or with - of standard input. The line replaces {}, or is the last argument
     #[arg(long, value_name = "FILE", group = "tasks")]
@@ -65,11 +79,20 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     max_failures: Option<u64>,
     /// How long each attempt may run
-    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, visible_alias = "time", value_parser = parse_duration, value_name = "DURATION")]
     timeout: Option<Duration>,
     /// Print output in the order of the items, and not as tasks finish
     #[arg(long, short, conflicts_with = "detach")]
     keep_order: bool,
+    /// Put the item and a tab before each line of its output
+    #[arg(long, requires = "tasks", conflicts_with_all = ["detach", "gang"])]
+    tag: bool,
+    /// Print the commands, and run nothing
+    #[arg(long, conflicts_with = "handler")]
+    dry_run: bool,
+    /// Start once these detached jobs have succeeded, and not at all if one has not
+    #[arg(long, value_name = "NAME-OR-ID", value_delimiter = ',')]
+    after: Vec<String>,
     /// Store the job on the server, print its id and return. See `billet job`
     #[arg(long)]
     detach: bool,
@@ -91,14 +114,25 @@ impl Run {
             (None, Some(array)) => Some(array.items()),
             (None, None) => None,
         };
-        if items.is_some() {
-            refuse_item_in_script(&self.command)?;
+        habits::check(&self.command, items.is_some(), self.placement.names_resources())?;
+        if self.dry_run {
+            return print_commands(&self.command, self.each_line.is_some(), items);
         }
-        let spec = self.spec(client, items.is_none() && !output.json).await?;
+        let mut after = Vec::new();
+        for name in &self.after {
+            after.push(job::find(client, name).await?);
+        }
+        if !self.detach {
+            for id in after.drain(..) {
+                let has_succeeded = job::wait(client, id).await?.state() == api::job::State::Succeeded;
+                anyhow::ensure!(has_succeeded, "{id} did not succeed, so nothing was run");
+            }
+        }
+        let spec = JobSpec { after, ..self.spec(client, items.is_none() && !output.json).await? };
         if self.detach {
             detach(client, spec, items, output).await
         } else {
-            attached::run(client, spec, items, self.keep_order, output).await
+            attached::run(client, spec, items, Printing { keep_order: self.keep_order, tag: self.tag }, output).await
         }
     }
 
@@ -119,21 +153,15 @@ impl Run {
     }
 }
 
-/// An item that is pasted into a shell's script is run as code, and breaks on the first space or quote.
-fn refuse_item_in_script(command: &[String]) -> Result<(), Usage> {
-    let is_shell = |arg: &String| arg.rsplit('/').next().is_some_and(|name| SHELLS.contains(&name));
-    let is_script_flag = |arg: &String| arg.starts_with('-') && !arg.starts_with("--") && arg.contains('c');
-    let after_flag = command.iter().skip_while(|arg| !is_shell(arg)).skip_while(|arg| !is_script_flag(arg));
-    if after_flag
-        .into_iter()
-        .find(|arg| !arg.starts_with('-'))
-        .is_some_and(|script| script.contains(Program::PLACEHOLDER))
-    {
-        return Err(Usage(
-            "{} in a shell's script would run the item as code; write \"$BILLET_ITEM\" there instead".into(),
-        ));
+/// Prints each task's command, as a shell would take it.
+fn print_commands(args: &[String], append_item: bool, items: Option<Items>) -> anyhow::Result<ExitCode> {
+    let mut stdout = io::stdout().lock();
+    let only_task = items.is_none().then(|| Ok(Bytes::new()));
+    for (index, item) in (0..).zip(items.into_iter().flatten().chain(only_task)) {
+        let command = template::expand(args, append_item, &item?, index);
+        writeln!(stdout, "{}", shell_words::join(command.iter().map(|word| word.to_string_lossy())))?;
     }
-    Ok(())
+    Ok(SUCCESS)
 }
 
 async fn detach(client: &Client, spec: JobSpec, items: Option<Items>, output: Output) -> anyhow::Result<ExitCode> {

@@ -13,6 +13,7 @@ use super::{
     print::Print,
     print_queue::QueuedPrints,
     spool::{Piece, Spool},
+    tag::Tagger,
 };
 use crate::{
     cli::output::{note, write_json},
@@ -36,6 +37,7 @@ pub enum Mode {
 pub struct Printer {
     mode: Mode,
     json: bool,
+    tag: bool,
     stdout: BufWriter<Stdout>,
     spool: Spool,
     /// The output of the tasks that have not finished.
@@ -49,10 +51,11 @@ pub struct Printer {
 }
 
 impl Printer {
-    pub fn new(mode: Mode, json: bool) -> Self {
+    pub fn new(mode: Mode, json: bool, tag: bool) -> Self {
         Self {
             mode,
             json,
+            tag,
             stdout: BufWriter::new(io::stdout()),
             spool: Spool::default(),
             held: OutputAssembler::default(),
@@ -160,6 +163,9 @@ impl Printer {
         for (_, piece) in output.discarded {
             self.spool.release(piece, io::sink())?;
         }
+        if self.tag && !self.json {
+            return self.tagged(output.counted, &result.value, &item);
+        }
         if !self.json {
             return Ok((output.counted, result.value));
         }
@@ -171,6 +177,23 @@ impl Printer {
         let mut line = Vec::new();
         write_json(&mut line, &api::TaskResult { stdout, stderr, ..stored_result(item, result) })?;
         Ok((Vec::new(), line.into()))
+    }
+
+    fn tagged(
+        &mut self,
+        pieces: Vec<(Channel, Piece)>,
+        value: &[u8],
+        item: &[u8],
+    ) -> io::Result<(Vec<(Channel, Piece)>, Bytes)> {
+        let mut taggers = [Tagger::new(item), Tagger::new(item)];
+        let mut tagged = Vec::new();
+        for (channel, piece) in pieces {
+            let mut data = Vec::new();
+            self.spool.release(piece, &mut data)?;
+            tagged
+                .push((channel, self.spool.hold(taggers[usize::from(channel == Channel::Stderr)].tag(&data).into())?));
+        }
+        Ok((tagged, taggers[0].tag(value).into()))
     }
 
     fn print_pieces(&mut self, pieces: Vec<(Channel, Piece)>) -> io::Result<()> {

@@ -8,12 +8,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 pub use stored_job::StoredJob;
 
 use super::{effects::Effects, outbox::Commit};
 use crate::model::{
-    DirectoryId, ErrorKind, Failure, JobId, NodeId, Result, TaskResult, Time, limits,
+    DirectoryId, ErrorKind, Failure, JobId, JobSpec, NodeId, Result, TaskResult, Time, limits,
     messages::batches,
     records::{JobRecord, Record},
 };
@@ -24,6 +25,8 @@ pub struct DetachedJobs {
     requests: FxHashMap<String, JobId>,
     /// Finished jobs, by when they are deleted.
     expiries: BTreeSet<(Time, JobId)>,
+    /// A job, and one that waits for it.
+    dependents: BTreeSet<(JobId, JobId)>,
     bytes: usize,
     /// Nodes' reports that are acknowledged once their commit is durable.
     unacknowledged: VecDeque<(Commit, NodeId, u64)>,
@@ -47,6 +50,24 @@ impl DetachedJobs {
         self.requests.get(request_id).copied()
     }
 
+    /// The jobs that others wait for.
+    pub fn awaited(&self) -> impl Iterator<Item = JobId> {
+        self.dependents.iter().map(|(awaited, _)| *awaited).dedup()
+    }
+
+    pub fn dependents_of(&self, id: JobId) -> impl Iterator<Item = JobId> {
+        self.dependents.range((id, JobId(0))..=(id, JobId(u64::MAX))).map(|(_, dependent)| *dependent)
+    }
+
+    /// Changes a job that has not started. It is stopped in the same write if there is a failure.
+    pub fn replace_spec(&mut self, id: JobId, spec: Arc<JobSpec>, stopped: Option<Failure>, effects: &mut Effects) {
+        for awaited in &self.jobs[&id].record.spec.after {
+            self.dependents.remove(&(*awaited, id));
+        }
+        self.dependents.extend(spec.after.iter().map(|awaited| (*awaited, id)));
+        self.update(id, effects, |record| (record.spec, record.stopped) = (spec, stopped));
+    }
+
     /// Once this is true, nodes keep all output themselves, which leaves the rest of the budget for submissions.
     pub fn is_short_of_room(&self) -> bool {
         self.bytes > limits::STORED_BYTES / 4 * 3
@@ -59,6 +80,7 @@ impl DetachedJobs {
             Record::Job(record) => {
                 self.requests.extend(record.request_id.clone().map(|request| (request, record.id)));
                 self.expiries.extend(record.expiry());
+                self.dependents.extend(record.spec.after.iter().map(|awaited| (*awaited, record.id)));
                 let job = StoredJob::new(record);
                 self.bytes += job.bytes;
                 self.jobs.insert(job.record.id, job);

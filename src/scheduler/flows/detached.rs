@@ -27,17 +27,23 @@ impl Scheduler {
             JobRecord { id, spec, tasks, request_id, submitted: self.now, stopped: None, finished: None, read: None };
         // Older jobs are deleted only once it is certain that this one is accepted.
         let to_delete = self.detached.room_for(&record, &payloads)?;
-        record.spec = self.admit(id, None, record.spec, false)?;
+        let after = record.spec.after.clone();
+        after.iter().try_for_each(|other| self.detached.get(*other).map(drop))?;
+        if after.is_empty() {
+            record.spec = self.admit(id, None, record.spec, false)?;
+        }
+        let stored_by_commit = self.detached.add(record, payloads, &mut self.effects);
+        if after.is_empty() {
+            self.start_detached(id, stored_by_commit, false);
+        }
         for job in to_delete {
             self.remove_stored_job(job);
         }
-        let stored_by_commit = self.detached.add(record, payloads, &mut self.effects);
-        self.start_detached(id, stored_by_commit, false);
         self.clean_up();
         self.job(id)
     }
 
-    fn start_detached(&mut self, id: JobId, stored_by_commit: Commit, is_recovering: bool) {
+    pub(super) fn start_detached(&mut self, id: JobId, stored_by_commit: Commit, is_recovering: bool) {
         let stored = self.detached.find(id).expect("the job is stored");
         let job = NewJob {
             spec: stored.record.spec.clone(),
@@ -53,7 +59,10 @@ impl Scheduler {
     }
 
     pub(super) fn resume_detached_jobs(&mut self) {
-        let unfinished = self.detached.starting_at(JobId(0)).filter(|job| job.record.finished.is_none());
+        let unfinished = self
+            .detached
+            .starting_at(JobId(0))
+            .filter(|job| job.record.finished.is_none() && job.record.spec.after.is_empty());
         for id in unfinished.map(|job| job.record.id).collect_vec() {
             // A crash may have come after the job's last result was stored and before the job was marked as finished.
             let is_finished = self.detached.add_results(id, &[], self.now, &mut self.effects);
@@ -66,6 +75,7 @@ impl Scheduler {
     }
 
     pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {
+        self.stop_waiting(id, Failure::cancelled());
         self.stop_job(id, Failure::cancelled(), NO_WRITE);
         self.clean_up();
         self.job(id)
@@ -97,6 +107,8 @@ impl Scheduler {
 
     /// Deletes the job, and tells nodes to delete its output. A node that is away is told when it reconnects.
     fn remove_stored_job(&mut self, id: JobId) {
+        self.review_dependents_of(id);
+        self.clean_up();
         let directories =
             self.detached.remove(id, &mut self.effects).into_iter().flat_map(|job| job.output_directories);
         for node in directories.filter_map(|directory| self.nodes.on_directory(directory)) {

@@ -7,7 +7,8 @@
 //! | `peers`, `nodes`, `owners` | Peers connect, send messages and leave |
 //! | `groups`, `bundles`, `repairs` | Groups are made and removed, and their bundles are placed |
 //! | `actors`, `members`, `calls` | Actors are made and ended, their members are placed, and calls are passed on |
-//! | `submit`, `detached` | Jobs are admitted, and their tasks are queued |
+//! | `submit`, `detached`, `dependencies` | Jobs are admitted, and their tasks are queued |
+//! | `uploads` | Folders are stored, and kept while they are in use |
 //! | `dispatch`, `loans`, `gangs` | Leases are booked, and tasks are sent to nodes |
 //! | `reports`, `delivery` | Tasks leave their pipelines, and results go to their owners |
 //! | `values` | Value stores find each other, and tasks go to their data |
@@ -22,6 +23,7 @@ mod bundles;
 mod calls;
 mod cancel;
 mod delivery;
+mod dependencies;
 mod detached;
 mod dispatch;
 mod events;
@@ -42,6 +44,7 @@ mod reports;
 mod startup;
 mod submit;
 mod teardown;
+mod uploads;
 mod values;
 
 pub use preemption::Evictions;

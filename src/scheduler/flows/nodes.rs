@@ -81,6 +81,7 @@ impl Scheduler {
             FromNode::StartUp { lease, cost } => self.leases.set_start_up(node, lease, cost),
             FromNode::Values(message) => self.value_message(Location::Node(node), message),
             FromNode::PeakMemory(job, bytes) => self.jobs.note_memory(job, bytes),
+            FromNode::Preparing(job, activity) => self.nodes.note_preparation(node, job, activity),
             FromNode::Draining => self.start_drain(node),
             FromNode::Goodbye => {
                 self.remove_node(node, "its agent left", Departure::Left);

@@ -58,7 +58,9 @@ impl Scheduler {
         self.lose_silent_owners();
         self.remove_idle_groups();
         self.close_idle_actors();
+        self.review_dependents();
         self.expire_jobs();
+        self.expire_uploads();
         self.retry_loans();
         self.watch_evictions();
         self.untangle_repairs();

@@ -33,6 +33,7 @@ impl Scheduler {
             jobs: Default::default(),
             at_most_once: Default::default(),
             detached: Default::default(),
+            uploads: Default::default(),
             pools: Default::default(),
             leases: LeaseManager::new(config),
             values: Default::default(),
@@ -77,6 +78,8 @@ impl Scheduler {
             Record::Evicting => self.pause_until_all_are_back(),
             Record::FinishedJobs(chunk) => self.history.restore_jobs(chunk),
             Record::Events(chunk) => self.history.restore_events(chunk),
+            Record::UploadPiece { upload, data, .. } => self.uploads.restore_piece(upload, data),
+            Record::Upload(record) => self.uploads.restore(record),
             Record::Dispatch { job, index, node, recipient } => self.at_most_once.restore(job, index, node, recipient),
             Record::Job(_) | Record::Payloads { .. } | Record::Results { .. } => {
                 self.detached.restore(record, &mut self.effects)
@@ -87,6 +90,7 @@ impl Scheduler {
     /// Goes on with the stored work, and finishes the changes that a crash cut short.
     fn resume(&mut self) {
         self.actors.finish_restoring(&mut self.effects);
+        self.uploads.finish_restoring(&mut self.effects);
         self.resume_detached_jobs();
         for job in self.at_most_once.jobs_of(Recipient::Store) {
             if self.jobs.get(job).is_none() {

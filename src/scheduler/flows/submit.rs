@@ -87,6 +87,12 @@ impl Scheduler {
         mut spec: Arc<JobSpec>,
         is_recovering: bool,
     ) -> Result<Arc<JobSpec>> {
+        if !spec.after.is_empty() {
+            return Err(ErrorKind::Invalid.because("only a detached job can wait for other jobs"));
+        }
+        if let Some(upload) = spec.environment.upload {
+            self.uploads.pieces(upload)?;
+        }
         if let (Some(gang), None) = (spec.gang, spec.group) {
             let group = self.group_for_gang(id, owner, &spec, gang)?;
             Arc::make_mut(&mut spec).group = Some(group);

@@ -17,7 +17,7 @@ use super::{
     capacity::{Presence, Slot},
     outbox::{Commit, NO_WRITE},
 };
-use crate::model::{DirectoryId, ErrorKind, NodeId, NodeSpec, OwnerId, Result, Time};
+use crate::model::{DirectoryId, ErrorKind, JobId, NodeId, NodeSpec, OwnerId, Result, Time};
 
 pub struct Node {
     pub spec: Arc<NodeSpec>,
@@ -67,6 +67,8 @@ pub struct NodeTable {
     /// Stored nodes that have neither been reconciled with this server nor been lost.
     awaited: BTreeSet<NodeId>,
     shortages: Shortages,
+    /// What nodes are doing before they can start a job's tasks.
+    preparations: BTreeMap<(JobId, NodeId), String>,
 }
 
 impl NodeTable {
@@ -130,10 +132,28 @@ impl NodeTable {
         self.sorted_ids.remove(&id);
         self.by_directory.remove(&node.spec.directory);
         self.shortages.forget(id);
+        self.preparations.retain(|(_, node), _| *node != id);
+    }
+
+    pub fn note_preparation(&mut self, id: NodeId, job: JobId, activity: Option<String>) {
+        match activity {
+            Some(activity) => self.preparations.insert((job, id), activity),
+            None => self.preparations.remove(&(job, id)),
+        };
+    }
+
+    /// Returns a node that is preparing for the job, and what it is doing.
+    pub fn preparation_for(&self, job: JobId) -> Option<(&Node, &str)> {
+        let ((_, node), activity) = self.preparations.range((job, NodeId(0))..=(job, NodeId(u64::MAX))).next()?;
+        Some((&self[*node], activity))
     }
 
     /// Returns the node's new presence, if the event changes it.
     pub fn apply(&mut self, id: NodeId, event: NodeEvent) -> Option<Presence> {
+        // A node that is away cannot say that it has finished.
+        if matches!(event, NodeEvent::Disconnected) {
+            self.preparations.retain(|(_, node), _| *node != id);
+        }
         let node = self.node_mut(id);
         let before = node.presence();
         match event {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{records::page, waiting::after_eviction};
 use crate::{
     model::{
-        ActorId, ActorRef, ActorState, FailureKind, Result, WaitingKind, WaitingReason,
+        ActorId, ActorRef, ActorState, FailureKind, JobId, Result, WaitingKind, WaitingReason,
         actor_messages::MemberState,
         limits,
         records::{ActorPhase, ActorRecord},
@@ -62,7 +62,8 @@ impl Scheduler {
                 WaitingKind::Busy.because(format!("waiting for the actor's processes to end: {}", cause.headline())),
             );
         }
-        if let Some(reason) = actor.members.values().find_map(|member| self.member_reason(member)) {
+        let of_members = || actor.members.values().find_map(|member| self.member_reason(member));
+        if let Some(reason) = self.preparation_reason(JobId(record.id.0)).or_else(of_members) {
             return Some(reason);
         }
         let subject = if record.spec.job.group.is_some() { Subject::MemberInBundle } else { Subject::MemberOnNode };

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use super::records::page;
 use crate::{
     model::{
-        ErrorKind, JobId, NodeId, Result, shorten,
+        ErrorKind, JobId, NodeId, Result, WaitingKind, shorten,
         views::{ItemFilter, JobState, JobView, Page, ResultsPage},
     },
     scheduler::{Scheduler, detached::StoredJob},
@@ -17,7 +17,10 @@ impl Scheduler {
         let view = self.job_progress(id).or_else(|| self.history.job(id).cloned());
         let mut view = view.ok_or_else(|| ErrorKind::NotFound.because(format!("there is no {id}")))?;
         if view.finished.is_none() {
-            view.waiting = self.jobs.get(id).and_then(|_| self.job_reason(id));
+            view.waiting = match self.detached.find(id).and_then(|job| job.record.spec.after.first()) {
+                Some(awaited) => Some(WaitingKind::Dependency.because(format!("waiting for {awaited} to succeed"))),
+                None => self.jobs.get(id).and_then(|_| self.job_reason(id)),
+            };
         }
         Ok(view)
     }

@@ -53,11 +53,16 @@ impl Scheduler {
         Some(after_eviction(reason, group.eviction.as_deref()))
     }
 
-    /// Returns `None` unless the job has queued tasks and none in flight.
+    pub(super) fn preparation_reason(&self, id: JobId) -> Option<WaitingReason> {
+        let (node, activity) = self.nodes.preparation_for(id)?;
+        Some(WaitingKind::Starting.because(format!("node {} is {activity}", node.spec.name)))
+    }
+
+    /// Returns `None` unless the job has queued tasks and none in flight, or a node is preparing for it.
     pub(in crate::scheduler) fn job_reason(&self, id: JobId) -> Option<WaitingReason> {
         let job = &self.jobs[id];
         if self.leases.has_in_flight(id) {
-            return None;
+            return self.preparation_reason(id);
         }
         if job.is_recovering() {
             return Some(self.recovering());
@@ -145,10 +150,10 @@ impl Scheduler {
     }
 
     fn recovering(&self) -> WaitingReason {
-        WaitingKind::Recovering.because(format!(
-            "the server has restarted, and waits for {} node(s) to report",
-            self.nodes.awaited_count()
-        ))
+        WaitingKind::Recovering.because(match self.nodes.awaited_count() {
+            0 => "waiting for the job's client to reconnect and list its tasks".into(),
+            count => format!("the server has restarted, and waits for {count} node(s) to report"),
+        })
     }
 
     fn caller(&self, owner: Option<OwnerId>, outer: Option<GroupId>) -> Caller {

@@ -69,7 +69,7 @@ async fn read(shared: &Shared, mut query: HashMap<String, String>) -> Result<Str
     let read = shared.read_history(move |scheduler| Ok((scheduler.epoch().cluster, scheduler.overview(filter, limit))));
     let (id, overview) = read.await?;
     // The page keeps this key, and so never the token.
-    let key = shared.options.token.for_reading();
+    let key = shared.token.read().for_reading();
     let cluster =
         json!({"id": id.to_string(), "version": VERSION, "leader": shared.advertise.to_string(), "key": key.text()});
     // The JSON is built on another thread, since with thousands of nodes it takes long enough to delay a probe.

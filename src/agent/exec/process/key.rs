@@ -1,6 +1,6 @@
 //! All that must match for a worker process to be used again.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
     agent::task::Call,
@@ -12,6 +12,8 @@ pub struct WorkerKey {
     pub(super) handler: String,
     env: BTreeMap<String, String>,
     workdir: Option<String>,
+    upload_folder: Option<PathBuf>,
+    packages: Vec<String>,
     threads: usize,
     pub(super) devices: Devices,
     pub(super) gpu_share: Amount,
@@ -30,6 +32,8 @@ impl WorkerKey {
             handler: handler.into(),
             env: job.spec.env.clone(),
             workdir: job.spec.workdir.clone(),
+            upload_folder: call.upload_folder(),
+            packages: job.spec.environment.packages.clone(),
             threads: call.threads(),
             devices: context.grant.devices.clone(),
             gpu_share: job.spec.resources.share_of_each_gpu(),

@@ -7,6 +7,7 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::PathBuf,
     process::{Command, Stdio},
     sync::Arc,
     time::Duration,
@@ -62,8 +63,10 @@ impl Launch {
         Self { args, is_python, fork_server: Mutex::default() }
     }
 
-    fn command(&self) -> io::Result<Command> {
-        let mut command = Command::new(self.args.first().ok_or(io::ErrorKind::NotFound)?);
+    /// A Python worker runs in the virtual environment with its job's packages, if there is one.
+    fn command(&self, virtual_environment: Option<PathBuf>) -> io::Result<Command> {
+        let python = virtual_environment.filter(|_| self.is_python).map(|folder| folder.join("bin/python").into());
+        let mut command = Command::new(python.as_ref().or(self.args.first()).ok_or(io::ErrorKind::NotFound)?);
         command.args(&self.args[1..]);
         Ok(command)
     }
@@ -71,10 +74,14 @@ impl Launch {
     pub(super) fn start(&self, call: &Call) -> io::Result<Process> {
         let (node, (id, mark)) = (call.node, new_mark());
         let (ours, theirs) = UnixStream::pair()?;
-        let scratch = Scratch(node.directory.scratch_folder().join(&mark.value));
-        let mut command = self.command()?;
+        let job = &call.assignment.context.job;
+        let scratch = Scratch {
+            path: node.directory.scratch_folder().join(&mark.value),
+            _environment: node.environments.hold(job),
+        };
+        let mut command = self.command(node.environments.virtual_environment(job))?;
         call.configure(&mut command);
-        command.env(MARK, &mark.value).env(SCRATCH, &scratch.0).env(STACKS, node.directory.stacks_folder());
+        command.env(MARK, &mark.value).env(SCRATCH, &scratch.path).env(STACKS, node.directory.stacks_folder());
         let start = |outputs: [PipeWriter; 2]| {
             let descriptors = [theirs.as_fd(), outputs[0].as_fd(), outputs[1].as_fd()];
             if self.is_python
@@ -118,7 +125,7 @@ impl Launch {
     fn fork_server(&self, node: &NodeSetup) -> io::Result<Arc<ForkServer>> {
         let start = |socket| {
             let (_, mark) = new_mark();
-            let mut command = self.command()?;
+            let mut command = self.command(None)?;
             command
                 .arg(FORK_SERVER)
                 .env(MARK, &mark.value)

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     agent::{
+        environment::Held,
         os::{
             child::{Child, OutputSink, Until},
             stack::StackFile,
@@ -70,12 +71,16 @@ impl From<io::Error> for Breakdown {
 }
 
 /// Removes the worker's folder when it is dropped.
-pub struct Scratch(pub PathBuf);
+pub struct Scratch {
+    pub path: PathBuf,
+    /// The worker's upload and packages must stay while it is idle too.
+    pub _environment: Held,
+}
 
 impl Drop for Scratch {
     fn drop(&mut self) {
         // The error is ignored, since most workers never create the folder.
-        _ = std::fs::remove_dir_all(&self.0);
+        _ = std::fs::remove_dir_all(&self.path);
     }
 }
 

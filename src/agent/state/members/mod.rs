@@ -151,6 +151,10 @@ impl NodeState {
         }
     }
 
+    pub fn is_member_ending(&self, lease: LeaseId) -> bool {
+        self.members.get(&lease).is_some_and(|member| member.end.is_some())
+    }
+
     pub fn member_started(&mut self, lease: LeaseId, pid: u32, now: Time) {
         self.member_mut(lease).note_start(pid, now);
     }

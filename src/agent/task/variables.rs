@@ -29,6 +29,9 @@ impl Call<'_> {
             ("BILLET_NODE", text(&node.spec.name)),
             ("BILLET_JOB", text(&context.job.job)),
             (variables::NAMESPACE, text(&spec.namespace).filter(|name| !name.is_empty())),
+            (variables::UPLOAD, spec.environment.upload.and_then(|id| text(&id))),
+            (variables::UPLOAD_DIR, self.upload_folder().map(Into::into)),
+            (variables::PACKAGES, text(&spec.environment.packages.join("\n")).filter(|list| !list.is_empty())),
             (variables::TASK, text(&self.index())),
             (variables::ATTEMPT, text(&self.attempt())),
             ("BILLET_BUNDLE_INDEX", grant.bundle_index.and_then(|index| text(&index))),
@@ -58,8 +61,13 @@ impl Call<'_> {
                 ("TORCHELASTIC_USE_AGENT_STORE", None),
             ]);
         }
-        all.extend(spec.workdir.as_ref().filter(|path| path.starts_with('/')).map(|path| ("PWD", text(path))));
+        all.extend(self.workdir().filter(|path| path.is_absolute()).map(|path| ("PWD", Some(path.into()))));
         all.extend(spec.env.iter().map(|(name, value)| (name.as_str(), text(value))));
+        if let Some(folder) = node.environments.virtual_environment(&context.job) {
+            let path = spec.env.get("PATH").map(OsString::from).or_else(|| env::var_os("PATH")).unwrap_or_default();
+            all.push(("PATH", env::join_paths([folder.join("bin")].into_iter().chain(env::split_paths(&path))).ok()));
+            all.push(("VIRTUAL_ENV", Some(folder.into())));
+        }
         // These come last so that no job can replace them. The task's processes are found by them.
         all.push((variables::PARENT, settings.caller.parent.and_then(|parent| text(&parent))));
         all.push((guardian::MARK, text(&node.guardian.mark)));
@@ -78,7 +86,7 @@ impl Call<'_> {
                 None => command.env_remove(name),
             };
         }
-        if let Some(workdir) = &self.assignment.context.job.spec.workdir {
+        if let Some(workdir) = self.workdir() {
             command.current_dir(workdir);
         }
     }
@@ -87,7 +95,9 @@ impl Call<'_> {
     /// such as `PYTHONPATH` and `LD_PRELOAD`, only at the start.
     pub(in crate::agent) fn can_be_forked(&self) -> bool {
         let spec = &self.assignment.context.job.spec;
-        spec.workdir.is_none() && spec.env.keys().all(|name| name.starts_with("BILLET_"))
+        spec.workdir.is_none()
+            && spec.environment.packages.is_empty()
+            && spec.env.keys().all(|name| name.starts_with("BILLET_"))
     }
 
     /// The variables that can differ between the jobs and leases of one worker process. As the worker protocol asks, an

@@ -1,20 +1,32 @@
 //! `billet credentials`.
 
+mod rotation;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::Args;
+use itertools::Itertools;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
 };
 use time::{Duration, OffsetDateTime};
 
+use self::rotation::Step;
 use super::{ExitCode, SUCCESS, Usage, output::hint};
-use crate::{client::credential_files as files, model::Address, system, transport::Token};
+use crate::{
+    client::credential_files as files,
+    model::Address,
+    system,
+    transport::{Token, tls},
+    wire::values::random_id,
+};
 
 /// The certificate names these too, so that it works on the server's own machine and through a forwarded port.
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+
+const ROLES: [&str; 2] = ["server", "client"];
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -27,11 +39,14 @@ pub struct Credentials {
     #[arg(value_name = "DIR")]
     directory: PathBuf,
     /// A name or IP address at which clients or standbys reach a server. Can be repeated, and can start with "*."
-    #[arg(long, required = true, value_parser = parse_host)]
+    #[arg(long, required_unless_present = "rotate", value_parser = parse_host)]
     host: Vec<String>,
     /// How long the certificates are valid
     #[arg(long, default_value_t = 3650, value_parser = clap::value_parser!(u16).range(1..))]
     days: u16,
+    /// Replace the credentials in DIR while a cluster uses them. Copy the folders out after each of the three steps
+    #[arg(long, value_enum, value_name = "STEP")]
+    rotate: Option<Step>,
 }
 
 fn parse_host(host: &str) -> Result<String, &'static str> {
@@ -42,13 +57,34 @@ fn parse_host(host: &str) -> Result<String, &'static str> {
 
 impl Credentials {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let [server, client] = ["server", "client"].map(|role| self.directory.join(role));
+        match self.rotate {
+            Some(step) => rotation::take_step(step, &self.directory, |next| self.renew_into(next))?,
+            None => {
+                self.generate(&self.directory, &self.host)?;
+                self.print_next_steps();
+            }
+        }
+        Ok(SUCCESS)
+    }
+
+    /// The hosts stay the same unless others are given.
+    fn renew_into(&self, directory: &Path) -> anyhow::Result<()> {
+        let present = tls::hosts_in(&self.directory.join("server").join(files::SERVER_CERTIFICATE))?;
+        self.generate(directory, if self.host.is_empty() { &present } else { &self.host })
+    }
+
+    fn generate(&self, directory: &Path, hosts: &[String]) -> anyhow::Result<()> {
+        let [server, client] = ROLES.map(|role| directory.join(role));
         if let Some(taken) = [&server, &client].into_iter().find(|folder| folder.exists()) {
-            let message = format!("{} exists, and a cluster may depend on it; choose another DIR", taken.display());
+            let message = format!(
+                "{} exists, and a cluster may depend on it; choose another DIR, or see --rotate",
+                taken.display()
+            );
             return Err(Usage(message).into());
         }
-        // The authority's key is not kept, so nothing can be signed later.
-        let mut authority = self.parameters("Billet authority", Vec::new(), &[])?;
+        // The authority's key is not kept, so nothing can be signed later. Its name is unique, since OpenSSL tells two
+        // authorities in one file apart by that.
+        let mut authority = self.parameters(&format!("Billet authority {:016x}", random_id()), Vec::new(), &[])?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
@@ -56,7 +92,7 @@ impl Credentials {
             let key = KeyPair::generate()?;
             anyhow::Ok((parameters.signed_by(&key, &authority)?.pem(), key.serialize_pem()))
         };
-        let hosts = self.host.iter().cloned().chain(LOOPBACK.map(Into::into)).collect();
+        let hosts = hosts.iter().cloned().chain(LOOPBACK.map(Into::into)).unique().collect();
         // The server's certificate is valid for clients too, since etcd members also use theirs to call each other.
         let both = [ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let (certificate, key) = issue(self.parameters("Billet server", hosts, &both)?)?;
@@ -68,9 +104,7 @@ impl Credentials {
         let common = [(files::TOKEN, token.text()), (files::AUTHORITY, &authority), (files::IDENTITY, &identity)];
         write(&client, &common)?;
         write(&server, &common)?;
-        write(&server, &[(files::SERVER_CERTIFICATE, &certificate), (files::SERVER_KEY, &key)])?;
-        self.print_next_steps(&server, &client);
-        Ok(SUCCESS)
+        write(&server, &[(files::SERVER_CERTIFICATE, &certificate), (files::SERVER_KEY, &key)])
     }
 
     fn parameters(
@@ -90,16 +124,17 @@ impl Credentials {
         Ok(parameters)
     }
 
-    fn print_next_steps(&self, server: &Path, client: &Path) {
-        let [server, client] = [server, client].map(|path| shell_words::quote(&path.to_string_lossy()).into_owned());
+    fn print_next_steps(&self) {
+        let [server, client] =
+            ROLES.map(|role| shell_words::quote(&self.directory.join(role).to_string_lossy()).into_owned());
         let address = Address { host: self.host[0].replace('*', "NAME"), port: 7380, tls: None };
         hint(&format!(
             "Whoever has either folder can run code on every node.\n\n\
              On the server:\n  billet serve --listen 0.0.0.0:7380 --credentials {server}\n\
              On nodes and clients, with a copy of {client}:\n  \
              export BILLET_ADDRESS={address} BILLET_CREDENTIALS={client}\n  billet agent\n\
-             On Kubernetes:\n  kubectl create secret generic billet-server --from-file={server}\n  \
-             kubectl create secret generic billet-client --from-file={client}\n"
+             On Kubernetes:\n  kubectl -n billet create secret generic billet-server --from-file={server}\n  \
+             kubectl -n billet create secret generic billet-client --from-file={client}\n"
         ));
     }
 }
