@@ -38,11 +38,16 @@ def submissions(channel: Any) -> float:
 
 
 def creations(channel: Any) -> float:
-    messages, services = (importlib.import_module(f"billet.v1.placement_group_service_pb2{end}") for end in ("", "_grpc"))
+    messages, services = (
+        importlib.import_module(f"billet.v1.placement_group_service_pb2{end}") for end in ("", "_grpc")
+    )
     groups, replies = services.PlacementGroupServiceStub(channel), []
     requests = [messages.CreateOrGetRequest(bundles=[{"resources": {"CPU": 0.0001}}])] * CALLS
     seconds = timed(lambda: replies.extend(call_many(groups.CreateOrGet, requests)))
-    check([len(call_many(groups.Remove, [messages.RemoveRequest(id=id) for id in {it.group.id for it in replies}]))], [CALLS])
+    check(
+        [len(call_many(groups.Remove, [messages.RemoveRequest(id=id) for id in {it.group.id for it in replies}]))],
+        [CALLS],
+    )
     return CALLS / seconds
 
 

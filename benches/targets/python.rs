@@ -57,7 +57,9 @@ pub async fn grid_search() -> Result<()> {
     let measures = ["search-short 0", "search-large 0"];
     let ours = Peer::measure("billet", &Cluster::with_python().await?.env, measures)?;
     let [ray, own] = [Peer::measure("ray", &[], measures)?, Peer::measure("pool", &[], measures)?];
-    for (at, name) in ["A grid search of 500 short fits", "100 fits on samples of a 100 MB array"].into_iter().enumerate() {
+    for (at, name) in
+        ["A grid search of 500 short fits", "100 fits on samples of a 100 MB array"].into_iter().enumerate()
+    {
         let ours = ours[at].print(&format!("{name}: Billet"), "s");
         own[at].print(&format!("{name}: joblib's own backend"), "s");
         ratio(&format!("{name}: Ray / Billet"), ray[at].print(&format!("{name}: Ray"), "s"), ours, AtLeast(1.0));
@@ -78,7 +80,12 @@ pub async fn unary_calls() -> Result<()> {
         }
     }
     let submissions = submissions.print("Stock grpcio, 64 at a time: a Submit for each empty task", "/s");
-    ratio("Unary calls: Submit / CreateOrGet", submissions, creations.print("The same: CreateOrGet", "/s"), AtLeast(0.5));
+    ratio(
+        "Unary calls: Submit / CreateOrGet",
+        submissions,
+        creations.print("The same: CreateOrGet", "/s"),
+        AtLeast(0.5),
+    );
     Ok(())
 }
 

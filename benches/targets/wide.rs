@@ -55,7 +55,7 @@ pub async fn owners() -> Result<()> {
 pub async fn keys() -> Result<()> {
     let cluster = Cluster::with_agent(&[], 2).await?;
     let (owner, mut names) = (cluster.client.owner().await?, 0..);
-let mut rates = Vec::new();
+    let mut rates = Vec::new();
     for (keys, tasks_each, rounds) in
         [(1, 1_000_000, 1), (100, 10_000, 1), (10_000, 100, 1), (1000, 1, 200), (100_000, 1, 1)]
     {
@@ -76,7 +76,7 @@ let mut rates = Vec::new();
             try_join_all(jobs.into_iter().map(read)).await?;
         }
         let name = format!("{keys} new scheduling key(s) at once with {tasks_each} task(s) each, {rounds} time(s)");
-rates.push((keys * tasks_each * rounds) as f64 / started.elapsed().as_secs_f64());
+        rates.push((keys * tasks_each * rounds) as f64 / started.elapsed().as_secs_f64());
         figure(&name, rates[rates.len() - 1], "/s");
         figure("  The server's memory after them", cluster.server.resident_bytes()? / MIB, "MiB");
     }

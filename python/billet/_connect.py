@@ -50,7 +50,7 @@ def connect(
     }
     session = Session(_native.Client(given), name=name)
     try:
-        options: dict[str, object] = {"packages": list(packages)}
+        options: dict[str, object] = {"packages": list(packages)} if packages else {}
         if upload is not None:
             options["upload"] = session.client.upload(os.fspath(upload), session.owner.id)
             session.uploaded = os.path.realpath(upload)

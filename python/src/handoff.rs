@@ -9,8 +9,6 @@ use billet::spin;
 use parking_lot::{Mutex, MutexGuard};
 
 const SPIN_FOR_RESULT: Duration = Duration::from_millis(1);
-/// After a wait that got no result, this many waits are skipped, so that longer tasks cost the caller next to no CPU.
-const SKIPPED_WAITS: u32 = 16;
 
 /// `T` is a task's value, or the values of a call to an actor.
 #[derive(Default)]
@@ -24,7 +22,6 @@ struct State<T> {
     /// The task that is waited for, until it has a result.
     wanted: Option<u64>,
     value: Option<T>,
-    skips_left: u32,
 }
 
 impl<T: Default> ResultHandoff<T> {
@@ -41,15 +38,14 @@ impl<T: Default> ResultHandoff<T> {
     /// The task's value, if it is the job's only unfinished one and succeeds at once. Otherwise it comes as an event.
     pub fn wait(&self, index: u64) -> Option<T> {
         let mut state = self.0.lock();
-        state.skips_left = state.skips_left.saturating_sub(1);
-        if state.finished != index || state.is_waited_for || state.skips_left > 0 {
+        if state.finished != index || state.is_waited_for {
             return None;
         }
         state.is_waited_for = true;
         state.wanted = Some(index);
         MutexGuard::unlocked(&mut state, || spin::until(SPIN_FOR_RESULT, || self.0.lock().wanted.is_none()));
         state.is_waited_for = false;
-        state.skips_left = state.wanted.take().map_or(0, |_| SKIPPED_WAITS);
+        state.wanted = None;
         state.value.take()
     }
 }

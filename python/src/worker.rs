@@ -9,6 +9,8 @@ use std::{
         unix::net::UnixStream,
     },
     sync::{Arc, OnceLock},
+    task::Poll,
+    time::Duration,
 };
 
 use billet::{
@@ -27,6 +29,9 @@ use crate::{
 };
 
 pyo3::import_exception!(billet._errors, ValueFailure);
+
+/// A worker that has had no task for this long lets go of its last task's inputs.
+const IDLE_TIME: Duration = Duration::from_millis(2);
 
 /// The node's value store. A process has one worker, whose tasks' pickles are loaded and made in many places.
 static VALUES: OnceLock<Arc<ValueAccess>> = OnceLock::new();
@@ -73,6 +78,16 @@ enum Work {
 }
 
 impl Worker {
+    fn next_step(&self) -> io::Result<Option<Step>> {
+        if let Some(values) = VALUES.get().filter(|values| values.keeps_inputs()) {
+            if let Poll::Ready(step) = self.worker.next_within(Some(IDLE_TIME))? {
+                return Ok(step);
+            }
+            values.release_inputs();
+        }
+        self.worker.next()
+    }
+
     fn restore_directory(&self) {
         // This checks first, since `getcwd` costs far less than `chdir` and few tasks change their directory.
         if !rustix::process::getcwd(Vec::with_capacity(256)).is_ok_and(|current| current == self.directory) {
@@ -113,7 +128,7 @@ impl Worker {
     /// If the process is to host an actor, this returns its connection and its context instead.
     fn next(&mut self, jobs: &Bound<PyAny>) -> PyResult<Option<(Work, Pickle)>> {
         let py = jobs.py();
-        while let Some(step) = py.detach(|| self.worker.next())? {
+        while let Some(step) = py.detach(|| self.next_step())? {
             if VALUES.get().is_none()
                 && let Ok(values) = self.worker.values()
             {
@@ -132,6 +147,7 @@ impl Worker {
                     }
                     self.variables.apply(py)?;
                     self.restore_directory();
+                    VALUES.get().inspect(|values| values.begin_task(&task.payload));
                     return Ok(Some((Work::Job(self.job), Pickle::from(task.payload))));
                 }
                 Step::Construct(construct) => {

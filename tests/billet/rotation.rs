@@ -45,19 +45,25 @@ fn the_token_and_the_certificates_are_replaced_with_no_task_lost() {
 }
 
 #[test]
-fn credentials_with_a_byte_order_mark_work_and_the_hint_names_a_host_of_the_certificate() {
+fn credentials_with_a_byte_order_mark_work() {
     let cluster = Cluster::stopped("--credentials keys/server");
-    cluster.billet("credentials keys --host head.example.org").ok();
+    cluster.billet(&format!("credentials keys --host {}", cluster.address.split(':').next().unwrap())).ok();
     for file in ["server", "client"].iter().flat_map(|role| fs::read_dir(cluster.path("keys").join(role)).unwrap()) {
         let path = file.unwrap().path();
         fs::write(&path, format!("\u{feff}{}", read(&path).replace('\n', "\r\n"))).unwrap();
     }
-    let server = cluster.spawn_server("0.0.0.0:0");
-    until("the server says how to join", || server.stderr().contains("--credentials client"));
-    let log = server.stderr();
-    let port = log.split_once("--address head.example.org:").unwrap().1.split(' ').next().unwrap();
-    let status = format!("status --credentials keys/client --address 127.0.0.1:{port}");
-    assert!(!cluster.billet(&status).ok().contains("0.0.0.0"));
+    let _server = cluster.spawn_server(&cluster.address);
+    until("the server is ready", || cluster.billet("status --credentials keys/client").code == 0);
+}
+
+#[test]
+#[ignore = "needs a user namespace"]
+fn the_command_for_agents_names_a_host_of_the_certificate() {
+    let cluster = Cluster::stopped("");
+    cluster.billet("credentials keys --host *.example.org --host 192.0.2.7").ok();
+    let serve = "--net --map-root-user billet serve --listen 0.0.0.0:7380 --credentials keys/server";
+    let server = cluster.spawn(cluster.program("unshare").args(serve.split(' ')));
+    until("the server says how to join", || server.stdout().contains("agent --address 192.0.2.7:7380 "));
 }
 
 #[test]

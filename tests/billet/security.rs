@@ -137,7 +137,12 @@ fn one_command_makes_the_credentials_and_each_wrong_certificate_is_named() {
     let cluster = Cluster::stopped("--credentials ours/server --tls-client-ca ours/server/ca.pem");
     let host = cluster.address.split(':').next().unwrap();
     for (folder, host) in [("ours", host), ("theirs", host), ("elsewhere", "head")] {
-        assert!(cluster.billet(&format!("credentials {folder} --host {host}")).ok().contains("kubectl create secret"));
+        assert!(
+            cluster
+                .billet(&format!("credentials {folder} --host {host}"))
+                .ok()
+                .contains("kubectl -n billet create secret")
+        );
     }
     cluster.billet("credentials ours --host head").fails(2, "may depend on it");
     cluster.billet("credentials new --host head:7380").fails(2, "with no port");
@@ -207,6 +212,7 @@ async fn another_program_on_the_servers_port_gets_no_token_and_no_stream() {
                 .unwrap()
                 .push((request.uri().path().to_owned(), request.headers().contains_key("authorization")));
             let reply = billet::api::GetClusterMetadataResponse {
+                version: billet::model::VERSION.into(),
                 protocol_revision: 1,
                 proof: vec![0; 32].into(),
                 ..Default::default()
