@@ -32,7 +32,7 @@ class Executor(concurrent.futures.Executor):
     """Runs functions on a cluster. `billet.connect()` and `billet.local()` return one."""
 
     def __init__(
-        self, session: Session, base: "Executor | None" = None, initializer: bytes = b"", /, **options: object
+        self, session: Session, base: "Executor | None" = None, pickled_initializer: bytes = b"", /, **options: object
     ) -> None:
         self._session = session
         self._functions: Functions = base._functions if base else Functions(session)
@@ -41,7 +41,7 @@ class Executor(concurrent.futures.Executor):
             options["name"] = for_actors["name"]
         self._actor_options: dict[str, object] = {**(base._actor_options if base else {}), **for_actors}
         self._given: dict[str, object] = {**(base._given if base else {}), **options}
-        self._options: Options = Options.of(self._given, initializer, session.uploaded)
+        self._options: Options = Options.of(self._given, pickled_initializer, session.uploaded)
         # This is `None` for the connection's first executor, which waits for and cancels all of the connection's work.
         self._unfinished: set[Future[Any]] | None = set() if base else None
         self._is_shut_down = False

@@ -71,7 +71,10 @@ def with_futures(
     def submit(count: int | None) -> None:
         for args in islice(calls, count):
             unread[future := call(*args)] = None
-            due.put(future) if options.ordered else future.add_done_callback(due.put)
+            if options.ordered:
+                due.put(future)
+            else:
+                future.add_done_callback(due.put)
 
     def results() -> Iterator[Any]:
         try:
@@ -91,9 +94,8 @@ def with_futures(
 
 
 def _next_due(due: "queue.SimpleQueue[Future[Any]]", options: MapOptions) -> Future[Any]:
-    left = options.time_left()
     try:
-        return due.get(timeout=left and max(left, 0))
+        return due.get(timeout=options.time_left())
     except queue.Empty:
         raise concurrent.futures.TimeoutError from None
 

@@ -29,7 +29,7 @@ class MapOptions(NamedTuple):
         return cls(None if timeout is None else time.monotonic() + timeout, buffersize, ordered, return_exceptions)
 
     def time_left(self) -> float | None:
-        return None if self.deadline is None else self.deadline - time.monotonic()
+        return None if self.deadline is None else max(0, self.deadline - time.monotonic())
 
 
 def _load_or_exception(value: Ending) -> Any:

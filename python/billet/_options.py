@@ -18,18 +18,16 @@ class Options(NamedTuple):
     # Equal options have an equal key.
     key: str
     native: _native.Options
-    # The pickled context of the initializer, or nothing.
+    # The pickled context of the initializer and its digest, or nothing.
     initializer: bytes
+    initializer_digest: str
     # The caller's folder that the nodes have a copy of, if there is one.
     uploaded: str | None
 
     @classmethod
     def of(cls, given: Mapping[str, object], initializer: bytes, uploaded: str | None) -> "Options":
-        if initializer:
-            # Workers are shared only by jobs with equal variables, so each initializer gets workers of its own.
-            variables: Mapping[str, str] = given.get("env", {})  # type: ignore[assignment]
-            given = {**given, "env": {**variables, "BILLET_INITIALIZER": hashlib.sha256(initializer).hexdigest()}}
-        return cls(repr(sorted(given.items())), _native.Options(HANDLER, given), initializer, uploaded)
+        digest = hashlib.sha256(initializer).hexdigest() if initializer else ""
+        return cls(repr(sorted(given.items())) + digest, _native.Options(HANDLER, given), initializer, digest, uploaded)
 
     def complete(self, context: Context) -> Context:
         return context._replace(initializer=self.initializer, directory=_on_nodes(context.directory, self.uploaded))

@@ -66,7 +66,8 @@ class Session:
         if not isinstance(function, bytes):
             function = bytes(stored := self.owner.store(function))
         pickled = dumps(options.complete(context).with_function(function), is_result=True)[0].whole_if_small()
-        code_and_name = context.code.generation, _name_of(called)
+        # Each initializer gets workers of its own, as each generation of the code does.
+        code_and_name = context.code.generation + options.initializer_digest, _name_of(called)
         return self.add(make, lambda: self.owner.open(options.native, pickled, stored, code_and_name, gang))
 
     def add(self, make: Callable[[Any, Callable[[Job], None]], J], open_native: Callable[[], object]) -> J:

@@ -39,6 +39,8 @@ class _Runner:
 
     def _enter(self, context: Context) -> None:
         if context.initializer and not self._is_initialized:
+            # The task's modules go first, since one may have been reloaded after the initializer was pickled.
+            importer.install(context.code)
             self.load_call(context.initializer)()
             self._is_initialized = True
         self._context = self._function = None

@@ -335,6 +335,8 @@ with billet.connect() as cluster:
     for executor in (first, second, first.options(retries=1)):
         print({*executor.map(use, range(50)), executor.submit(use, 0).result()})
     print(first.actor(User).use().result(), cluster.submit(lambda: MODEL).result())
+    named = first.options(name="user")
+    assert billet.info(named.actor(User)).id == billet.info(second.options(name="user").actor(User)).id
     print(repr(cluster.options(initializer=int, initargs=["x"]).submit(abs, 1).exception())[:10])
 """
     expected = ["{('a', 1, 1)}", "{('b', 1, 1)}", "{('a', 1, 1)}", "('a', 1, 1) None", "ValueError"]

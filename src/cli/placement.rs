@@ -91,6 +91,10 @@ impl Placement {
         self.resources.is_some()
     }
 
+    pub fn sets_variable(&self, name: &str) -> bool {
+        self.env.iter().any(|(it, _)| it == name)
+    }
+
     /// Returns `spec` with these options.
     pub async fn apply(&self, spec: JobSpec, client: &Client) -> anyhow::Result<JobSpec> {
         let group = match self.group.as_ref().map(|group| GroupRef::parse(group, "")) {

@@ -98,8 +98,7 @@ impl Client {
             match call(link.service()).await {
                 Ok(response) => return Ok(response.into_inner()),
                 // The token has been withdrawn since the connection was made. A new connection reads it again.
-                Err(status) if status.code() == Code::Unauthenticated && !std::mem::replace(&mut was_refused, true) => {
-                }
+                Err(status) if status.code() == Code::Unauthenticated && !was_refused => was_refused = true,
                 Err(status) => outage.wait_or_fail(status.into()).await?,
             }
             failed = Some(link);

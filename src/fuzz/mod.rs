@@ -19,7 +19,7 @@ pub fn for_each_seed(usual: u64, mut trial: impl FnMut(u64)) {
 }
 
 /// A few small changes, so that much of what comes out still gets past the first check.
-fn mutate(random: &mut Rng, original: &[u8], pieces: &[&[u8]]) -> Vec<u8> {
+pub fn mutate(random: &mut Rng, original: &[u8], pieces: &[&[u8]]) -> Vec<u8> {
     let mut bytes = original.to_vec();
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..=bytes.len());

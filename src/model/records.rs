@@ -38,7 +38,7 @@ pub struct UploadRecord {
     pub bytes: usize,
     /// It is kept while one of these lives.
     pub owners: Vec<OwnerId>,
-    /// When a client last asked for it to be kept.
+    /// When it was last known to be in use.
     pub used: Time,
 }
 
@@ -147,5 +147,12 @@ impl Write {
             Self::Put(record) => record.key(),
             Self::Delete(key) => key.clone(),
         }
+    }
+}
+
+impl JobRecord {
+    /// Such a job is only stored. It is not among the open jobs, and books nothing.
+    pub fn waits_for_others(&self) -> bool {
+        !self.spec.after.is_empty()
     }
 }

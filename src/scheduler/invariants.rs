@@ -22,6 +22,7 @@ impl Scheduler {
         self.handles.check(|owner| self.owners.contains(owner));
         self.jobs.check();
         self.detached.check();
+        self.uploads.check();
         self.pools.check();
         self.leases.check();
         self.values.check(&(&self.nodes, &self.owners));

@@ -97,9 +97,18 @@ impl Uploads {
 
     pub fn expire(&mut self, now: Time, is_in_use: impl Fn(&UploadRecord) -> bool, effects: &mut Effects) {
         self.next_review = now + REVIEW_INTERVAL;
+        for record in self.records.values_mut().filter(|record| is_in_use(record)) {
+            record.used = now;
+        }
         for id in self.unused_for(limits::UPLOAD_RETENTION, now, is_in_use) {
             self.remove(id, effects);
         }
+    }
+
+    #[cfg(test)]
+    pub fn check(&self) {
+        let sizes = self.pieces.iter().map(|(id, pieces)| (*id, pieces.iter().map(Bytes::len).sum()));
+        assert!(sizes.eq(self.records.values().map(|record| (record.id, record.bytes))));
     }
 
     fn unused_for(&self, age: Duration, now: Time, is_in_use: impl Fn(&UploadRecord) -> bool) -> Vec<UploadId> {
@@ -114,5 +123,30 @@ impl Uploads {
         for position in (0..self.pieces.remove(&id).map_or(0, |pieces| pieces.len())).rev() {
             effects.delete(Key::UploadPiece(id, position));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_uploads_that_are_unused_and_old_enough_make_room_or_expire() {
+        let (mut uploads, mut effects) = (Uploads::default(), Effects::default());
+        let archive = Bytes::from(vec![0; limits::ALL_UPLOADS_BYTES / 3]);
+        let id = |number: u8| UploadId::of(&[number]);
+        let is_in_use = |record: &UploadRecord| record.id == id(0);
+        let mut add = |number, used| {
+            let record = UploadRecord { id: id(number), bytes: archive.len(), owners: Vec::new(), used };
+            uploads.add(record, &archive, is_in_use, &mut effects).is_ok()
+        };
+        assert!((0..3).all(|number| add(number, Time::from_secs(number.into()))));
+        assert!(!add(3, limits::UPLOAD_GRACE));
+        assert!(add(3, limits::UPLOAD_GRACE * 2));
+        let stored = |uploads: &Uploads| (0..4).filter(|number| uploads.pieces(id(*number)).is_ok()).collect_vec();
+        assert_eq!(stored(&uploads), [0, 2, 3]);
+        uploads.expire(limits::UPLOAD_RETENTION + limits::UPLOAD_GRACE, is_in_use, &mut effects);
+        assert_eq!(stored(&uploads), [0, 3]);
+        uploads.check();
     }
 }

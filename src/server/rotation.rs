@@ -44,21 +44,21 @@ pub fn acceptor(options: &Options) -> anyhow::Result<Option<TlsAcceptor>> {
 }
 
 pub async fn watch(shared: Arc<Shared>, listeners: Vec<Arc<ListenerControl>>, mut in_use: Files) {
-    let mut seen = in_use.clone();
+    let mut refused = None;
     loop {
         tokio::time::sleep(INTERVAL).await;
         let reading = shared.clone();
         let Ok(files) = tokio::task::spawn_blocking(move || Files::read(&reading.options)).await else { return };
-        if files == std::mem::replace(&mut seen, files.clone()) {
+        if files == in_use {
             continue;
         }
-        match load(&shared, &listeners) {
-            Ok(()) => tracing::info!("using the new credentials"),
-            Err(error) => {
+        if let Err(error) = load(&shared, &listeners) {
+            if refused.replace(files.clone()) != Some(files) {
                 tracing::warn!(error = format!("{error:#}"), "keeping the old credentials, since the new do not work");
-                continue;
             }
+            continue;
         }
+        tracing::info!("using the new credentials");
         // Streams are checked only when they open. Those who still have valid credentials reconnect and lose nothing.
         if files.withdraws_any_of(&in_use) {
             listeners.iter().for_each(|listener| listener.close_connections());

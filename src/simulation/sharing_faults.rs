@@ -174,14 +174,22 @@ impl Trial {
     }
 }
 
+fn run_trial(seed: u64) {
+    let mut trial = Trial::new(seed);
+    let may_crash = seed % 4 >= 2;
+    trial.storm(may_crash);
+    trial.settle(may_crash);
+    trial.check_guarantees();
+    trial.finish_short_jobs();
+}
+
 #[test]
 fn limits_and_guarantees_hold_and_evictions_stop_when_arrivals_do() {
-    for_each_seed(200, |seed| {
-        let mut trial = Trial::new(seed);
-        let may_crash = seed % 4 >= 2;
-        trial.storm(may_crash);
-        trial.settle(may_crash);
-        trial.check_guarantees();
-        trial.finish_short_jobs();
-    });
+    for_each_seed(200, run_trial);
+}
+
+/// With the first, two namespaces could evict each other for ever. The second restarts the server under firm work.
+#[test]
+fn rare_seeds_keep_passing() {
+    [246, 866].into_iter().for_each(run_trial);
 }

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use prost::Message;
+use redb::{ReadableDatabase, ReadableTable};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
@@ -15,13 +16,17 @@ use crate::{
     model::{
         ActorId, ActorSpec, Bundle, ClusterId, Detail, DirectoryId, Failure, FailureKind, Grace, GroupId, GroupSpec,
         JobId, JobSpec, LeaseId, NodeId, NodeSpec, OwnerId, Quota, Recipient, Reservation, Strategy, TaskResult,
-        limits,
+        UploadId, limits,
         messages::Grant,
         records::{
-            ActorPhase, ActorRecord, GroupRecord, IncarnationEnd, JobRecord, Key, MemberPlace, Record, StopMode, Write,
+            ActorPhase, ActorRecord, GroupRecord, IncarnationEnd, JobRecord, Key, MemberPlace, Record, StopMode,
+            UploadRecord, Write,
         },
     },
-    wire::stored,
+    wire::{
+        etcd::{PutRequest, RequestOp, TxnRequest, request_op::Request},
+        stored,
+    },
 };
 
 struct Place {
@@ -35,19 +40,23 @@ impl Place {
         Self { etcd: (members > 0).then(|| processes::Etcd::start(members, directory.path(), &[])), directory }
     }
 
+    fn etcd_at(&self, prefix: &str) -> Option<Etcd> {
+        let members = self.etcd.as_ref()?.addresses.iter().map(|address| address.parse().unwrap()).collect();
+        Some(
+            Etcd::new(&EtcdOptions { members, prefix: prefix.into(), security: Default::default(), identity: None })
+                .unwrap(),
+        )
+    }
+
     async fn open_at(&self, prefix: &str) -> Store {
         self.open_until(prefix, CancellationToken::new()).await
     }
 
     /// Opens the store as a server whose loop counts as stuck once `stuck` is cancelled.
     async fn open_until(&self, prefix: &str, stuck: CancellationToken) -> Store {
-        let Some(etcd) = &self.etcd else {
+        let Some(etcd) = self.etcd_at(prefix) else {
             return Store::Embedded(Embedded::open(self.directory.path().join(prefix)).await.unwrap());
         };
-        let members = etcd.addresses.iter().map(|address| address.parse().unwrap()).collect();
-        let etcd =
-            Etcd::new(&EtcdOptions { members, prefix: prefix.into(), security: Default::default(), identity: None })
-                .unwrap();
         for _ in 0..600 {
             let stuck = stuck.clone();
             if let Ok(Campaign::Won(leadership)) = etcd.campaign("127.0.0.1:1", move || !stuck.is_cancelled()).await {
@@ -158,6 +167,13 @@ fn one_of_each() -> Vec<Record> {
             Quota { guarantee: "GPU=1".parse().unwrap(), limit: "CPU=0,GPU=2".parse().unwrap() }.into(),
         ),
         Record::Evicting,
+        Record::UploadPiece { upload: UploadId::of(b"abc"), position: 0, data: "abc".into() },
+        Record::Upload(UploadRecord {
+            id: UploadId::of(b"abc"),
+            bytes: 3,
+            owners: vec![OwnerId(4)],
+            used: Duration::from_secs(5),
+        }),
     ]
 }
 
@@ -220,6 +236,31 @@ async fn clusters_side_by_side_do_not_see_each_other(place: Place) {
     for other in ["ab", "a/records"] {
         assert_eq!(place.open_at(other).await.load().await.unwrap(), []);
     }
+}
+
+/// The first release wrote the same keys and values to both stores, in etcd below this folder.
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn a_store_of_format_1_opens_whole_on_etcd() {
+    let place = Place::new(1);
+    let sample = place.directory.path().join("sample.redb");
+    std::fs::write(&sample, include_bytes!("../../tests/data/format-1.redb")).unwrap();
+    let database = redb::Database::open(sample).unwrap();
+    let (mut success, mut values) = (Vec::new(), Vec::new());
+    for entry in database.begin_read().unwrap().open_table(super::RECORDS).unwrap().iter().unwrap() {
+        let (key, value) = entry.unwrap();
+        let (key, value) = ([b"a/\0records/", key.value()].concat(), value.value().to_vec());
+        values.push(value.clone().into());
+        success.push(RequestOp { request: Some(Request::RequestPut(PutRequest { key, value, lease: 0 })) });
+    }
+    let request = TxnRequest { compare: Vec::new(), success };
+    place.etcd_at("a").unwrap().transact(request, Duration::from_secs(60)).await.unwrap();
+    let records = place.after([]).await.unwrap();
+    assert!(records.iter().any(|record| matches!(record, Record::Results { .. })));
+    assert_eq!(records, format::decode_all(values).unwrap());
+
+    // Deleting by today's keys leaves nothing, so they are the same keys.
+    assert_eq!(place.after(records.iter().map(|record| Write::Delete(record.key()))).await.unwrap(), []);
 }
 
 macro_rules! for_both_stores {

@@ -77,32 +77,18 @@ impl TryFrom<api::JobSpec> for JobSpec {
             return Ok(job);
         }
         // A pool's calls run in its members, so the options that place or start work do not apply.
-        let Self {
-            program,
-            priority,
-            retries,
-            retry_failed,
-            max_failures,
-            namespace,
-            max_running,
-            name,
-            user,
-            host,
-            ..
-        } = job;
-        let resources = Resources::of(Resource::Cpu, Amount::ZERO);
         Ok(Self {
-            resources,
-            priority,
-            retries,
-            retry_failed,
-            max_failures,
-            namespace,
-            max_running,
-            name,
-            user,
-            host,
-            ..Self::new(program)
+            resources: Resources::of(Resource::Cpu, Amount::ZERO),
+            priority: job.priority,
+            retries: job.retries,
+            retry_failed: job.retry_failed,
+            max_failures: job.max_failures,
+            namespace: job.namespace,
+            max_running: job.max_running,
+            name: job.name,
+            user: job.user,
+            host: job.host,
+            ..Self::new(job.program)
         })
     }
 }

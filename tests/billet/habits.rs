@@ -63,6 +63,8 @@ fn habits_that_would_give_a_wrong_result_are_refused() {
         ("--array 1 -- python3.12 -u -W ignore -c 'print({})'", "os.environ"),
         ("--array 1 -- python '-cprint({})'", "os.environ"),
         ("--array 1 -- env A=1 bash -euo pipefail -c 'echo {.}'", "\"$BILLET_ITEM\""),
+        ("--array 1 -- bash -euxo pipefail +x --rcfile x -c 'gzip {}'", "as code"),
+        ("--array 1 -- bash -co pipefail 'gzip {}'", "as code"),
         ("--array 1 -- perl -e 1 -ne 'print \"{}\"'", "$ENV"),
         ("--array 1 -- node --eval='f({})'", "process.env"),
         ("--array 1 -- awk -F , 'BEGIN { print \"{}\" }'", "ENVIRON"),
@@ -81,6 +83,11 @@ fn habits_that_would_give_a_wrong_result_are_refused() {
         ("--array 7 -- python -m fit -c {}", "python -m fit -c 7"),
         ("--array 7 -- sh -c 'echo $1' sh {}", "sh -c 'echo $1' sh 7"),
         ("--array 7 -- grep -E '[0-9]{3}' {}", "grep -E '[0-9]{3}' 7"),
+        ("--array 7 -- perl -pes/a/b/ {}", "perl -pes/a/b/ 7"),
+        ("--array 7 -- awk -fsum.awk {}", "awk -fsum.awk 7"),
+        ("--array 7 -- cut {} -d '|' -f1", "cut 7 -d '|' -f1"),
+        ("--array 7 -- sed -E 's/ {2}//' {} shard_{0}", "sed -E 's/ {2}//' 7 shard_{0}"),
+        ("--array 7 -- env SLURM_ARRAY_TASK_ID={} ./array.sh", "env SLURM_ARRAY_TASK_ID=7 ./array.sh"),
         ("--array 7 -- grep '>' {}", "grep '>' 7"),
         ("--array 7 -- awk -v n={} '{print}' {}", "awk -v n=7 '{print}' 7"),
     ] {
@@ -120,7 +127,7 @@ fn a_job_starts_after_others_have_succeeded_and_books_nothing_until_then() {
     let mut cluster = Cluster::start("", &["CPU=2"]);
     let detach = |cluster: &Cluster, line: &str| cluster.billet(&format!("run --detach {line}")).ok().trim().to_owned();
     let first = detach(&cluster, &format!("--name first -- {HOLD}"));
-    let gang = detach(&cluster, "--after first --gang 2 -- sh -c 'echo $RANK >> ranks'");
+    let gang = detach(&cluster, "--name ranks --after first --gang 2 -- sh -c 'echo $RANK | tee -a ranks'");
     let failing = detach(&cluster, &format!("--after {first},{gang} -- false"));
     let never = detach(&cluster, &format!("--after {failing} -- touch never"));
     let cancelled = detach(&cluster, "--after first -- touch never");
@@ -130,6 +137,8 @@ fn a_job_starts_after_others_have_succeeded_and_books_nothing_until_then() {
     cluster.start_server();
     assert!(cluster.billet(&format!("job get {gang}")).ok().contains(&format!("waiting for {first} to succeed")));
     until("the attached run says why it waits", || attached.stderr().contains("to succeed"));
+    assert!(cluster.billet("status").ok().contains("to succeed"));
+    let logs = cluster.background("logs --follow ranks");
     assert!(cluster.json("group list")["groups"].is_null());
 
     cluster.touch("go");
@@ -137,6 +146,7 @@ fn a_job_starts_after_others_have_succeeded_and_books_nothing_until_then() {
     assert!(cluster.billet(&format!("job wait {never}")).fails(1, "").text().contains("did not succeed"));
     cluster.billet(&format!("job wait {cancelled}")).fails(1, "");
     cluster.billet(&format!("run --after {failing} -- touch never")).fails(1, "did not succeed");
+    assert_eq!(logs.finish().ok().lines().count(), 2);
     assert!(!cluster.path("never").exists());
     assert_eq!(read(cluster.path("ranks")).lines().count(), 2);
     cluster.until_idle();

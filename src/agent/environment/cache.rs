@@ -17,7 +17,10 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::{POLL, Requester};
-use crate::{system, wire::values::random_id};
+use crate::{model::limits, system, wire::values::random_id};
+
+/// On a disk that is nearly full, unused folders go until the next upload fits as an archive and as a copy.
+const SPARE_BYTES: u64 = 2 * limits::UPLOAD_BYTES as u64;
 
 pub struct Cache {
     root: PathBuf,
@@ -94,7 +97,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Removes the folders that nobody holds, the least recently used first, until the rest fit the budget.
+    /// Removes the folders that nobody holds, the least recently used first, until the rest fit the budget and the disk.
     fn trim(&self) {
         let unmeasured =
             self.entries.lock().iter().filter(|(_, it)| !it.is_measured).map(|(name, _)| name.clone()).collect_vec();
@@ -112,7 +115,9 @@ impl Cache {
     /// Moves a folder aside, so that its name can be used again while it is being deleted.
     fn take_oldest_over_budget(&self) -> Option<PathBuf> {
         let mut entries = self.entries.lock();
-        if entries.values().map(|entry| entry.bytes).sum::<u64>() <= self.budget_bytes {
+        let disk_is_short =
+            fs::File::open(&self.root).is_ok_and(|root| system::check_free_space(&root, SPARE_BYTES).is_err());
+        if !disk_is_short && entries.values().map(|entry| entry.bytes).sum::<u64>() <= self.budget_bytes {
             return None;
         }
         let name = entries.iter().filter(|(_, it)| it.is_idle()).min_by_key(|(_, it)| it.last_used)?.0.clone();

@@ -1,7 +1,7 @@
 //! Installs requirements with uv, into a virtual environment that sees the packages of the node's Python too.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     time::Instant,
@@ -51,9 +51,14 @@ impl OutputSink for Printed {
 impl<R: Requester> Installer<'_, R> {
     pub fn install(&self, requirements: &[String], folder: &Path) -> anyhow::Result<()> {
         let deadline = Instant::now() + limits::LONGEST_INSTALL;
-        self.run(self.uv(folder).args(["venv", "--no-project", "--python"]).args([self.python, folder]), deadline)?;
+        // uv's temporary files go to the disk that they end up on, and are removed even if it is killed.
+        let temporary = tempfile::tempdir_in(folder.with_file_name(""))?;
         self.run(
-            self.uv(folder).args(["pip", "install", "--python"]).arg(folder).arg("--").args(requirements),
+            self.uv(temporary.path()).args(["venv", "--no-project", "--python"]).args([self.python, folder]),
+            deadline,
+        )?;
+        self.run(
+            self.uv(temporary.path()).args(["pip", "install", "--python"]).arg(folder).arg("--").args(requirements),
             deadline,
         )?;
         let link = self.run(Command::new(self.python).args(["-c", PRINT_LINK]), deadline)?;
@@ -62,15 +67,15 @@ impl<R: Requester> Installer<'_, R> {
     }
 
     /// uv comes with the Python package, so it is looked for beside the interpreter first.
-    fn uv(&self, folder: &Path) -> Command {
+    fn uv(&self, temporary: &Path) -> Command {
         let mut uv = Command::new(
             Some(self.python.with_file_name("uv"))
                 .filter(|it| it.is_absolute() && it.exists())
                 .unwrap_or(PathBuf::from("uv")),
         );
-        // uv's own cache would grow outside the budget. Its temporary files go to the disk that they end up on.
+        // uv's own cache would grow outside the budget.
         uv.args(["--no-cache", "--no-python-downloads", "--no-progress", "--color=never"]);
-        uv.env("TMPDIR", folder.parent().unwrap_or(&env::temp_dir())).current_dir("/");
+        uv.env("TMPDIR", temporary).current_dir("/");
         uv
     }
 

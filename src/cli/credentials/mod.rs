@@ -58,6 +58,9 @@ fn parse_host(host: &str) -> Result<String, &'static str> {
 impl Credentials {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self.rotate {
+            Some(Step::Switch | Step::Finish) if !self.host.is_empty() => {
+                return Err(Usage("give --host with --rotate begin".into()).into());
+            }
             Some(step) => rotation::take_step(step, &self.directory, |next| self.renew_into(next))?,
             None => {
                 self.generate(&self.directory, &self.host)?;

@@ -39,7 +39,9 @@ pub fn take_step(
     let next = directory.join(NEXT);
     if !next.exists() {
         ensure!(step == Step::Begin, Usage("start with --rotate begin".into()));
-        generate(&next)?;
+        let unfinished = tempfile::tempdir_in(directory)?;
+        generate(unfinished.path())?;
+        fs::rename(unfinished.keep(), &next)?;
     }
     let key_in = |folder: &Path| text_of(&folder.join("server").join(SERVER_KEY));
     let has_switched = key_in(directory)? == key_in(&next)?;

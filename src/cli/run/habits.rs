@@ -3,19 +3,24 @@
 use std::{fs::File, io::Read, path::Path};
 
 use super::scripts;
-use crate::{cli::Usage, model::template};
+use crate::{
+    cli::{Usage, placement::Placement},
+    model::template,
+};
 
 const SHELL_OPERATORS: [&str; 9] = ["|", ">", ">>", "2>", "&>", "<", "&&", "||", ";"];
+const TASK_ID: &str = "SLURM_ARRAY_TASK_ID";
 /// This much of a script is searched for Slurm's directives and variables.
 const SCRIPT_BYTES: u64 = 64 << 10;
 
-pub fn check(command: &[String], has_items: bool, names_resources: bool) -> Result<(), Usage> {
-    let problem = of_parallel(command, has_items).or_else(|| of_slurm(command, names_resources));
+pub fn check(command: &[String], has_items: bool, placement: &Placement) -> Result<(), Usage> {
+    let problem = of_parallel(command, has_items).or_else(|| of_slurm(command, placement));
     problem.map_or(Ok(()), |problem| Err(Usage(problem)))
 }
 
 fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
-    if command.iter().any(|word| matches!(word.trim_end_matches('+'), ":::" | "::::")) {
+    let runs_parallel = command.iter().any(|word| word.ends_with("parallel"));
+    if !runs_parallel && command.iter().any(|word| matches!(word.trim_end_matches('+'), ":::" | "::::")) {
         return Some(r"items do not follow :::; write printf '%s\n' a b c | billet run --each-line - -- COMMAND {}, or --each-line FILE".into());
     }
     let code = scripts::find(command);
@@ -42,8 +47,7 @@ fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
                 r#"{string} is not replaced; an item is one line, which a script can split: sh -c 'set -- $BILLET_ITEM; COMMAND "$1" "$2"'"#
             ));
         }
-        // Before the item or at the end, an operator is more likely a pattern, as in `grep '>' {}`.
-        if has_seen_item && position + 1 < command.len() && SHELL_OPERATORS.contains(&word.as_str()) {
+        if has_seen_item && is_shell_operator(command, position) {
             return Some(format!(
                 r#"no shell is added, so {word} would be an argument; write sh -c 'COMMAND "$1" {word} ...' sh {{}}"#
             ));
@@ -52,32 +56,63 @@ fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
     None
 }
 
+/// At the end, after an option or after `-exec`, such a word is more likely meant for the program, as in `cut {} -d '|'`.
+fn is_shell_operator(command: &[String], position: usize) -> bool {
+    let is_for_program = position + 1 == command.len()
+        || command[position - 1].starts_with('-')
+        || command[..position].iter().any(|word| word.starts_with("-exec"));
+    SHELL_OPERATORS.contains(&command[position].as_str()) && !is_for_program
+}
+
 /// Finds `{%}`, `{= ... =}`, `{..}`, or a column such as `{2}` or `{1.}`. `a{2}` is taken for a regular expression.
 fn unsupported_replacement(word: &str) -> Option<&str> {
     word.match_indices('{').find_map(|(start, _)| {
         let string = &word[start..=start + word[start..].find('}')?];
         let inside = &string[1..string.len() - 1];
         let modifier = inside.trim_start_matches(|c: char| c.is_ascii_digit());
-        let is_column = modifier != inside && ["", ".", "/", "//", "/."].contains(&modifier);
-        let starts_word = start == 0 || word[..start].ends_with(['/', '=', ' ', '-', '_', '}']);
+        let is_column =
+            modifier != inside && !inside.starts_with('0') && ["", ".", "/", "//", "/."].contains(&modifier);
+        let starts_name = start == 0 || word[..start].ends_with(['/', '=', '-', '_', '}']);
         let is_perl = inside.len() > 1 && inside.starts_with('=') && inside.ends_with('=');
         let is_other = ["%", "..", "...", "/..", "+.", "+/", "##"].contains(&inside);
-        (is_perl || is_other || (is_column && (starts_word || inside.starts_with('1') && inside.len() == 1)))
-            .then_some(string)
+        (is_perl || is_other || (is_column && starts_name)).then_some(string)
     })
 }
 
-fn of_slurm(command: &[String], names_resources: bool) -> Option<String> {
+fn of_slurm(command: &[String], placement: &Placement) -> Option<String> {
     // The script is the program itself, or the first argument of a shell.
     let is_shell = command.first().is_some_and(|program| program.ends_with("sh") && !program.contains('.'));
     let script = command.get(usize::from(is_shell)).filter(|path| Path::new(path).is_file());
     let mut start = Vec::new();
     _ = script.map(|path| File::open(path).and_then(|file| file.take(SCRIPT_BYTES).read_to_end(&mut start)));
     let text = format!("{}\n{}", command.join(" "), String::from_utf8_lossy(&start));
-    if text.contains("SLURM_ARRAY_TASK_ID") && !text.contains("BILLET_ITEM") {
-        return Some("SLURM_ARRAY_TASK_ID is not set; pass --array 1-100, and read $BILLET_ITEM".into());
+    let is_provided_for = placement.sets_variable(TASK_ID)
+        || ["BILLET_ITEM", "_TASK_ID=", "_TASK_ID:-"].iter().any(|it| text.contains(it));
+    if text.contains(TASK_ID) && !is_provided_for {
+        return Some(format!(
+            "{TASK_ID} is not set; read $BILLET_ITEM, or write --array 1-100 -- env {TASK_ID}={{}} SCRIPT"
+        ));
     }
-    (text.contains("\n#SBATCH") && !names_resources).then(|| {
+    (text.contains("\n#SBATCH") && !placement.names_resources()).then(|| {
         "#SBATCH lines are not read; give them as options, such as --resources CPU=4,GPU=1 --time 01:00:00".into()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz::{for_each_seed, mutate};
+
+    #[test]
+    fn no_mutated_command_panics_or_lets_an_item_into_a_script() {
+        let pieces = ["{", "}", "{}", "{/.}", "\\", " ", "-", "é", "{1}", "=", "-c"].map(str::as_bytes);
+        for_each_seed(20_000, |seed| {
+            let text = mutate(&mut fastrand::Rng::with_seed(seed), br"\{}{2.}x{= =} -eo {#} |", &pieces);
+            let words = String::from_utf8_lossy(&text).split(' ').map(String::from).collect::<Vec<_>>();
+            let command = [vec!["sh".into(), "-c".into()], words].concat();
+            if of_parallel(&command, true).is_none() && !command[2].starts_with(['-', '+']) {
+                assert!(!template::expand(&command, true, b"ITEM", 0)[2].to_string_lossy().contains("ITEM"));
+            }
+        });
+    }
 }

@@ -114,7 +114,7 @@ impl Run {
             (None, Some(array)) => Some(array.items()),
             (None, None) => None,
         };
-        habits::check(&self.command, items.is_some(), self.placement.names_resources())?;
+        habits::check(&self.command, items.is_some(), &self.placement)?;
         if self.dry_run {
             return print_commands(&self.command, self.each_line.is_some(), items);
         }

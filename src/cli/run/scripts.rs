@@ -22,14 +22,24 @@ const fn interpreter(
 }
 
 const INTERPRETERS: [Interpreter; 10] = [
-    interpreter(&["sh", "bash", "dash", "ash", "zsh", "ksh", "fish"], &["-c"], &["-o", "-O"], "\"$BILLET_ITEM\""),
+    interpreter(
+        &["sh", "bash", "dash", "ash", "zsh", "ksh", "fish"],
+        &["-c", "--command"],
+        &["-o", "-O", "--rcfile", "--init-file"],
+        "\"$BILLET_ITEM\"",
+    ),
     Interpreter {
         last_options: &["-m"],
         ..interpreter(&["python", "pypy"], &["-c"], &["-W", "-X"], "os.environ[\"BILLET_ITEM\"]")
     },
     interpreter(&["perl"], &["-e", "-E"], &["-I"], "$ENV{BILLET_ITEM}"),
     interpreter(&["ruby"], &["-e"], &["-I", "-r"], "ENV[\"BILLET_ITEM\"]"),
-    interpreter(&["node"], &["-e", "-p", "--eval", "--print"], &["-r"], "process.env.BILLET_ITEM"),
+    interpreter(
+        &["node"],
+        &["-e", "-p", "--eval", "--print"],
+        &["-r", "--require", "--import", "--input-type"],
+        "process.env.BILLET_ITEM",
+    ),
     interpreter(&["php"], &["-r"], &["-d"], "getenv(\"BILLET_ITEM\")"),
     interpreter(&["R", "Rscript"], &["-e"], &[], "Sys.getenv(\"BILLET_ITEM\")"),
     interpreter(&["julia"], &["-e", "-E", "--eval"], &["-t", "-p"], "ENV[\"BILLET_ITEM\"]"),
@@ -40,11 +50,15 @@ const INTERPRETERS: [Interpreter; 10] = [
     },
 ];
 
-/// Whether the argument is one of the options. Short ones may be joined, as in `-ec`, and a value may be attached.
-fn has_option(argument: &str, options: &[&str]) -> bool {
-    let letters = argument.strip_prefix('-').unwrap_or_default().split(|c: char| !c.is_ascii_alphabetic()).next();
-    let is_short = |option: &str| option.len() == 2 && letters.is_some_and(|letters| letters.contains(&option[1..]));
-    options.iter().any(|option| is_short(option) || argument.split('=').next() == Some(option))
+/// If the argument has one of the options, returns what is attached behind that. Short ones may be joined, as in `-ec`.
+fn attached_to<'a>(argument: &'a str, options: &[&str]) -> Option<&'a str> {
+    options.iter().find_map(|option| {
+        if option.starts_with("--") {
+            return argument.strip_prefix(option).filter(|rest| rest.is_empty() || rest.starts_with('='));
+        }
+        let (before, attached) = argument.strip_prefix(['-', '+'])?.split_once(&option[1..])?;
+        before.chars().all(|c| c.is_ascii_alphanumeric()).then_some(attached)
+    })
 }
 
 /// Returns the position of each argument that is code, with how that code would read the item. An interpreter may stand
@@ -67,18 +81,23 @@ impl Interpreter {
         let mut expects_code = self.code_options.is_empty();
         let mut arguments = arguments.iter().enumerate();
         while let Some((position, argument)) = arguments.next() {
-            if !argument.starts_with('-') {
+            let starts_with = |options: &[&str]| options.iter().any(|option| argument.starts_with(option));
+            if !argument.starts_with(['-', '+']) {
                 if !std::mem::take(&mut expects_code) {
                     break;
                 }
                 found.push(position);
-            } else if self.last_options.contains(&argument.as_str()) {
+            } else if starts_with(self.last_options) {
                 break;
-            } else if has_option(argument, self.code_options) {
-                found.push(position);
-                expects_code = true;
-            } else if self.value_options.iter().any(|option| argument.ends_with(&option[1..]) && argument.len() <= 4) {
-                arguments.next();
+            } else {
+                if let Some(attached) = attached_to(argument, self.code_options) {
+                    found.push(position);
+                    // Letters alone are further options, as in `sh -ce`.
+                    expects_code = attached.chars().all(|c| c.is_ascii_alphabetic());
+                }
+                if attached_to(argument, self.value_options) == Some("") {
+                    arguments.next();
+                }
             }
         }
         found

@@ -28,7 +28,7 @@ pub struct WorkerKind {
 impl WorkerKind {
     pub fn new(key: &SchedulingKey, program: Option<OwnerId>) -> Self {
         let mut hasher = FxHasher::default();
-        (&key.program, &key.env, &key.workdir, &key.need.resources).hash(&mut hasher);
+        (&key.program, &key.env, &key.workdir, &key.environment, &key.need.resources).hash(&mut hasher);
         Self { digest: hasher.finish(), program }
     }
 }

@@ -55,6 +55,11 @@ impl DetachedJobs {
         self.dependents.iter().map(|(awaited, _)| *awaited).dedup()
     }
 
+    /// The jobs that wait for others.
+    pub fn waiting(&self) -> impl Iterator<Item = &JobRecord> {
+        self.dependents.iter().map(|(_, dependent)| dependent).unique().map(|id| &self.jobs[id].record)
+    }
+
     pub fn dependents_of(&self, id: JobId) -> impl Iterator<Item = JobId> {
         self.dependents.range((id, JobId(0))..=(id, JobId(u64::MAX))).map(|(_, dependent)| *dependent)
     }
@@ -184,6 +189,8 @@ impl DetachedJobs {
 
     #[cfg(test)]
     pub fn check(&self) {
+        let pairs = self.jobs.iter().flat_map(|(id, job)| job.record.spec.after.iter().map(|awaited| (*awaited, *id)));
+        assert_eq!(self.dependents, pairs.collect());
         assert_eq!(self.bytes, self.jobs.values().map(|job| job.bytes).sum::<usize>());
         assert_eq!(self.expiries, self.jobs.values().filter_map(|job| job.record.expiry()).collect());
     }

@@ -5,11 +5,23 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use crate::{
-    model::{Failure, FailureKind, JobId, JobSpec},
+    model::{Failure, FailureKind, JobId, JobSpec, Result},
     scheduler::Scheduler,
 };
 
 impl Scheduler {
+    /// Refuses now what would be refused once the wait is over, as far as that can be known.
+    pub(super) fn check_dependent(&self, spec: &JobSpec) -> Result<()> {
+        spec.after.iter().try_for_each(|awaited| self.detached.get(*awaited).map(drop))?;
+        if let Some(upload) = spec.environment.upload {
+            self.uploads.pieces(upload)?;
+        }
+        if let Some(group) = spec.group {
+            self.check_fits_group(spec, None, &self.groups[self.groups.live_id(&group.into())?].record)?;
+        }
+        Ok(())
+    }
+
     /// Starts or cancels the jobs that wait for one that has ended.
     pub(super) fn review_dependents(&mut self) {
         for id in self.detached.awaited().collect_vec() {
@@ -27,7 +39,7 @@ impl Scheduler {
             let mut spec = JobSpec::clone(&self.detached.find(dependent).expect("it is stored").record.spec);
             spec.after.retain(|other| *other != id);
             if !has_succeeded {
-                self.stop_waiting(dependent, FailureKind::Cancelled.because(format!("{id} did not succeed")));
+                self.fail_if_waiting(dependent, FailureKind::Cancelled.because(format!("{id} did not succeed")));
             } else if spec.after.is_empty() {
                 self.start_dependent(dependent, spec);
             } else {
@@ -42,13 +54,13 @@ impl Scheduler {
                 self.detached.replace_spec(id, spec, None, &mut self.effects);
                 self.start_detached(id, self.effects.latest_commit(), false);
             }
-            Err(error) => self.stop_waiting(id, FailureKind::Refused.because(error.message)),
+            Err(error) => self.fail_if_waiting(id, FailureKind::Refused.because(error.message)),
         }
     }
 
-    /// Fails every task of a job that waits for others. It does nothing to any other job.
-    pub(super) fn stop_waiting(&mut self, id: JobId, failure: Failure) {
-        if let Some(job) = self.detached.find(id).filter(|job| !job.record.spec.after.is_empty()) {
+    /// Fails every task of a job that waits for others.
+    pub(super) fn fail_if_waiting(&mut self, id: JobId, failure: Failure) {
+        if let Some(job) = self.detached.find(id).filter(|job| job.record.waits_for_others()) {
             let spec = JobSpec { after: Vec::new(), ..JobSpec::clone(&job.record.spec) };
             self.detached.replace_spec(id, Arc::new(spec), Some(failure), &mut self.effects);
             self.start_detached(id, self.effects.latest_commit(), false);

@@ -27,13 +27,12 @@ impl Scheduler {
             JobRecord { id, spec, tasks, request_id, submitted: self.now, stopped: None, finished: None, read: None };
         // Older jobs are deleted only once it is certain that this one is accepted.
         let to_delete = self.detached.room_for(&record, &payloads)?;
-        let after = record.spec.after.clone();
-        after.iter().try_for_each(|other| self.detached.get(*other).map(drop))?;
-        if after.is_empty() {
+        if record.waits_for_others() {
+            self.check_dependent(&record.spec)?;
+            self.detached.add(record, payloads, &mut self.effects);
+        } else {
             record.spec = self.admit(id, None, record.spec, false)?;
-        }
-        let stored_by_commit = self.detached.add(record, payloads, &mut self.effects);
-        if after.is_empty() {
+            let stored_by_commit = self.detached.add(record, payloads, &mut self.effects);
             self.start_detached(id, stored_by_commit, false);
         }
         for job in to_delete {
@@ -62,7 +61,7 @@ impl Scheduler {
         let unfinished = self
             .detached
             .starting_at(JobId(0))
-            .filter(|job| job.record.finished.is_none() && job.record.spec.after.is_empty());
+            .filter(|job| job.record.finished.is_none() && !job.record.waits_for_others());
         for id in unfinished.map(|job| job.record.id).collect_vec() {
             // A crash may have come after the job's last result was stored and before the job was marked as finished.
             let is_finished = self.detached.add_results(id, &[], self.now, &mut self.effects);
@@ -75,7 +74,7 @@ impl Scheduler {
     }
 
     pub fn cancel_job(&mut self, id: JobId) -> Result<JobView> {
-        self.stop_waiting(id, Failure::cancelled());
+        self.fail_if_waiting(id, Failure::cancelled());
         self.stop_job(id, Failure::cancelled(), NO_WRITE);
         self.clean_up();
         self.job(id)
@@ -105,7 +104,8 @@ impl Scheduler {
         view
     }
 
-    /// Deletes the job, and tells nodes to delete its output. A node that is away is told when it reconnects.
+    /// Deletes the job once its dependents have seen how it ended, and tells nodes to delete its output.
+    /// A node that is away is told when it reconnects.
     fn remove_stored_job(&mut self, id: JobId) {
         self.review_dependents_of(id);
         self.clean_up();

@@ -175,6 +175,8 @@ impl Scheduler {
         for id in groups {
             if let Some(job) = self.groups.live(id).and_then(|group| group.record.gang)
                 && (self.jobs.get(job).is_none() || self.is_finished_gang(job))
+                // A crash may have come between the making of the group and the job's start.
+                && !self.detached.find(job).is_some_and(|job| job.record.waits_for_others())
             {
                 self.end_group(id);
             }
@@ -187,6 +189,7 @@ impl Scheduler {
             self.leases.has_keys_in(id)
                 || !self.actors.in_group(id).is_empty()
                 || self.jobs.in_group(id).any(|job| self.jobs[job].is_recovering())
+                || self.detached.waiting().any(|job| job.spec.group == Some(id))
         };
         for id in self.groups.take_idle(self.now, has_work) {
             self.end_group(id);

@@ -15,7 +15,7 @@
 //! | `avoidance`, `memory` | A job keeps away from nodes that fail its tasks, and books more after it ran out of memory |
 //! | `quotas`, `preemption` | Quotas are set, and work is evicted for more urgent work |
 //! | `cancel`, `teardown` | Tasks are cancelled, and jobs and owners end |
-//! | `recovery` | The server finds out what was in flight after a broken stream or a restart |
+//! | `recovery`, `restart_pause` | The server finds out what was in flight after a broken stream or a restart |
 
 mod actors;
 mod avoidance;
@@ -41,6 +41,7 @@ mod quotas;
 mod recovery;
 mod repairs;
 mod reports;
+mod restart_pause;
 mod startup;
 mod submit;
 mod teardown;
@@ -48,4 +49,5 @@ mod uploads;
 mod values;
 
 pub use preemption::Evictions;
+pub use restart_pause::RestartPause;
 pub use teardown::Cleanup;

@@ -40,7 +40,7 @@ impl Scheduler {
 
     /// When the next pass is due, if no event comes first.
     pub fn deadline(&self) -> Time {
-        [self.pools.deadline(), self.nodes.deadline(), self.evictions.deadline()]
+        [self.pools.deadline(), self.nodes.deadline(), self.restart_pause.deadline()]
             .into_iter()
             .flatten()
             .fold(self.next_tick, Time::min)

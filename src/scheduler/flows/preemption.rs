@@ -2,7 +2,7 @@
 
 use crate::{
     model::{
-        ActorId, Eviction, GroupId, LeaseId, OwnerId, Time, WaitingKind,
+        ActorId, Eviction, GroupId, LeaseId, OwnerId, WaitingKind,
         messages::{ToNode, ToOwner},
         records::{Key, Record},
     },
@@ -17,18 +17,10 @@ use crate::{
 /// Limits the walk from a request to the tasks and actors that it descends from.
 const ANCESTORS: usize = 64;
 
-/// What is held for a request is not stored. The store only says whether anything is. A server that starts then serves
-/// nobody until the peers are back with their requests, so that the most urgent one gets what the victims have freed.
+/// What is held for a request is not stored. The store only says whether anything is, so that the next server pauses.
 #[derive(Default)]
 pub struct Evictions {
     is_stored: bool,
-    paused_until: Option<Time>,
-}
-
-impl Evictions {
-    pub fn deadline(&self) -> Option<Time> {
-        self.paused_until
-    }
 }
 
 impl Scheduler {
@@ -132,29 +124,14 @@ impl Scheduler {
     }
 
     pub(super) fn watch_evictions(&mut self) {
-        if self.evictions.is_stored && self.evictions.paused_until.is_none() && !self.pools.drop_idle_holds() {
+        if self.evictions.is_stored && self.restart_pause.deadline().is_none() && !self.pools.drop_idle_holds() {
             self.evictions.is_stored = false;
             self.effects.delete(Key::Evicting);
         }
     }
 
-    pub(super) fn pause_until_all_are_back(&mut self) {
+    pub(super) fn restore_evictions(&mut self) {
         self.evictions.is_stored = true;
-        self.pause_until_nodes_are_back();
-    }
-
-    /// Leases are not stored, so what a namespace has booked is known only once every node has said what it runs.
-    pub(super) fn pause_until_nodes_are_back(&mut self) {
-        self.evictions.paused_until = Some(self.now + self.config.node_timeout);
-        self.pools.set_paused(true);
-    }
-
-    pub(super) fn end_pause_when_all_are_back(&mut self) {
-        let awaits_owners = || self.evictions.is_stored && self.owners.ids().any(|id| self.owners.is_recovering(id));
-        let are_back = || self.nodes.awaited_count() == 0 && !awaits_owners();
-        if self.evictions.paused_until.is_some_and(|end| self.now >= end || are_back()) {
-            self.evictions.paused_until = None;
-            self.pools.set_paused(false);
-        }
+        self.pause_until_all_are_back();
     }
 }

@@ -38,6 +38,7 @@ impl Scheduler {
             leases: LeaseManager::new(config),
             values: Default::default(),
             evictions: Default::default(),
+            restart_pause: Default::default(),
             cleanups: VecDeque::new(),
             counters: Default::default(),
             history: Default::default(),
@@ -75,7 +76,7 @@ impl Scheduler {
                 self.pools.change_cluster().set_quota(&namespace, *quota);
                 self.pause_until_nodes_are_back();
             }
-            Record::Evicting => self.pause_until_all_are_back(),
+            Record::Evicting => self.restore_evictions(),
             Record::FinishedJobs(chunk) => self.history.restore_jobs(chunk),
             Record::Events(chunk) => self.history.restore_events(chunk),
             Record::UploadPiece { upload, data, .. } => self.uploads.restore_piece(upload, data),

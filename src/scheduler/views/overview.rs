@@ -125,7 +125,9 @@ impl Scheduler {
             Some((test(id, &job.spec)?, job.ended.total() >= job.tasks, Reverse(job.submitted), id))
         });
         let stored = self.detached.starting_at(JobId(0)).map(|job| &job.record).filter(|job| !is_open(job.id));
-        let stored = stored.filter_map(|job| Some((test(job.id, &job.spec)?, true, Reverse(job.submitted), job.id)));
+        let stored = stored.filter_map(|job| {
+            Some((test(job.id, &job.spec)?, !job.waits_for_others(), Reverse(job.submitted), job.id))
+        });
         let closed = self.history.jobs().filter(|job| !is_open(job.id) && self.detached.find(job.id).is_none());
         let closed = closed.filter_map(|job| {
             let texts: [&dyn Display; _] = [&job.name, &job.namespace, &job.user, &job.host, &job.program];

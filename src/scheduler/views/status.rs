@@ -93,13 +93,17 @@ impl Scheduler {
             let reason = self.job_reason(id)?;
             Some(Waiting { id: id.to_string(), name: shorten(&job.spec.display_name(), 60), reason })
         });
+        let dependents = self.detached.waiting().filter_map(|job| {
+            let reason = self.job(job.id).ok()?.waiting?;
+            Some(Waiting { id: job.id.to_string(), name: shorten(&job.spec.display_name(), 60), reason })
+        });
         ClusterStatus {
             losses: self.losses(),
             totals: self.totals(),
             waiting: groups
                 .take(WAITING_SHOWN)
                 .chain(actors.take(WAITING_SHOWN))
-                .chain(jobs.take(WAITING_SHOWN))
+                .chain(jobs.chain(dependents).take(WAITING_SHOWN))
                 .collect(),
         }
     }

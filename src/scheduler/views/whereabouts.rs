@@ -38,7 +38,8 @@ impl Scheduler {
         }
         let open =
             self.jobs.iter().filter(|(_, job)| !job.is_closed() && is_match(&job.spec.name, &job.spec.namespace));
-        let open = open.map(|(id, _)| id).take(JOBS_PER_NAME).collect_vec();
+        let waiting = self.detached.waiting().filter(|job| is_match(&job.spec.name, &job.spec.namespace));
+        let open = open.map(|(id, _)| id).chain(waiting.map(|job| job.id)).take(JOBS_PER_NAME).collect_vec();
         match (self.history.jobs().rfind(|job| is_match(&job.name, &job.namespace)), actor) {
             _ if !open.is_empty() => self.whereabouts_of_jobs(open),
             (Some(job), _) => self.whereabouts_of_jobs(vec![job.id]),
@@ -57,6 +58,9 @@ impl Scheduler {
             return self.whereabouts_of_actor(pool);
         }
         let (tasks, found) = match open[..] {
+            [] if let Some(job) = self.detached.find(ids[0]).filter(|job| job.record.waits_for_others()) => {
+                (job.record.tasks, self.on_nodes([]))
+            }
             [] => (self.job(ids[0])?.tasks, self.of_ended_work()),
             _ => (
                 open.iter().map(|job| job.tasks).sum(),
