@@ -81,7 +81,7 @@ def run_actors(executor, tally, turn):
 
 
 def run_values(executor, turn):
-    shared, spread = executor.put(np.full(500_000, turn)), executor.options(hint="spread")
+    shared, spread = executor.put(np.full(1_100_000, turn)), executor.options(hint="spread")
     parts = [spread.submit(np.add, shared, number) for number in range(4)]
     assert (spread.submit(sum, parts).result() == 4 * turn + 6).all()
     counts["values"] += 6
@@ -187,7 +187,9 @@ def main(minutes, home):
         others = [(on_redb, []), (on_etcd, move_to_etcd(on_etcd))]
         options = ["--label", "lasting=yes", "--max-environment-disk", "100kB"]
         agents = [cluster.add_agent("lasting", *options, resources="CPU=2") for cluster in clusters]
-        watched = {"server": first.server.pid, "client": "self"} | {f"agent {at}": it.pid for at, it in enumerate(agents)}
+        watched = {"server": first.server.pid, "client": "self"} | {
+            f"agent {at}": it.pid for at, it in enumerate(agents)
+        }
         with ExitStack() as working:
             connections = [working.enter_context(cluster.connect()) for cluster in clusters]
             threads, starting = working.enter_context(ThreadPoolExecutor(4)), threading.Lock()

@@ -94,6 +94,7 @@ impl Connection {
     /// Sends a piece of a value. Its memory never changes, so without TLS the kernel can send its very pages.
     pub fn send_piece(&mut self, piece: &Piece) -> io::Result<()> {
         let (Self::Plain(socket), true) = (&*self, piece.is_in_memory) else { return self.write(&piece.read()?) };
+        super::reuse::forbid(&piece.file);
         let (mut offset, end) = (piece.offset, piece.offset + piece.length as u64);
         while offset < end {
             let left = (end - offset) as usize;

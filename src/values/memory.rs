@@ -2,10 +2,11 @@
 #![expect(unsafe_code, reason = "mapping memory has no safe interface")]
 
 use std::{
+    cell::Cell,
     fs::File,
     io,
     os::unix::fs::FileExt,
-    ptr::null_mut,
+    ptr::{null_mut, without_provenance_mut},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -13,12 +14,9 @@ use std::{
     thread,
 };
 
-use rustix::{
-    fs::{MemfdFlags, memfd_create},
-    mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap},
-};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::system::shortage;
+use super::reuse;
 
 /// New memory is written three times as fast in huge pages, and is mapped with next to no page faults.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -33,6 +31,10 @@ const MOST_THREADS: usize = 8;
 const MOST_MAPPINGS: usize = 20_000;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static FREED_ADDRESS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// A value's bytes in this process. They can be changed, and no other mapping sees that.
 pub struct Mapping {
@@ -69,6 +71,11 @@ impl Mapping {
 
     /// The file must reach to the end of the range, and nothing else may write to the range while it is mapped.
     fn of_file(file: &File, offset: u64, length: usize, flags: MapFlags) -> io::Result<Self> {
+        if length >= HUGE_PAGE_BYTES
+            && let Some(mapping) = Self::at_freed_address(file, offset, length, flags)
+        {
+            return Ok(mapping);
+        }
         // Huge pages work only at aligned addresses, so more are reserved than needed, and the rest is given back.
         let slack = if length >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
         let mut mapping = Self::anonymous(length + slack, ProtFlags::empty())?;
@@ -86,6 +93,16 @@ impl Mapping {
             (mapping.start, mapping.length) = (start, length);
         }
         Ok(mapping)
+    }
+
+    /// This takes one system call in place of four, if the place of the last large mapping is still free.
+    fn at_freed_address(file: &File, offset: u64, length: usize, flags: MapFlags) -> Option<Self> {
+        let hint = Some(FREED_ADDRESS.replace(0)).filter(|address| *address != 0)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: without `FIXED` the address is only a hint, and the kernel chooses another if it is in use.
+        let start = unsafe { mmap(without_provenance_mut(hint), length, access, flags, file, offset) }.ok()?;
+        MAPPINGS.fetch_add(1, Relaxed);
+        Some(Self { start: start.cast(), length }).filter(|_| start.addr().is_multiple_of(HUGE_PAGE_BYTES))
     }
 }
 
@@ -106,6 +123,9 @@ impl AsMut<[u8]> for Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         MAPPINGS.fetch_sub(1, Relaxed);
+        if self.start.addr().is_multiple_of(HUGE_PAGE_BYTES) {
+            FREED_ADDRESS.set(self.start.addr());
+        }
         // SAFETY: no reference into the mapping outlives it.
         _ = unsafe { munmap(self.start.cast(), self.length) };
     }
@@ -113,9 +133,7 @@ impl Drop for Mapping {
 
 /// Makes the memory for a value, which a [`Writer`] then fills.
 pub fn allocate(size: u64) -> io::Result<Arc<File>> {
-    let file = File::from(shortage::wait_out(|| Ok(memfd_create("billet-value", MemfdFlags::CLOEXEC)?))?);
-    file.set_len(size)?;
-    Ok(Arc::new(file))
+    reuse::allocate(size).map(Arc::new)
 }
 
 /// Fills new memory in order.

@@ -25,6 +25,7 @@ mod inputs;
 mod memory;
 mod producer;
 mod relay;
+mod reuse;
 mod serve;
 mod source;
 mod store;

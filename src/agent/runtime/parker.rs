@@ -11,9 +11,9 @@ use parking_lot::{Condvar, MutexGuard};
 use crate::spin;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A thread whose last tasks took less than this spins for this long, so a nearby owner has time to send another task.
+/// A thread whose last tasks were quick spins for this long, so a nearby owner has time to send another task.
 const SPIN_FOR_TASK: Duration = Duration::from_micros(300);
-/// If a thread's last tasks took less than this, the stream spins for this long for that thread's next results.
+/// Tasks are quick if they took less than this. The stream then spins for this long for that thread's next results.
 const SPIN_FOR_RESULT: Duration = Duration::from_micros(40);
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Parker {
     pub fn park<T>(&self, lock: &mut MutexGuard<T>, worked: Duration) {
         self.is_unparked.store(false, Relaxed);
         self.is_quick.store(worked < SPIN_FOR_RESULT, Relaxed);
-        if worked < SPIN_FOR_TASK {
+        if self.is_quick() {
             MutexGuard::unlocked(lock, || spin::until(SPIN_FOR_TASK, || self.is_unparked()));
         }
         if !self.is_unparked() {
