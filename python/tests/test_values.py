@@ -232,7 +232,7 @@ def test_the_shuffle_example_equals_pandas_though_an_agent_is_killed(cluster):
 def test_arrays_that_are_still_held_never_change_while_freed_memory_is_used_again(executor):
     held = []
     for number in range(40):
-        array = executor.submit(np.add, np.full(1_200_000 + number % 3 * 300_000, number), 0).result()
+        array = executor.submit(numpy.add, numpy.full(1_200_000 + number % 3 * 300_000, number), 0).result()
         assert (array == number).all()
         if number % 4 == 0:
             held.append((number, array))

@@ -102,7 +102,8 @@ impl Mapping {
         // SAFETY: without `FIXED` the address is only a hint, and the kernel chooses another if it is in use.
         let start = unsafe { mmap(without_provenance_mut(hint), length, access, flags, file, offset) }.ok()?;
         MAPPINGS.fetch_add(1, Relaxed);
-        Some(Self { start: start.cast(), length }).filter(|_| start.addr().is_multiple_of(HUGE_PAGE_BYTES))
+        let mapping = Self { start: start.cast(), length };
+        start.addr().is_multiple_of(HUGE_PAGE_BYTES).then_some(mapping)
     }
 }
 
