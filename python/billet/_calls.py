@@ -18,6 +18,20 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 5.0
 
 
+class _UnreadFailure:
+    """Logs a failed call whose future is dropped unread. A call is often made only for its effect."""
+
+    def __init__(self, job: "CallJob", call: str, error: BaseException) -> None:
+        self._job, self._text = job, f"{call} failed, and nobody read its future: {error!r}"
+        self.is_read = False
+
+    def __del__(self) -> None:
+        # Later failures of the same actor are likely to have the same cause.
+        if not self.is_read and not self._job.has_logged_failure:
+            self._job.has_logged_failure = True
+            _errors.logger.warning("billet: %s", self._text)
+
+
 class CallFuture(Future[T]):
     """A call's outcome. Cancelling asks the actor, and returns false if the call goes on."""
 
@@ -61,6 +75,7 @@ class CallJob(Job):
         self._cancels: dict[int, threading.Event] = {}
         self._settling = 0
         self._is_open = True
+        self.has_logged_failure = False
 
     @property
     def unfinished(self) -> int:
@@ -145,7 +160,11 @@ class CallJob(Job):
                 elif isinstance(value, BaseException):
                     # An exception that the method itself has raised has its traceback as its cause.
                     is_cancelled = getattr(value, "kind", None) == "Cancelled" and value.__cause__ is None
-                    future._drop() if is_cancelled else settle_future(future, value)
+                    if is_cancelled:
+                        future._drop()
+                    else:
+                        vars(future)["_unread"] = _UnreadFailure(self, self.describe(index), value)
+                        settle_future(future, value)
                 else:
                     settle_future(future, [value] if future._is_list and not isinstance(value, list) else value)
         finally:

@@ -56,6 +56,7 @@ class Future(LightFuture[T]):
 
     def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
         """This is how asyncio reads a future from Python 3.15 on."""
+        self._mark_read()
         if self._result is ON_NODE and (error := self._fetch_or_error()):
             return True, False, None, error
         return super()._get_snapshot()  # type: ignore[misc, no-any-return]
@@ -81,10 +82,17 @@ class Future(LightFuture[T]):
         except KeyboardInterrupt:
             self.cancel()
             raise
+        except BaseException:
+            self._mark_read()
+            raise
         # Before Python 3.13, the base class treats a falsy exception as no exception.
         if self._exception is not None:
             raise self._exception
         return self._fetch(timeout) if result is ON_NODE else result
+
+    def _mark_read(self) -> None:
+        if unread := vars(self).get("_unread"):
+            unread.is_read = True
 
     def _fetch_or_error(self) -> BaseException | None:
         try:
@@ -105,6 +113,7 @@ class Future(LightFuture[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         try:
             error = super().exception(timeout)
+            self._mark_read()
             # asyncio counts on `result` not to raise after this, and would wait for ever if it did.
             if self._result is ON_NODE and (loops := sys.modules.get("asyncio")) and loops._get_running_loop():
                 return self._fetch_or_error()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from . import _environment, _errors, _native, _progress
 from ._code import importer, snapshot
@@ -51,6 +51,9 @@ class Session:
         self._thread = threading.Thread(target=self._hand_out_events, name="billet", daemon=True)
         self._thread.start()
         _open_sessions.add(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a connection cannot travel; call billet.connect() inside the task")
 
     def open(
         self,

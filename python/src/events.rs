@@ -109,8 +109,7 @@ impl Events {
             }
             Event::Waiting(why) => *waiting = Some(reason(why)),
             Event::NodeAvoided(name) => {
-                let note =
-                    format!("billet: node {name} gets no more of a function that fails there and not elsewhere\n");
+                let note = format!("billet: node {name} gets no more of a function that has failed there\n");
                 prints.push((true, note));
             }
         }

@@ -512,3 +512,18 @@ def test_habits_from_elsewhere_work_or_say_what_to_do(executor):
         assert counter.add(counter.add()).result() == 4
         with pytest.raises(billet.Error, match="it ends with its owner"):
             executor.options(name="habits", detached=True).actor(Counter)
+
+
+def test_a_failed_call_that_nobody_reads_is_logged_once(shared):
+    script = """
+import billet
+with billet.connect() as cluster:
+    read, unread = cluster.actor(dict), cluster.actor(dict)
+    assert read.pop("read").exception()
+    for _ in range(3):
+        unread.pop("unread")
+    unread.clear().result()
+"""
+    process = shared.background(sys.executable, "-c", script)
+    [line] = process.communicate()[1].splitlines()
+    assert "nobody read its future: KeyError('unread')" in line

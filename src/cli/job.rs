@@ -68,7 +68,8 @@ pub enum JobCommand {
     /// Print a detached job's items, as `billet run --each-line` reads them
     #[command(after_help = "Example:\n  billet job items ID --failed | billet run --each-line - -- ./convert")]
     Items {
-        id: JobId,
+        #[arg(value_name = "NAME-OR-ID")]
+        job: String,
         /// Only those that ended without success, cancelled ones included
         #[arg(long, conflicts_with = "unfinished")]
         failed: bool,
@@ -116,7 +117,7 @@ impl JobCommand {
             Self::Output { job, follow } => {
                 return print_output(client, find(client, &job).await?, follow, output).await.map(exit_with);
             }
-            Self::Items { id, failed, unfinished, null } => {
+            Self::Items { job, failed, unfinished, null } => {
                 let filter = if failed {
                     Filter::Failed
                 } else if unfinished {
@@ -124,7 +125,7 @@ impl JobCommand {
                 } else {
                     Filter::Unspecified
                 };
-                print_items(client, id, filter, null, output).await?;
+                print_items(client, find(client, &job).await?, filter, null, output).await?;
             }
         }
         Ok(SUCCESS)
@@ -243,7 +244,7 @@ async fn print_items(client: &Client, id: JobId, filter: Filter, null: bool, out
         for item in page.payloads.iter().filter(|_| !output.json) {
             ensure!(
                 null || !(item.contains(&b'\n') || item.contains(&b'\r')),
-                "an item has a line break in it; pass --null, here and to `billet run`"
+                "the list stops at an item that has a line break in it; pass --null, here and to `billet run`"
             );
             stdout.write_all(item)?;
             stdout.write_all(if null { b"\0" } else { b"\n" })?;

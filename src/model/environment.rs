@@ -45,9 +45,13 @@ impl Environment {
         let packages = packages.into_iter().map(|it| it.as_ref().trim().to_owned()).sorted().dedup().collect_vec();
         let bytes = packages.iter().map(|requirement| requirement.len() + 1).sum();
         limits::check("bytes in the requirements", bytes, limits::REQUIREMENTS_BYTES)?;
-        let is_wrong = |it: &&String| it.is_empty() || it.starts_with(['-', '.']) || it.contains(char::is_control);
+        let is_wrong = |it: &&String| {
+            it.is_empty() || it.starts_with(['-', '.']) || it.ends_with(".txt") || it.contains(char::is_control)
+        };
         match packages.iter().find(is_wrong) {
-            Some(wrong) => Err(Error::invalid(format!("{wrong:?} is not a requirement, such as \"numpy>=2\""))),
+            Some(wrong) => Err(Error::invalid(format!(
+                "{wrong:?} is not a requirement, such as \"numpy>=2\"; of a file, give each line"
+            ))),
             None => Ok(Self { upload, packages }),
         }
     }

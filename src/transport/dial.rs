@@ -211,7 +211,8 @@ impl Connection {
         let cause =
             std::error::Error::source(&status).map_or_else(|| format!("gRPC status {:?}", status.code()), root_cause);
         refusal_of_client(address, &cause).unwrap_or_else(|| {
-            ErrorKind::Unavailable.because(format!("{address} is not a Billet server ({})", cause.escape_debug()))
+            ErrorKind::Unavailable
+                .because(format!("{address} is not a Billet server, or is stopping ({})", cause.escape_debug()))
         })
     }
 }

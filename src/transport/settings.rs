@@ -106,8 +106,9 @@ impl TokenSource {
             Self::Given(token) => Ok(token.clone()),
             Self::File(path) => Token::read(path),
             Self::Local => Token::read(&Token::default_file()?).map_err(|error| {
-                ErrorKind::Unauthenticated
-                    .because(format!("{error}; give the cluster's token with BILLET_TOKEN or --token-file"))
+                ErrorKind::Unauthenticated.because(format!(
+                    "{error}; give the cluster's token with --credentials, BILLET_TOKEN or --token-file"
+                ))
             }),
         }
     }

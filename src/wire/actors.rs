@@ -15,7 +15,8 @@ impl TryFrom<api::ActorSpec> for ActorSpec {
     fn try_from(spec: api::ActorSpec) -> Result<Self> {
         ActorRef::check_name(&spec.name, &spec.namespace)?;
         let context_bytes = spec.job.as_ref().map_or(0, |job| job.context.len());
-        limits::check("bytes in an actor's arguments and code", context_bytes, limits::ACTOR_CONTEXT_BYTES)?;
+        limits::check("bytes in an actor's arguments and code", context_bytes, limits::ACTOR_CONTEXT_BYTES)
+            .map_err(|error| Error::invalid(format!("{error}; pass large data in a call")))?;
         limits::check("members of a pool", spec.pool_size as usize, limits::MEMBERS_PER_ACTOR)?;
         limits::check_name("class's name", &spec.class_name)?;
         let mut job = required(spec.job, "the actor's job")?;

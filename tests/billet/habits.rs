@@ -72,10 +72,16 @@ fn habits_that_would_give_a_wrong_result_are_refused() {
         ("--array 1-9 -- ./array.sh", "$BILLET_ITEM"),
         ("-- bash batch.sh", "--resources"),
         ("--env UNSET_HERE -- true", "NAME=VALUE"),
-        ("--colsep , -- echo", "--colsep"),
+        ("--colsep , -- echo", "one item"),
+        ("--halt now,fail=1 -- echo", "--max-failures"),
+        ("--array 1 -- echo {} '>{}.out'", "no shell is added"),
+        ("--array 1-9 -- python array.sh", "$BILLET_ITEM"),
     ] {
         cluster.billet(&format!("run {line}")).fails(2, advice);
     }
+    let shell = |script: &str| cluster.spawn(cluster.program("sh").args(["-c", script])).finish();
+    shell("billet run -- wc -l < array.sh; exit $?").fails(2, "--each-line");
+    assert_eq!(shell("seq 2 | while read n; do billet run --dry-run -- echo $n; done").ok(), "echo 1\necho 2\n");
     for (line, printed) in [
         (r"-- find -exec rm '\{}' +", "find -exec rm {} +"),
         ("-- python -c d={}", "python -c d={}"),

@@ -1,6 +1,17 @@
 //! Refuses commands that would mean something else to GNU parallel, Slurm or a shell, and so give a wrong result here.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::{
+        fs::{FileTypeExt, MetadataExt},
+        process::parent_id,
+    },
+    path::Path,
+    time::Duration,
+};
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::scripts;
 use crate::{
@@ -9,13 +20,38 @@ use crate::{
 };
 
 const SHELL_OPERATORS: [&str; 9] = ["|", ">", ">>", "2>", "&>", "<", "&&", "||", ";"];
+/// How long the program before a pipe gets to write its first line.
+const INPUT_WAIT: Duration = Duration::from_millis(250);
+/// The refusal of options that only GNU parallel or Slurm has.
+pub const OTHERS_OPTION: &str = "that option is GNU parallel's or Slurm's. Here -a is --each-line, --halt is --max-failures, \
+    --dependency is --after, and --gres, --mem and --cpus-per-task are --resources. For --joblog and --resume, use --detach \
+    and `billet job items --failed`. A task has one item, which a script can split";
 const TASK_ID: &str = "SLURM_ARRAY_TASK_ID";
 /// This much of a script is searched for Slurm's directives and variables.
 const SCRIPT_BYTES: u64 = 64 << 10;
 
 pub fn check(command: &[String], has_items: bool, placement: &Placement) -> Result<(), Usage> {
-    let problem = of_parallel(command, has_items).or_else(|| of_slurm(command, placement));
+    let problem = of_parallel(command, has_items).or_else(|| of_slurm(command, placement)).or_else(|| {
+        (!has_items && is_given_input())
+            .then(|| "tasks get no standard input; pass --each-line - to run the command for each of its lines".into())
+    });
     problem.map_or(Ok(()), |problem| Err(Usage(problem)))
+}
+
+/// Whether data is piped or redirected to this very command. The input of a loop around it, which its parent has too, is
+/// left alone.
+fn is_given_input() -> bool {
+    let input_of = |process: &str| fs::metadata(format!("/proc/{process}/fd/0")).ok();
+    let Some((own, parents)) = input_of("self").zip(input_of(&parent_id().to_string())) else { return false };
+    if (own.dev(), own.ino()) == (parents.dev(), parents.ino()) {
+        return false;
+    }
+    let has_data = || {
+        let stdin = io::stdin();
+        let mut events = [PollFd::new(&stdin, PollFlags::IN)];
+        poll(&mut events, INPUT_WAIT.try_into().ok().as_ref()).is_ok() && events[0].revents().contains(PollFlags::IN)
+    };
+    if own.file_type().is_fifo() { has_data() } else { own.is_file() && own.len() > 0 }
 }
 
 fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
@@ -44,12 +80,12 @@ fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
         }
         if has_items && let Some(string) = unsupported_replacement(word) {
             return Some(format!(
-                r#"{string} is not replaced; an item is one line, which a script can split: sh -c 'set -- $BILLET_ITEM; COMMAND "$1" "$2"'"#
+                r#"{string} is not replaced; a script can work it out from the item, as in sh -c 'set -- $BILLET_ITEM; COMMAND "$1" "$2"'"#
             ));
         }
-        if has_seen_item && is_shell_operator(command, position) {
+        if has_seen_item && position > 0 && is_shell_operator(command, position) {
             return Some(format!(
-                r#"no shell is added, so {word} would be an argument; write sh -c 'COMMAND "$1" {word} ...' sh {{}}"#
+                r#"no shell is added, so {word} would be an argument; write a script, as in sh -c 'gzip -c "$1" > "$1.gz"' sh {{}}"#
             ));
         }
     }
@@ -58,10 +94,12 @@ fn of_parallel(command: &[String], has_items: bool) -> Option<String> {
 
 /// At the end, after an option or after `-exec`, such a word is more likely meant for the program, as in `cut {} -d '|'`.
 fn is_shell_operator(command: &[String], position: usize) -> bool {
-    let is_for_program = position + 1 == command.len()
-        || command[position - 1].starts_with('-')
-        || command[..position].iter().any(|word| word.starts_with("-exec"));
-    SHELL_OPERATORS.contains(&command[position].as_str()) && !is_for_program
+    let word = command[position].as_str();
+    let is_operator = SHELL_OPERATORS.contains(&word) && position + 1 < command.len();
+    let is_redirection = word.trim_start_matches(['2', '&']).strip_prefix('>').is_some_and(|target| !target.is_empty());
+    let is_for_program =
+        command[position - 1].starts_with('-') || command[..position].iter().any(|word| word.starts_with("-exec"));
+    (is_operator || is_redirection) && !is_for_program
 }
 
 /// Finds `{%}`, `{= ... =}`, `{..}`, or a column such as `{2}` or `{1.}`. `a{2}` is taken for a regular expression.
@@ -80,9 +118,9 @@ fn unsupported_replacement(word: &str) -> Option<&str> {
 }
 
 fn of_slurm(command: &[String], placement: &Placement) -> Option<String> {
-    // The script is the program itself, or the first argument of a shell.
-    let is_shell = command.first().is_some_and(|program| program.ends_with("sh") && !program.contains('.'));
-    let script = command.get(usize::from(is_shell)).filter(|path| Path::new(path).is_file());
+    // The script is the program itself, or the first argument of an interpreter.
+    let is_interpreted = command.first().is_some_and(|program| scripts::is_interpreter(program));
+    let script = command.get(usize::from(is_interpreted)).filter(|path| Path::new(path).is_file());
     let mut start = Vec::new();
     _ = script.map(|path| File::open(path).and_then(|file| file.take(SCRIPT_BYTES).read_to_end(&mut start)));
     let text = format!("{}\n{}", command.join(" "), String::from_utf8_lossy(&start));

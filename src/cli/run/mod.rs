@@ -99,6 +99,9 @@ pub struct Run {
     /// Run a handler that nodes offer, and not a command. Each item is a payload, and each value is printed
     #[arg(long, value_name = "NAME", conflicts_with = "command")]
     handler: Option<String>,
+    #[arg(long = "colsep", short = 'a', short_aliases = ['N', 'I'], hide = true, num_args = 0..=1, action = clap::ArgAction::Append, default_missing_value = "",
+          aliases = ["arg-file", "halt", "joblog", "resume", "pipe", "dependency", "gres", "mem", "cpus-per-task"])]
+    options_of_others: Vec<String>,
     /// The program and its arguments. No shell is added
     #[arg(required_unless_present = "handler", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
@@ -106,6 +109,7 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, client: &Client, output: Output) -> anyhow::Result<ExitCode> {
+        anyhow::ensure!(self.options_of_others.is_empty(), Usage(habits::OTHERS_OPTION.into()));
         let items = match (&self.each_line, &self.array) {
             (Some(path), _) => Some(
                 Items::lines(path, self.null)

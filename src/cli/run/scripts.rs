@@ -21,7 +21,7 @@ const fn interpreter(
     Interpreter { names, code_options, value_options, last_options: &[], item }
 }
 
-const INTERPRETERS: [Interpreter; 10] = [
+static INTERPRETERS: [Interpreter; 10] = [
     interpreter(
         &["sh", "bash", "dash", "ash", "zsh", "ksh", "fish"],
         &["-c", "--command"],
@@ -61,13 +61,21 @@ fn attached_to<'a>(argument: &'a str, options: &[&str]) -> Option<&'a str> {
     })
 }
 
+fn interpreter_named(word: &str) -> Option<&'static Interpreter> {
+    let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    INTERPRETERS.iter().find(|it| it.names.contains(&name))
+}
+
+pub fn is_interpreter(word: &str) -> bool {
+    interpreter_named(word).is_some()
+}
+
 /// Returns the position of each argument that is code, with how that code would read the item. An interpreter may stand
 /// anywhere, as after `env` or `timeout 5`.
 pub fn find(command: &[String]) -> Vec<(usize, &'static str)> {
     let mut found = Vec::new();
     for (position, word) in command.iter().enumerate() {
-        let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-        if let Some(interpreter) = INTERPRETERS.iter().find(|it| it.names.contains(&name)) {
+        if let Some(interpreter) = interpreter_named(word) {
             let positions = interpreter.code_in(&command[position + 1..]);
             found.extend(positions.into_iter().map(|offset| (position + 1 + offset, interpreter.item)));
         }

@@ -31,7 +31,8 @@ impl Pool {
             return Some(WaitingKind::Preempting.because("waiting for the work that it has evicted to exit"));
         }
         if let Some(reason) = self.explain_quota(waiter).filter(|_| request.class == QueueClass::OverQuota) {
-            return Some(reason);
+            // More quota would not help what fits nowhere.
+            return self.refusal(&request.demand, subject, indexes).or(Some(reason));
         }
         let examiner = |view| Examiner::new(&self.hosts, &request.demand, view, subject, indexes);
         Some(match (&request.search, request.class) {
