@@ -5,6 +5,7 @@ clusters: in the first the agents and clients are killed, and in the others the 
 """
 
 import itertools
+import logging
 import os
 import random
 import signal
@@ -178,6 +179,8 @@ def move_to_etcd(cluster):
 
 
 def main(minutes, home):
+    # Each eviction would be a warning.
+    logging.getLogger("billet").setLevel(logging.ERROR)
     with ExitStack() as stack:
         clusters = [stack.enter_context(Cluster(Path(tempfile.mkdtemp(dir=home)))) for _ in range(3)]
         first, on_redb, on_etcd = clusters
