@@ -79,7 +79,7 @@ fn habits_that_would_give_a_wrong_result_are_refused() {
     ] {
         cluster.billet(&format!("run {line}")).fails(2, advice);
     }
-    let shell = |script: &str| cluster.spawn(cluster.program("sh").args(["-c", script])).finish();
+    let shell = |script: &str| cluster.spawn(cluster.program("bash").args(["-c", script])).finish();
     shell("billet run -- wc -l < array.sh; exit $?").fails(2, "--each-line");
     assert_eq!(shell("seq 2 | while read n; do billet run --dry-run -- echo $n; done").ok(), "echo 1\necho 2\n");
     for (line, printed) in [
