@@ -106,7 +106,7 @@ def test_a_slow_install_is_the_waiting_reason_and_can_be_cancelled(cluster):
         config = cluster.write("uv.toml", f'index-url = "http://{host}:{port}/simple"')
         cluster.add_agent("a", env={"UV_CONFIG_FILE": str(config), "UV_HTTP_TIMEOUT": "600"})
         with connect(cluster, packages=["rare"]) as executor:
-            future = executor.options(timeout=0.1).submit(abs, 1)
+            future = executor.submit(abs, 1)
             until(lambda: future.waiting_reason == "node a is installing rare")
             actor = executor.actor(list)
             until(lambda: "installing rare" in cluster.run(BILLET, "actor", "get", billet.info(actor).id))
