@@ -138,11 +138,12 @@ fn a_job_starts_after_others_have_succeeded_and_books_nothing_until_then() {
     let never = detach(&cluster, &format!("--after {failing} -- touch never"));
     let cancelled = detach(&cluster, "--after first -- touch never");
     let attached = cluster.background(&format!("run --after {gang} -- cat ranks"));
+    // A client outlasts a restart only once it has reached the server.
+    until("the attached run says why it waits", || attached.stderr().contains("to succeed"));
     cluster.until_exists("started");
     cluster.billet(&format!("job cancel {cancelled}")).ok();
     cluster.start_server();
     assert!(cluster.billet(&format!("job get {gang}")).ok().contains(&format!("waiting for {first} to succeed")));
-    until("the attached run says why it waits", || attached.stderr().contains("to succeed"));
     assert!(cluster.billet("status").ok().contains("to succeed"));
     let logs = cluster.background("logs --follow ranks");
     assert!(cluster.json("group list")["groups"].is_null());
