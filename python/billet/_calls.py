@@ -21,15 +21,16 @@ _ANSWER_SECONDS = 5.0
 class _UnreadFailure:
     """Logs a failed call whose future is dropped unread. A call is often made only for its effect."""
 
-    def __init__(self, job: "CallJob", call: str, error: BaseException) -> None:
-        self._job, self._text = job, f"{call} failed, and nobody read its future: {error!r}"
+    def __init__(self, job: "CallJob", index: int, error: BaseException) -> None:
+        self._job, self._index, self._error = job, index, error
         self.is_read = False
 
     def __del__(self) -> None:
         # Later failures of the same actor are likely to have the same cause.
         if not self.is_read and not self._job.has_logged_failure:
             self._job.has_logged_failure = True
-            _errors.logger.warning("billet: %s", self._text)
+            call = self._job.describe(self._index)
+            _errors.logger.warning("billet: %s failed, and nobody read its future: %r", call, self._error)
 
 
 class CallFuture(Future[T]):
@@ -163,7 +164,7 @@ class CallJob(Job):
                     if is_cancelled:
                         future._drop()
                     else:
-                        vars(future)["_unread"] = _UnreadFailure(self, self.describe(index), value)
+                        vars(future)["_unread"] = _UnreadFailure(self, index, value)
                         settle_future(future, value)
                 else:
                     settle_future(future, [value] if future._is_list and not isinstance(value, list) else value)
