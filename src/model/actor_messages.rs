@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     ActorId, ActorSpec, Failure, HandleId, LeaseId, MethodCall, OwnerId,
-    messages::{Grant, Rank},
+    messages::{Grant, Rank}, value_messages::Contact,
 };
 
 /// A reply's index has the rank in this many low bits, and the call's number above them.
@@ -46,8 +46,15 @@ pub struct Route {
 #[derive(Clone, Debug)]
 pub enum RouteState {
     Closed,
-    Open { id: u64, incarnation: u64, members: u32 },
+    Open { id: u64, incarnation: u64, members: u32, direct: Option<Arc<DirectRoute>> },
     Ended(Failure),
+}
+
+/// Where an actor's only member can be called without the server.
+#[derive(Debug)]
+pub struct DirectRoute {
+    pub lease: LeaseId,
+    pub contact: Contact,
 }
 
 #[derive(Clone, Debug)]

@@ -39,6 +39,8 @@ pub const ACTOR_CONTEXT_BYTES: usize = 64 * MIB;
 pub const ALL_ACTOR_CONTEXTS_BYTES: usize = 512 * MIB;
 /// The unfinished calls that one handle may have sent. Later ones wait in the client.
 pub const HANDLE_CREDIT_BYTES: usize = 256 * MIB;
+/// A call or a result up to this size may skip the server. It fits any socket's buffer, so sending it never waits.
+pub const DIRECT_BYTES: usize = 8 * KIB;
 /// A stream stays this far ahead of its reader. With the overhead, that is at most 1,024 items.
 pub const STREAM_WINDOW_BYTES: u64 = MIB as u64;
 pub const ITEM_OVERHEAD_BYTES: u64 = KIB as u64;

@@ -16,6 +16,8 @@ pub struct SchedulingKey {
     pub env: BTreeMap<String, String>,
     pub workdir: Option<String>,
     pub environment: Environment,
+    /// A detached job has its own copy of an upload, so no other job may follow it in a worker.
+    pub upload_user: Option<JobId>,
     pub need: Bundle,
     pub pool: PoolId,
     pub bundle_index: Option<u32>,
@@ -70,7 +72,7 @@ impl SchedulingKey {
             program: spec.program.clone(),
             env: spec.env.clone(),
             workdir: spec.workdir.clone(),
-            environment: spec.environment.clone(),
+            environment: spec.environment.clone(), upload_user: (owner.is_none() && spec.environment.upload.is_some()).then_some(job),
             need: Bundle { resources, selector: spec.selector.clone() },
             pool,
             bundle_index: spec.bundle_index,

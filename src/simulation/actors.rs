@@ -146,9 +146,24 @@ impl ActorTrial {
         if handle == new {
             owner.state.open_handle(new, actor);
         }
-        let caller = owner.callers.entry(handle).or_insert(Caller { actor, members: form.size(), calls: Vec::new() });
-        for _ in 0..world.random.usize(1..12) {
-            let random = &mut world.random;
+        owner.callers.entry(handle).or_insert(Caller { actor, members: form.size(), calls: Vec::new() });
+        (0..world.random.usize(1..12)).for_each(|_| self.add_call(at, handle));
+    }
+
+    /// Has each handle without an unfinished call make one, as a caller does that waits for each reply.
+    fn call_one_at_a_time(&mut self) {
+        for at in 0..self.trial.world.owners.len() {
+            let callers = self.trial.world.owners[at].callers.iter();
+            let is_idle = |caller: &Caller| caller.members == 1 && caller.calls.iter().all(|call| call.outcome.is_some());
+            for handle in callers.filter(|(_, caller)| is_idle(caller)).map(|(id, _)| *id).collect_vec() {
+                self.add_call(at, handle);
+            }
+        }
+    }
+
+    fn add_call(&mut self, at: usize, handle: HandleId) {
+            let World { owners, random, .. } = &mut self.trial.world;
+            let caller = owners[at].callers.get_mut(&handle).unwrap();
             let is_stream = random.u8(..12) == 0;
             let request = Request {
                 handle,
@@ -164,10 +179,15 @@ impl ActorTrial {
                 _ => (Payloads::All(request.payload()), all),
             };
             caller.calls.push(Call { request, ranks, items: 0, outcome: None });
-            owner
-                .state
-                .handles
-                .change(handle, |it| it.submit(MethodCall { method: "run".into(), payloads, is_stream }));
+        self.trial.world.submit_call(at, handle, MethodCall { method: "run".into(), payloads, is_stream });
+    }
+
+    fn break_direct_connection(&mut self) {
+        let world = &mut self.trial.world;
+        match (world.random.choice(world.direct.keys().copied()), world.random.bool()) {
+            (Some(handle), true) => world.silence_direct_connection(handle),
+            (Some(handle), false) => world.close_direct_connection(handle),
+            (None, _) => {}
         }
     }
 
@@ -206,6 +226,8 @@ impl ActorTrial {
             (0..4, _) if self.actors.len() < 8 && !self.trial.world.servers.is_empty() => self.create(),
             (4..20, Some((actor, form))) => self.call(actor, form),
             (20..24, Some((actor, _))) if !self.trial.is_gentle => self.disturb(actor),
+            (24, _) => self.break_direct_connection(),
+            (50.., _) => self.call_one_at_a_time(),
             _ => {}
         }
         self.trial.storm_step();
@@ -248,7 +270,7 @@ impl World {
         let calls = &mut owner.callers.entry(handle).or_insert(Caller { actor, members: 1, calls: Vec::new() }).calls;
         let request = Request { handle, number: calls.len() as u64, padding, ..Request::default() };
         calls.push(Call { request, ranks: [0].into(), items: 0, outcome: None });
-        owner.state.handles.change(handle, |it| it.submit(MethodCall::new("run", request.payload())));
+        self.submit_call(0, handle, MethodCall::new("run", request.payload()));
     }
 
     pub(super) fn have_calls_ended(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Orders of events around calls that random faults seldom hit.
 
 use super::{World, ms};
-use crate::model::{ActorId, ActorSpec, ActorState, records::StopMode};
+use crate::model::{ActorId, ActorSpec, ActorState, JobId, records::StopMode};
 
 impl World {
     /// Returns an actor that has answered a first call.
@@ -10,6 +10,17 @@ impl World {
         let actor = world.scheduler().create_or_get_actor(ActorSpec::new("work", "").into()).unwrap().1.record.id;
         world.call(actor, 0);
         world.expect_replies();
+        (world, actor)
+    }
+
+    /// Returns an actor whose next call goes directly.
+    fn with_direct_actor() -> (Self, ActorId) {
+        let (mut world, actor) = Self::with_actor();
+        while world.direct_calls == 0 {
+            assert!(world.call_starts.len() < 20, "no call goes directly");
+            world.call(actor, 0);
+            world.expect_replies();
+        }
         (world, actor)
     }
 
@@ -65,5 +76,37 @@ fn a_new_server_lets_a_slow_node_bring_the_last_replies_of_an_actor_that_has_clo
     world.cut_owner(0);
     world.nodes[0].cut_off_until = world.now + ms(300);
     world.start_server();
+    world.expect_replies();
+}
+
+#[test]
+fn a_direct_call_and_its_reply_need_nothing_of_the_server() {
+    let (mut world, actor) = World::with_direct_actor();
+    world.crash();
+    world.call(actor, 0);
+    world.expect_replies();
+}
+
+#[test]
+fn a_direct_call_or_reply_that_is_lost_goes_through_the_server() {
+    for is_call_delivered in [false, true] {
+        let (mut world, actor) = World::with_direct_actor();
+        world.call(actor, 0);
+        if is_call_delivered {
+            world.step_direct_connections();
+        }
+        world.silence_direct_connection(JobId(actor.0));
+        world.expect_replies();
+        assert_eq!(world.direct_calls, 2);
+    }
+}
+
+#[test]
+fn a_direct_reply_that_is_lost_arrives_before_the_word_that_its_actor_has_closed() {
+    let (mut world, actor) = World::with_direct_actor();
+    world.call(actor, 0);
+    world.step_direct_connections();
+    world.silence_direct_connection(JobId(actor.0));
+    world.close(actor);
     world.expect_replies();
 }

@@ -10,6 +10,7 @@ use crate::{
     model::{ActorId, FailureKind, HandleId, LeaseId, Time, limits},
     wire::{
         api::{from_worker, to_worker},
+        data::DirectReply,
         worker_frames::READ_BYTES,
     },
 };
@@ -146,7 +147,7 @@ impl Process {
     }
 
     /// Returns whether the process is still there.
-    fn talk(&mut self, state: &mut NodeState, now: Time) -> bool {
+    fn talk(&mut self, state: &mut NodeState, direct_replies: &mut Vec<(HandleId, DirectReply)>, now: Time) -> bool {
         let mut has_spoken = false;
         // The agent reads this much at a time.
         let mut room = if self.may_read { READ_BYTES } else { 0 };
@@ -162,6 +163,7 @@ impl Process {
         if std::mem::take(&mut self.is_woken) || has_spoken {
             let orders = state.member_orders(self.lease, now);
             self.unread.extend(orders.messages);
+            direct_replies.extend(orders.direct_replies);
             self.may_read = orders.may_read;
             self.is_dead = orders.end.is_some();
         }
@@ -172,12 +174,14 @@ impl Process {
 impl World {
     pub(super) fn step_members(&mut self, at: usize) {
         let node = &mut self.nodes[at];
+        let mut direct_replies = Vec::new();
         node.members.retain_mut(|process| {
             for request in if process.is_dead { Vec::new() } else { process.work(self.now) } {
                 let ranks = self.call_starts.entry((request.handle, request.number)).or_default();
                 assert!(ranks.insert(process.rank), "a call ran again after a restart");
             }
-            process.talk(&mut node.state, self.now)
+            process.talk(&mut node.state, &mut direct_replies, self.now)
         });
+        direct_replies.into_iter().for_each(|(handle, reply)| self.reply_directly(handle, reply));
     }
 }

@@ -3,6 +3,7 @@
 
 mod actors;
 mod calls;
+mod direct;
 mod faults;
 mod futures;
 mod groups;
@@ -47,7 +48,7 @@ use crate::{
 static IS_TRACING: LazyLock<bool> = LazyLock::new(|| std::env::var_os("BILLET_TRACE").is_some());
 const START: Time = Duration::from_secs(1_000_000);
 
-fn ms(millis: u64) -> Duration {
+const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
@@ -75,6 +76,9 @@ struct World {
     servers: Vec<Server>,
     nodes: Vec<Node>,
     owners: Vec<Owner>,
+    /// The direct connection of each handle that has one, and how many calls have gone that way.
+    direct: BTreeMap<JobId, direct::Connection>,
+    direct_calls: u64,
     /// Each time that a task was started.
     starts: BTreeMap<(JobId, u64), Vec<Start>>,
     /// The ranks on which each call of each handle was started.
@@ -112,7 +116,7 @@ impl World {
             owners,
             starts,
             lost,
-            call_starts: BTreeMap::new(),
+            direct: BTreeMap::new(), direct_calls: 0, call_starts: BTreeMap::new(),
             left: BTreeSet::new(),
             store_stalled_until: Time::ZERO,
             history: History::default(),
@@ -166,6 +170,7 @@ impl World {
     fn step(&mut self, elapsed: Duration) {
         self.now += elapsed;
         self.step_value_stores();
+        self.step_direct_connections();
         (0..self.owners.len()).for_each(|owner| self.step_owner(owner));
         (0..self.nodes.len()).for_each(|node| self.step_node(node));
         (0..self.servers.len()).for_each(|server| self.step_server(server));

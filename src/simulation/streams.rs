@@ -31,7 +31,7 @@ impl<Said, Told> Stream<Said, Told> {
 }
 
 impl<Message> Direction<Message> {
-    fn new(now: Time) -> Self {
+    pub fn new(now: Time) -> Self {
         Self { unsent: Vec::new(), frames: VecDeque::new(), last_beat: now, last_arrival: now }
     }
 

@@ -2,6 +2,7 @@
 
 mod files;
 mod memory;
+pub mod readiness;
 pub mod shortage;
 
 use std::io;

@@ -9,7 +9,7 @@ use std::{
     mem::MaybeUninit,
     net::TcpStream,
     os::{
-        fd::AsFd,
+        fd::{AsFd, BorrowedFd},
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixStream},
     },
@@ -28,22 +28,34 @@ use rustix::{
     },
 };
 
+use tokio_rustls::rustls::StreamOwned;
+
 use super::source::Piece;
 use crate::{model::StoreKey, wire::values::random};
 
 /// A peer that neither sends nor takes a byte for this long is given up.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Requests and replies are tiny. Only an error's text takes more than a few bytes.
-const MESSAGE_BYTES: usize = 64 << 10;
+pub const MESSAGE_BYTES: usize = 64 << 10;
 
 pub trait Stream: Read + Write + Send {}
 
 impl<S: Read + Write + Send> Stream for S {}
 
+pub trait TlsStream: Stream {
+    fn socket(&self) -> &TcpStream;
+}
+
+impl<Side> TlsStream for StreamOwned<Side, TcpStream> where Self: Stream {
+    fn socket(&self) -> &TcpStream {
+        &self.sock
+    }
+}
+
 pub enum Connection {
     Local(UnixStream),
     Plain(TcpStream),
-    Tls(Box<dyn Stream>),
+    Tls(Box<dyn TlsStream>),
 }
 
 fn sign(key: StoreKey, purpose: &str, nonces: &[u8]) -> hmac::Tag {
@@ -58,6 +70,16 @@ pub fn local_address(key: StoreKey) -> io::Result<SocketAddr> {
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.stream().read(buffer)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Local(socket) => socket.as_fd(),
+            Self::Plain(socket) => socket.as_fd(),
+            Self::Tls(stream) => stream.socket().as_fd(),
+        }
     }
 }
 

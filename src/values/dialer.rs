@@ -68,19 +68,18 @@ impl Dialer {
         idle.remove(position).map(|(_, connection)| connection)
     }
 
-    /// Asks a store on this machine.
-    pub fn ask_locally(
-        &self,
-        key: StoreKey,
-        request: request::Message,
-        memory: Option<&File>,
-    ) -> io::Result<(Reply, Option<File>)> {
+    pub fn ask_on_this_machine(&self, key: StoreKey, request: request::Message, memory: Option<&File>) -> io::Result<Answer> {
         let connect = || {
             let socket = UnixStream::connect_addr(&connection::local_address(key)?)?;
             socket.set_read_timeout(self.local_timeout)?;
             Connection::Local(socket).greet(key)
         };
-        let Answer { reply, memory, connection } = ask(self.take_idle(key, true), connect, request, memory)?;
+        ask(self.take_idle(key, true), connect, request, memory)
+    }
+
+    /// Asks a store on this machine, and keeps the connection.
+    pub fn ask_locally(&self, key: StoreKey, request: request::Message, memory: Option<&File>) -> io::Result<(Reply, Option<File>)> {
+        let Answer { reply, memory, connection } = self.ask_on_this_machine(key, request, memory)?;
         self.keep(key, connection);
         Ok((reply, memory))
     }

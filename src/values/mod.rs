@@ -11,6 +11,7 @@
 //! | `fetch`, `arrival`, `source` | Getting a value, and sending one, even while it arrives |
 //! | `connection`, `dialer`, `serve` | Connections between stores, and from workers |
 //! | `relay` | Transfers through the server, where no connection can be made |
+//! | `direct` | Connections that carry calls to an actor instead |
 //! | `producer`, `access` | The agent's and the worker's end of a worker's values |
 //! | `inputs` | What a Rust handler gets and returns |
 
@@ -19,6 +20,7 @@ mod arrival;
 mod connection;
 mod contents;
 mod dialer;
+mod direct;
 mod disk;
 mod fetch;
 mod inputs;
@@ -31,6 +33,7 @@ mod source;
 mod store;
 
 pub use access::ValueAccess;
+pub use direct::{DirectCaller, DirectConnection};
 pub use inputs::Values;
 pub use memory::Mapping;
 pub use producer::Producer;

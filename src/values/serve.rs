@@ -16,6 +16,7 @@ use super::{
     arrival::Notice,
     connection::{self, Connection, STALL_TIMEOUT},
     contents::Entry,
+    direct::DirectCaller,
     source::Source,
     store::ValueStore,
 };
@@ -126,6 +127,11 @@ impl ValueStore {
                     connection.send(&Reply::default(), None)?;
                     self.tell_arrival(ValueId(value), Notice::Supplied(transfer, Box::new(connection)));
                     return Ok(());
+                }
+                (Some(request::Message::Call(call)), _) => {
+                    let callers = self.direct_callers.get().ok_or(io::ErrorKind::Unsupported)?;
+                    connection.send(&Reply::default(), None)?;
+                    return callers.try_send(DirectCaller::new(call, connection)).or(Err(io::ErrorKind::ResourceBusy.into()));
                 }
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             }

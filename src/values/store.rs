@@ -1,12 +1,12 @@
 //! One value store: adding and opening values, staying within its budget, and doing what the server says.
 
-use std::{collections::VecDeque, fs::File, io, path::PathBuf, sync::Arc};
+use std::{collections::VecDeque, fs::File, io, path::PathBuf, sync::{Arc, OnceLock}};
 
 use bytesize::ByteSize;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     connection::{STALL_TIMEOUT, spawn_thread},
     contents::{Contents, Entry, Role},
     dialer::Dialer,
+    direct::DirectCaller,
     disk::Disk,
     fetch::Fetch,
     memory::Mapping,
@@ -49,6 +50,7 @@ pub struct ValueStore {
     disk: Mutex<Disk>,
     pub(super) dialer: Dialer,
     pub(super) relay: Arc<Relay>,
+    pub(super) direct_callers: OnceLock<mpsc::Sender<DirectCaller>>,
 }
 
 pub(super) struct State {
@@ -122,7 +124,7 @@ impl ValueStore {
             budget,
             state: Mutex::new(state),
             dialer: Dialer::new(Some(STALL_TIMEOUT)),
-            relay: Relay::new(settings),
+            relay: Relay::new(settings), direct_callers: OnceLock::new(),
         });
         let listener = store.listen_locally()?;
         store.state.lock().listeners.push(listener);

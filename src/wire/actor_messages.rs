@@ -8,12 +8,13 @@ use super::{
     Decode,
     api::{self, actor_request, actor_route, member_report::State, to_actor},
     sharing::{eviction_from, eviction_to},
+    value_messages::{contact_from, contact_to},
     values::*,
 };
 use crate::model::{
     ActorId, Error, HandleId, JobId, LeaseId, MethodCall, OwnerId, Payloads, Result,
     actor_messages::{
-        CALL_NUMBERS, Cutoff, MemberEnd, MemberReport, MemberState, NewMember, Request, Route, RouteState, ToActor,
+        CALL_NUMBERS, Cutoff, DirectRoute, MemberEnd, MemberReport, MemberState, NewMember, Request, Route, RouteState, ToActor,
     },
 };
 
@@ -66,16 +67,23 @@ pub fn route_to(handle: HandleId, Route { state, cutoff }: Route) -> api::ActorR
     });
     let state = match state {
         RouteState::Closed => None,
-        RouteState::Open { id, incarnation, members } => {
-            Some(actor_route::State::Open(actor_route::Open { id, incarnation, members }))
+        RouteState::Open { id, incarnation, members, direct } => {
+            let direct = direct.map(|it| actor_route::Direct { lease: it.lease.0, contact: Some(contact_to(it.contact.clone())) });
+            Some(actor_route::State::Open(actor_route::Open { id, incarnation, members, direct }))
         }
         RouteState::Ended(failure) => Some(actor_route::State::Ended(failure.into())),
     };
     api::ActorRoute { handle: handle.0, cutoff, state }
 }
 
-impl From<api::ActorRoute> for Route {
-    fn from(route: api::ActorRoute) -> Self {
+fn direct_route_from(actor_route::Direct { lease, contact }: actor_route::Direct) -> Result<Arc<DirectRoute>> {
+    Ok(Arc::new(DirectRoute { lease: LeaseId(lease), contact: contact_from(contact)? }))
+}
+
+impl TryFrom<api::ActorRoute> for Route {
+    type Error = Error;
+
+    fn try_from(route: api::ActorRoute) -> Result<Self> {
         let cutoff = route.cutoff.map(|actor_route::Cutoff { incarnation, first_unstarted, cause }| Cutoff {
             incarnation,
             first_unstarted,
@@ -83,12 +91,12 @@ impl From<api::ActorRoute> for Route {
         });
         let state = match route.state {
             None => RouteState::Closed,
-            Some(actor_route::State::Open(actor_route::Open { id, incarnation, members })) => {
-                RouteState::Open { id, incarnation, members }
+            Some(actor_route::State::Open(actor_route::Open { id, incarnation, members, direct })) => {
+                RouteState::Open { id, incarnation, members, direct: direct.map(direct_route_from).transpose()? }
             }
             Some(actor_route::State::Ended(failure)) => RouteState::Ended(failure.into()),
         };
-        Self { state, cutoff }
+        Ok(Self { state, cutoff })
     }
 }
 

@@ -131,7 +131,7 @@ impl Decode<ToOwner> for api::ToOwner {
                 ToOwner::Waiting(JobId(job), required(reason, "the reason")?.into())
             }
             to::Message::NodeAvoided(to::NodeAvoided { job, node_name }) => ToOwner::NodeAvoided(JobId(job), node_name),
-            to::Message::Route(route) => ToOwner::Route(JobId(route.handle), route.into()),
+            to::Message::Route(route) => ToOwner::Route(JobId(route.handle), route.try_into()?),
             to::Message::Values(message) => return Ok(to_value_store(message)?.map(ToOwner::Values)),
             to::Message::Dismissed(dismissed) => ToOwner::Dismissed(dismissed.reason),
         }))

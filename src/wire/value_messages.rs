@@ -16,7 +16,7 @@ fn reference_from(bytes: &[u8]) -> Result<ValueRef> {
     ValueRef::decode(bytes).ok_or_else(|| Error::invalid("a value's reference is malformed"))
 }
 
-fn contact_to(Contact { key, address, certificate }: Contact) -> api::ValueContact {
+pub fn contact_to(Contact { key, address, certificate }: Contact) -> api::ValueContact {
     api::ValueContact {
         key: key.0.to_vec().into(),
         address: address.unwrap_or_default(),
@@ -24,7 +24,7 @@ fn contact_to(Contact { key, address, certificate }: Contact) -> api::ValueConta
     }
 }
 
-fn contact_from(contact: Option<api::ValueContact>) -> Result<Contact> {
+pub fn contact_from(contact: Option<api::ValueContact>) -> Result<Contact> {
     let api::ValueContact { key, address, certificate } = required(contact, "a value store's contact")?;
     limits::check("bytes in a value store's contact", address.len() + certificate.len(), CONTACT_BYTES)?;
     Ok(Contact {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::node::{Locked, Node};
 use crate::{
@@ -26,6 +26,7 @@ impl Node {
     pub async fn run(self: Arc<Self>, drain: CancellationToken, hurry: CancellationToken) -> anyhow::Result<()> {
         let _guard = StopGuard(&self);
         let _memory_watch = self.watch_memory()?;
+        let _direct = AbortOnDropHandle::new(tokio::spawn(self.clone().serve_direct_callers()));
         self.launches().for_each(|launch| launch.prepare(&self.setup));
         let outcome = tokio::select! {
             outcome = self.stay_connected() => outcome,

@@ -100,6 +100,7 @@ impl Node {
             });
             // A process that has closed its socket is likely to be exiting, and its own status says the most.
             let Some(orders) = orders else { return heard.problem.map_or(Ok(Patience::LetExit), Err) };
+            self.direct.send(orders.direct_replies);
             if let Some(patience) = orders.end {
                 return Ok(patience);
             }

@@ -1,6 +1,7 @@
 //! A running agent. Only this folder sees the lock around the node's state.
 
 mod control;
+mod direct;
 mod inspect;
 mod lease_thread;
 mod main_loop;

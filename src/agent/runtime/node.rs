@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{memory_watch::KernelKills, threads::Threads};
+use super::{direct::DirectConnections, memory_watch::KernelKills, threads::Threads};
 use crate::{
     agent::{
         exec::{
@@ -52,6 +52,7 @@ pub struct Node {
     pub(super) room: Condvar,
     pub(super) process_exited: Condvar,
     pub(super) kernel_kills: KernelKills,
+    pub(super) direct: DirectConnections,
     pub(super) started: Instant,
     pub(super) wake_stream: Arc<Notify>,
     pub(super) wake_timer: Notify,
@@ -94,7 +95,7 @@ impl Node {
             locked: Mutex::new(locked),
             room: Condvar::new(),
             process_exited: Condvar::new(),
-            kernel_kills: KernelKills::default(),
+            kernel_kills: KernelKills::default(), direct: DirectConnections::default(),
             started: Instant::now(),
             wake_stream,
             wake_timer: Notify::new(),

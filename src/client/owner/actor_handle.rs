@@ -38,13 +38,17 @@ impl CallSubmitter {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut OpenHandle) -> T) -> Option<T> {
-        self.lifetime.0.update(|locked| locked.state.change_handle(self.id, change))
+        self.lifetime.0.change_handle(self.id, change)
     }
 
     /// Adds a call and returns its number. It never waits.
     pub fn submit(&self, call: MethodCall) -> Result<u64> {
         check(&call)?;
-        Ok(self.change(|handle| handle.submit(call)).unwrap_or_default())
+        let (number, step) = self.change(|handle| handle.submit(call)).unwrap_or_default();
+        if let Some(step) = step {
+            self.lifetime.0.take_direct_step(self.id, step);
+        }
+        Ok(number)
     }
 
     /// Adds a call to one object or rank that starts once its inputs are ready, and returns its future. Later calls wait

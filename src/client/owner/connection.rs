@@ -13,10 +13,10 @@ use tokio::{
     time::Instant,
 };
 
-use super::{needs::Needs, state::OwnerState};
+use super::{direct::DirectConnections, needs::Needs, open_handle::OpenHandle, state::OwnerState};
 use crate::{
     model::{
-        Error, ErrorKind, JobId, Location, OwnerId, Parent, Result,
+        Error, ErrorKind, HandleId, JobId, Location, OwnerId, Parent, Result,
         messages::{FromOwner, ToOwner},
     },
     system,
@@ -75,6 +75,7 @@ pub struct Shared {
     /// The server's own owner has no value store.
     pub(super) values: OnceLock<Arc<ValueStore>>,
     pub(super) fetches: Semaphore,
+    pub(super) direct: DirectConnections,
 }
 
 impl Shared {
@@ -91,7 +92,7 @@ impl Shared {
             leaving: Notify::new(),
             needs,
             values: OnceLock::new(),
-            fetches: Semaphore::new(FETCHES),
+            fetches: Semaphore::new(FETCHES), direct: DirectConnections::default(),
         })
     }
 
@@ -119,6 +120,11 @@ impl Shared {
             self.wake.notify_one();
         }
         outcome
+    }
+
+    /// Returns `None` if the handle has been closed.
+    pub(super) fn change_handle<T>(&self, id: HandleId, change: impl FnOnce(&mut OpenHandle) -> T) -> Option<T> {
+        self.update(|locked| locked.state.change_handle(id, change))
     }
 
     /// Reconnects for as long as it takes: the tasks are safe here, and agents keep their results.

@@ -3,6 +3,7 @@
 mod actor_handle;
 pub(crate) mod connection;
 mod credit;
+pub(crate) mod direct;
 mod followed_calls;
 mod future;
 pub(crate) mod graph;

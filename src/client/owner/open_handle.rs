@@ -12,15 +12,16 @@ use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
 
 use super::{
+    direct::{DirectStep, Shortcut},
     followed_calls::{FollowedCalls, Interest},
     reply::{CallEvent, Replies, Reply},
 };
-use crate::model::{
+use crate::{wire::data::{DirectReply, direct_reply::Outcome}, model::{
     ActorId, Arguments, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult, WaitingReason,
-    actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, split_reply_index},
+    actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, reply_index, split_reply_index},
     limits,
     messages::{FromOwner, ReportBody, ValuePiece},
-};
+}};
 
 pub struct OpenHandle {
     id: HandleId,
@@ -44,6 +45,7 @@ pub struct OpenHandle {
     /// Whether it has been given a waiting reason since its route last opened.
     has_reason: bool,
     followed: FollowedCalls,
+    pub shortcut: Shortcut,
 }
 
 struct Unfinished {
@@ -72,7 +74,7 @@ impl OpenHandle {
             events: VecDeque::new(),
             unread_bytes: 0,
             has_reason: false,
-            followed: FollowedCalls::default(),
+            followed: FollowedCalls::default(), shortcut: Shortcut::default(),
         }
     }
 
@@ -109,8 +111,36 @@ impl OpenHandle {
         self.unread_bytes = 0;
     }
 
-    /// Returns the call's number.
-    pub fn submit(&mut self, call: MethodCall) -> u64 {
+    /// Returns the call's number, and what to do for it outside the stream.
+    pub fn submit(&mut self, call: MethodCall) -> (u64, Option<DirectStep>) {
+        let number = self.add(call);
+        (number, self.try_shortcut(number))
+    }
+
+    fn try_shortcut(&mut self, number: u64) -> Option<DirectStep> {
+        let RouteState::Open { incarnation, members, .. } = self.route else { return None };
+        // A direct reply needs no credit, so a caller that is behind with reading gets none.
+        let is_alone = self.unfinished.len() == 1 && self.events.is_empty();
+        let only = self.unfinished.get_mut(&number).filter(|it| is_alone && replies_due(&it.call, members) == Ok(1))?;
+        let step = self.shortcut.offer(number, &only.call);
+        if self.shortcut.carries_call() {
+            only.replies.expect(1);
+            self.sent_to = Some((incarnation, number + 1));
+        }
+        step
+    }
+
+    pub fn take_direct_reply(&mut self, DirectReply { number, outcome }: DirectReply) {
+        self.shortcut.note_free();
+        match outcome {
+            Some(Outcome::Value(value)) => self.take_result(TaskResult { index: reply_index(number, 0), value, detail: None }),
+            Some(Outcome::Refused(_)) => self.shortcut.fall_back(),
+            None => {}
+        }
+    }
+
+    fn add(&mut self, call: MethodCall) -> u64 {
+        self.shortcut.fall_back();
         let number = self.next_number;
         self.next_number += 1;
         self.bytes += call.weight();
@@ -125,7 +155,7 @@ impl OpenHandle {
     /// Adds a call that is not sent until `release`. Each payload will get this many inputs.
     pub fn hold(&mut self, call: MethodCall, input_counts: Vec<usize>, interest: Interest) -> u64 {
         self.followed.hold(self.next_number, input_counts, interest);
-        self.submit(call)
+        self.add(call)
     }
 
     /// Divides the inputs of a held call among its payloads.
@@ -168,6 +198,7 @@ impl OpenHandle {
             self.add_event(CallEvent::NotCancelled(number));
         } else {
             unfinished.wants_cancel = true;
+            self.shortcut.fall_back();
             if number < self.next_to_send {
                 self.signals.push(Request::Cancel(number));
             }
@@ -204,7 +235,7 @@ impl OpenHandle {
     }
 
     pub fn can_send(&self) -> bool {
-        let has_calls = self.bytes > self.sent_bytes
+        let has_calls = self.bytes > self.sent_bytes && !self.shortcut.carries_call()
             && self.sent_bytes < limits::HANDLE_CREDIT_BYTES
             && self
                 .followed
@@ -215,7 +246,7 @@ impl OpenHandle {
 
     /// Sends the next batch of requests, and returns how many bytes that is.
     pub fn send_batch(&mut self, outgoing: &mut Vec<FromOwner>) -> usize {
-        let RouteState::Open { id: route, incarnation, members } = self.route else { return 0 };
+        let RouteState::Open { id: route, incarnation, members, .. } = self.route else { return 0 };
         let mut requests = std::mem::take(&mut self.signals);
         let mut refused = Vec::new();
         let before = self.sent_bytes;
@@ -249,6 +280,7 @@ impl OpenHandle {
         self.next_to_send = 0;
         self.sent_bytes = 0;
         self.signals.clear();
+        self.shortcut.set_route(None);
     }
 
     pub fn set_route(&mut self, Route { state, cutoff }: Route) {
@@ -267,8 +299,11 @@ impl OpenHandle {
                 self.fail(number, failure.clone());
             }
         }
-        if matches!(state, RouteState::Open { .. }) && std::mem::take(&mut self.has_reason) {
-            self.add_event(CallEvent::Ready);
+        if let RouteState::Open { direct, .. } = &state {
+            self.shortcut.set_route(direct.clone());
+            if std::mem::take(&mut self.has_reason) {
+                self.add_event(CallEvent::Ready);
+            }
         }
         self.route = state;
     }

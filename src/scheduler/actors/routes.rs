@@ -3,13 +3,13 @@
 //! The server keeps no call. It passes requests on while a *route* is open, and closes the route whenever one could
 //! have been lost. Each new route makes callers send their unfinished calls again, so no call can overtake another.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{ActorTable, actor::Actor};
 use crate::{
     model::{
         ActorId, Failure, FailureKind, HandleId, MethodCall, NodeId, Payloads, Time,
-        actor_messages::{Cutoff, Request, Route, RouteState},
+        actor_messages::{Cutoff, DirectRoute, Request, Route, RouteState},
         records::{ActorPhase, ActorRecord, StopMode},
     },
     scheduler::ids::Ids,
@@ -30,14 +30,14 @@ pub fn ended_failure(record: &ActorRecord) -> Failure {
 }
 
 /// What a handle is told. `live` is the record's actor, unless that has been removed.
-pub fn route_of(record: &ActorRecord, live: Option<&Actor>, handle: HandleId) -> Route {
+pub fn route_of(record: &ActorRecord, live: Option<&Actor>, handle: HandleId, direct: Option<Arc<DirectRoute>>) -> Route {
     let state = match live.and_then(|actor| actor.route.as_ref()) {
         _ if record.spec.is_pool() => RouteState::Ended(
             FailureKind::Refused.because(format!("{} is a pool, which takes its calls as a job", record.title())),
         ),
         _ if record.phase == ActorPhase::Ended => RouteState::Ended(ended_failure(record)),
         Some(route) => {
-            RouteState::Open { id: route.id, incarnation: record.incarnation, members: record.spec.form().size() }
+            RouteState::Open { id: route.id, incarnation: record.incarnation, members: record.spec.form().size(), direct }
         }
         None => RouteState::Closed,
     };

@@ -1,17 +1,19 @@
 //! Owners open handles to actors, and their requests go on to the nodes. Replies come back as reports.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 
 use crate::{
     model::{
-        ActorId, FailureKind, HandleId, NodeId, OwnerId, WaitingKind,
-        actor_messages::{FromHandle, Route, RouteState, ToActor},
+        ActorId, FailureKind, HandleId, Location, NodeId, OwnerId, WaitingKind,
+        actor_messages::{DirectRoute, FromHandle, Route, RouteState, ToActor},
         limits,
         messages::{ToNode, ToOwner},
     },
     scheduler::{
         Scheduler,
-        actors::{Handle, route_of},
+        actors::{Actor, Handle, route_of},
         outbox::NO_WRITE,
     },
 };
@@ -74,7 +76,7 @@ impl Scheduler {
         let Some(Handle { owner, actor, sent_to }) = self.handles.get(id) else { return };
         let live = self.actors.live(actor);
         let route = match self.actors.find(&actor.into()) {
-            Ok(record) => route_of(record, live, id),
+            Ok(record) => route_of(record, live, id, live.and_then(|actor| self.direct_route(actor))),
             Err(error) => {
                 Route { state: RouteState::Ended(FailureKind::ActorEnded.because(error.message)), cutoff: None }
             }
@@ -88,6 +90,12 @@ impl Scheduler {
             let after = live.map_or(self.effects.latest_commit(), |actor| actor.stored_by_commit);
             self.effects.send_after(after, owner, ToOwner::Route(id, route));
         }
+    }
+
+    fn direct_route(&self, actor: &Actor) -> Option<Arc<DirectRoute>> {
+        let place = &actor.members.values().exactly_one().ok()?.place;
+        let contact = self.values.contact(Location::Node(place.node))?.clone();
+        Some(Arc::new(DirectRoute { lease: place.grant.lease, contact }))
     }
 
     pub(super) fn send_reasons_to_handles(&mut self) {

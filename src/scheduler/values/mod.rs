@@ -80,6 +80,10 @@ fn send(effects: &mut Effects, location: Location, message: ToValueStore) {
 }
 
 impl ValueTable {
+    pub fn contact(&self, location: Location) -> Option<&Contact> {
+        self.contacts.get(&location)
+    }
+
     /// How many values there are, and their bytes.
     pub fn totals(&self) -> (usize, usize) {
         let bytes = self.values.values().fold(0, |sum: u64, value| sum.saturating_add(value.reference.size));

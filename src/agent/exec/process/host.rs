@@ -25,6 +25,7 @@ use crate::{
         task::{Call, NodeSetup},
     },
     model::{Channel, Failure, FailureKind},
+    system::readiness::register,
     wire::{
         api::{from_worker, to_worker},
         worker_frames::READ_BYTES,
@@ -101,12 +102,6 @@ impl<F: FnMut(Channel, &[u8])> OutputSink for Forward<F> {
             self.0(channel, data);
         }
     }
-}
-
-#[expect(unsafe_code, reason = "tokio has no safe way to wait for a descriptor")]
-fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: the descriptor is owned, so it stays open and the same until the `AsyncFd` is dropped.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 fn watch(socket: &WorkerSocket, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {

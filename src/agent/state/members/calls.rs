@@ -9,14 +9,14 @@ use bytes::Bytes;
 use itertools::Itertools;
 use smol_str::SmolStr;
 
-use super::replies::{Replies, ReplyTo, outcome_of};
+use super::replies::{Replies, ReplyTo};
 use crate::{
     model::{
         Failure, HandleId, OwnerId, Time,
-        actor_messages::{Request, reply_index},
+        actor_messages::{CALL_NUMBERS, Request, reply_index},
         messages::batches,
     },
-    wire::api::{from_worker, to_worker},
+    wire::api::to_worker,
 };
 
 /// A process that queues calls is sent at most this many ahead, and fewer while other handles wait for their turn.
@@ -66,6 +66,11 @@ impl Calls {
 
     pub fn handles(&self) -> impl Iterator<Item = (HandleId, OwnerId)> {
         self.handles.iter().map(|(id, handle)| (*id, handle.owner))
+    }
+
+    /// The handle's owner, if the handle is open here and has not sent this call before.
+    pub fn owner_of_new_call(&self, handle: HandleId, number: u64) -> Option<OwnerId> {
+        self.handles.get(&handle).filter(|it| (it.next_number..CALL_NUMBERS).contains(&number)).map(|it| it.owner)
     }
 
     pub fn owners_of_handed(&self) -> impl Iterator<Item = OwnerId> {
@@ -188,21 +193,20 @@ impl Calls {
         }
     }
 
-    pub fn finish(&mut self, result: from_worker::Result, is_queued: bool, replies: &mut Replies, now: Time) {
-        let was_oldest = self.handed.keys().next() == Some(&result.id);
-        let Some(call) = self.handed.remove(&result.id) else { return };
+    /// Returns where the call's result goes, unless its handle has been closed.
+    pub fn finish(&mut self, id: u64, is_queued: bool, rank: u32, now: Time) -> Option<ReplyTo> {
+        let was_oldest = self.handed.keys().next() == Some(&id);
+        let call = self.handed.remove(&id)?;
         if let Some(mut next) = self.handed.first_entry().filter(|_| is_queued && was_oldest) {
             next.get_mut().since = now;
         }
         // A queued call that is cancelled behind the running one says nothing about those between them.
         let has_run = was_oldest || !is_queued;
-        if let Some(handle) = self.handles.get_mut(&call.handle) {
-            if has_run {
-                handle.first_unfinished = handle.first_unfinished.max(call.number + 1);
-            }
-            let (value, failure) = outcome_of(result);
-            replies.result(call.reply_to(replies.rank), value, failure);
+        let handle = self.handles.get_mut(&call.handle)?;
+        if has_run {
+            handle.first_unfinished = handle.first_unfinished.max(call.number + 1);
         }
+        Some(call.reply_to(rank))
     }
 
     /// Once a second, returns a reason for each handle that waits behind a long call.

@@ -8,19 +8,20 @@ use smol_str::SmolStr;
 
 use super::{
     calls::Calls,
+    direct::DirectCalls,
     pool_calls::PoolCalls,
-    replies::{Replies, ReplyTo},
+    replies::{Replies, ReplyTo, outcome_of},
 };
 use crate::{
     agent::state::pipeline::grace_after,
     model::{
-        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, LeaseId, OwnerId, Time,
+        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, LeaseId, MethodCall, OwnerId, Time,
         actor_messages::{MemberEnd, MemberReport, MemberState, Request},
         after_printing, limits,
         messages::Grant,
         shorten,
     },
-    wire::api::{from_worker, to_worker},
+    wire::{api::{from_worker, to_worker}, data::DirectCall},
 };
 
 /// This much of what a member prints before its first call is kept for that call's caller.
@@ -54,6 +55,7 @@ pub struct Member {
     pub(super) node_name: SmolStr,
     pub(super) phase: Phase,
     pub(super) calls: Calls,
+    pub(super) direct: DirectCalls,
     pub(super) pool: PoolCalls,
     /// Whether its process runs one call at a time, and takes more ahead.
     pub(super) queues_calls: bool,
@@ -93,7 +95,7 @@ impl Member {
             index,
             phase: Phase::Starting,
             calls: Calls::default(),
-            pool: PoolCalls::default(),
+            direct: DirectCalls::default(), pool: PoolCalls::default(),
             queues_calls: false,
             unsent: Vec::new(),
             end: None,
@@ -233,12 +235,30 @@ impl Member {
         requests: &[Request],
         replies: &mut Replies,
     ) {
-        if self.phase == Phase::Ready && self.end.is_none() {
+        self.direct.fall_back(handle, replies);
+        if self.takes_calls() {
             self.calls.take_requests(handle, owner, requests, replies, &mut self.unsent);
         }
     }
 
+    /// Returns whether it has taken the call. Only a handle that the server has opened here can call directly, so a
+    /// call that arrives after the handle's end cannot run again.
+    pub(super) fn take_direct_call(&mut self, handle: HandleId, call: DirectCall, replies: &mut Replies) -> bool {
+        let DirectCall { number, method, payload } = call;
+        let owner = self.calls.owner_of_new_call(handle, number).filter(|_| self.takes_calls() && !self.must_close);
+        let Some(owner) = owner else { return false };
+        let request = Request::Call(number, MethodCall::new(method, payload));
+        self.calls.take_requests(handle, owner, &[request], replies, &mut self.unsent);
+        self.direct.begin(handle, number);
+        true
+    }
+
+    pub(super) fn takes_calls(&self) -> bool {
+        self.phase == Phase::Ready && self.end.is_none()
+    }
+
     pub(super) fn close_handle(&mut self, handle: HandleId) {
+        self.direct.forget(handle);
         self.calls.close_handle(handle, &mut self.unsent);
     }
 
@@ -285,7 +305,10 @@ impl Member {
                 self.end_with(failure, Patience::LetExit);
             }
             (Phase::Ready, Message::Result(result)) if self.calls.is_handed(result.id) => {
-                self.calls.finish(result, self.queues_calls, replies, now);
+                if let Some(call) = self.calls.finish(result.id, self.queues_calls, self.index, now) {
+                    let (value, failure) = outcome_of(result);
+                    self.direct.finish(call, value, failure, replies);
+                }
             }
             (Phase::Ready, Message::Item(item)) => {
                 self.calls.reply_to(item.id, self.index).inspect(|call| replies.item(*call, item.value));
@@ -321,6 +344,7 @@ impl Member {
     fn print(&mut self, call: ReplyTo, channel: Channel, data: Bytes, replies: &mut Replies) {
         if !data.is_empty() {
             self.pool.has_printed = self.pool.is_running();
+            self.direct.fall_back(call.job, replies);
             replies.output(call, channel, data);
         }
     }

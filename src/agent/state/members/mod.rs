@@ -4,6 +4,7 @@
 //! sends it what [`NodeState::member_orders`] returns. The messages are those of `worker.proto`.
 
 mod calls;
+mod direct;
 mod member;
 mod pool_calls;
 mod replies;
@@ -14,20 +15,22 @@ use bytes::Bytes;
 use itertools::Itertools;
 pub use member::{Member, Patience};
 
-use self::{member::Phase, replies::Replies};
+use self::replies::Replies;
 use super::{Action, Assignment, Context, NodeState};
 use crate::{
     model::{
-        ActorId, ActorSpec, Channel, Failure, JobId, JobSpec, LeaseId, Recipient, Task, Time,
+        ActorId, ActorSpec, Channel, Failure, HandleId, JobId, JobSpec, LeaseId, Recipient, Task, Time,
         actor_messages::{HeldActors, NewMember, ToActor},
         messages::{FromNode, JobDefinition},
     },
-    wire::api::{from_worker, to_worker},
+    wire::{api::{from_worker, to_worker}, data::{DirectCall, DirectReply, direct_reply}},
 };
 
 /// What to do next with a member's process.
 pub struct Orders {
     pub messages: Vec<to_worker::Message>,
+    /// Each goes on its handle's direct connection, if that is still open.
+    pub direct_replies: Vec<(HandleId, DirectReply)>,
     /// While a caller is behind with reading, the process's results stay in its socket, which pauses it.
     pub may_read: bool,
     /// This is set once the process must be ended.
@@ -74,6 +77,26 @@ impl NodeState {
             let assignment = Assignment { context, task, run: 0, is_store_short_of_room: false, is_handed_over: false };
             self.actions.push(Action::StartMember(assignment));
         }
+    }
+
+    /// Returns the reply if the call is refused. A node without a server refuses all, since the actor may be starting
+    /// again elsewhere.
+    pub fn take_direct_call(&mut self, lease: LeaseId, handle: HandleId, call: DirectCall) -> Option<DirectReply> {
+        let refusal = DirectReply { number: call.number, outcome: Some(direct_reply::Outcome::Refused(true)) };
+        if let Some(member) = self.members.get_mut(&lease).filter(|_| self.heartbeat.is_some())
+            && let mut replies = Replies::new(member, &mut self.reports)
+            && member.take_direct_call(handle, call, &mut replies)
+        {
+            self.actions.push(Action::WakeMember(lease));
+            return None;
+        }
+        Some(refusal)
+    }
+
+    fn fall_back_from_direct_calls(&mut self, lease: LeaseId) {
+        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
+        let mut replies = Replies::new(member, &mut self.reports);
+        member.direct.fall_back_all(&mut replies);
     }
 
     fn change_member(&mut self, lease: LeaseId, change: impl FnOnce(&mut Member)) {
@@ -138,10 +161,11 @@ impl NodeState {
     /// Tells callers what they wait behind and the server what is idle, and gives up on processes that do not start.
     pub(super) fn watch_members(&mut self, now: Time) {
         for lease in self.members.keys().copied().collect_vec() {
+            self.fall_back_from_direct_calls(lease);
             let member = self.member_mut(lease);
             let notices = member.calls.take_busy_notices(now);
             member.note_idleness();
-            if member.give_up_if_silent(now) {
+            if member.give_up_if_silent(now) || member.direct.has_unsent() {
                 self.actions.push(Action::WakeMember(lease));
             }
             for (handle, reason) in notices {
@@ -165,12 +189,12 @@ impl NodeState {
         let mut replies = Replies::new(member, &mut self.reports);
         let messages = member.take_messages(&mut replies, now);
         let may_read = member.callers().all(|owner| replies.has_room(owner));
-        let end = member.end;
+        let (end, direct_replies) = (member.end, member.direct.take_unsent());
         if replies.has_lacked_room() {
             self.stalled_members.insert(lease);
         }
         self.report_member(lease);
-        Orders { messages, may_read, end }
+        Orders { messages, direct_replies, may_read, end }
     }
 
     pub fn member_said(&mut self, lease: LeaseId, message: from_worker::Message, now: Time) {
@@ -201,6 +225,7 @@ impl NodeState {
 
     /// The process's tree is gone, and all that it said has been passed on. `exit` says how it ended.
     pub fn member_exited(&mut self, lease: LeaseId, exit: Failure, now: Time) {
+        self.fall_back_from_direct_calls(lease);
         let failure = self.member_mut(lease).note_exit(exit);
         self.end_pool_calls(lease, failure, now);
         self.send_results_of_ended_members();
@@ -221,7 +246,7 @@ impl NodeState {
     /// Finds the pool's member with this index, if it takes calls.
     pub(super) fn pool_member(&self, actor: ActorId, index: Option<u32>) -> Option<LeaseId> {
         let is_wanted =
-            |member: &Member| Some(member.index) == index && member.phase == Phase::Ready && member.end.is_none();
+            |member: &Member| Some(member.index) == index && member.takes_calls();
         self.members_by_actor.get(&actor)?.iter().copied().find(|lease| is_wanted(&self.members[lease]))
     }
 }
