@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use super::{
     ActorId, ActorSpec, Failure, HandleId, LeaseId, MethodCall, OwnerId,
-    messages::{Grant, Rank}, value_messages::Contact,
+    messages::{Grant, Rank},
+    value_messages::Contact,
 };
 
 /// A reply's index has the rank in this many low bits, and the call's number above them.

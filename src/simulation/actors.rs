@@ -154,7 +154,8 @@ impl ActorTrial {
     fn call_one_at_a_time(&mut self) {
         for at in 0..self.trial.world.owners.len() {
             let callers = self.trial.world.owners[at].callers.iter();
-            let is_idle = |caller: &Caller| caller.members == 1 && caller.calls.iter().all(|call| call.outcome.is_some());
+            let is_idle =
+                |caller: &Caller| caller.members == 1 && caller.calls.iter().all(|call| call.outcome.is_some());
             for handle in callers.filter(|(_, caller)| is_idle(caller)).map(|(id, _)| *id).collect_vec() {
                 self.add_call(at, handle);
             }
@@ -162,23 +163,23 @@ impl ActorTrial {
     }
 
     fn add_call(&mut self, at: usize, handle: HandleId) {
-            let World { owners, random, .. } = &mut self.trial.world;
-            let caller = owners[at].callers.get_mut(&handle).unwrap();
-            let is_stream = random.u8(..12) == 0;
-            let request = Request {
-                handle,
-                number: caller.calls.len() as u64,
-                millis: random.choice([0, 0, 0, 0, 1, 5, 40]).unwrap(),
-                items: if is_stream { 20 } else { 0 },
-                padding: if is_stream || random.u8(..20) == 0 { 70_000 } else { 0 },
-            };
-            let (rank, all) = (random.u32(..caller.members), (0..caller.members).collect());
-            let (payloads, ranks) = match random.u8(..if is_stream { 1 } else { 4 }) {
-                0 => (Payloads::Rank(rank, request.payload()), [rank].into()),
-                1 => (Payloads::Each(vec![request.payload(); caller.members as usize]), all),
-                _ => (Payloads::All(request.payload()), all),
-            };
-            caller.calls.push(Call { request, ranks, items: 0, outcome: None });
+        let World { owners, random, .. } = &mut self.trial.world;
+        let caller = owners[at].callers.get_mut(&handle).unwrap();
+        let is_stream = random.u8(..12) == 0;
+        let request = Request {
+            handle,
+            number: caller.calls.len() as u64,
+            millis: random.choice([0, 0, 0, 0, 1, 5, 40]).unwrap(),
+            items: if is_stream { 20 } else { 0 },
+            padding: if is_stream || random.u8(..20) == 0 { 70_000 } else { 0 },
+        };
+        let (rank, all) = (random.u32(..caller.members), (0..caller.members).collect());
+        let (payloads, ranks) = match random.u8(..if is_stream { 1 } else { 4 }) {
+            0 => (Payloads::Rank(rank, request.payload()), [rank].into()),
+            1 => (Payloads::Each(vec![request.payload(); caller.members as usize]), all),
+            _ => (Payloads::All(request.payload()), all),
+        };
+        caller.calls.push(Call { request, ranks, items: 0, outcome: None });
         self.trial.world.submit_call(at, handle, MethodCall { method: "run".into(), payloads, is_stream });
     }
 

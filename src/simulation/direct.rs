@@ -39,10 +39,14 @@ impl World {
     fn dial(&mut self, owner: usize, handle: HandleId, lease: LeaseId) {
         let node = self.nodes.iter().position(|node| node.members.iter().any(|member| member.lease == lease));
         let handles = &mut self.owners[owner].state.handles;
-        let Some(node) = node else { handles.change(handle, |it| it.shortcut.note_closed()); return; };
+        let Some(node) = node else {
+            handles.change(handle, |it| it.shortcut.note_closed());
+            return;
+        };
         handles.change(handle, |it| it.shortcut.note_free());
         let (calls, replies) = (Direction::new(self.now), Direction::new(self.now));
-        let connection = Connection { owner, node, lease, calls, replies, next_tick: self.now + TICK, is_silent: false };
+        let connection =
+            Connection { owner, node, lease, calls, replies, next_tick: self.now + TICK, is_silent: false };
         assert!(self.direct.insert(handle, connection).is_none(), "a handle has two connections");
     }
 

@@ -20,7 +20,6 @@ use std::{
 use prost::Message;
 use ring::hmac;
 use rustix::{
-    fs::sendfile,
     io::retry_on_intr,
     net::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -30,7 +29,6 @@ use rustix::{
 
 use tokio_rustls::rustls::StreamOwned;
 
-use super::source::Piece;
 use crate::{model::StoreKey, wire::values::random};
 
 /// A peer that neither sends nor takes a byte for this long is given up.
@@ -46,7 +44,10 @@ pub trait TlsStream: Stream {
     fn socket(&self) -> &TcpStream;
 }
 
-impl<Side> TlsStream for StreamOwned<Side, TcpStream> where Self: Stream {
+impl<Side> TlsStream for StreamOwned<Side, TcpStream>
+where
+    Self: Stream,
+{
     fn socket(&self) -> &TcpStream {
         &self.sock
     }
@@ -113,21 +114,7 @@ impl Connection {
         }
     }
 
-    /// Sends a piece of a value. Its memory never changes, so without TLS the kernel can send its very pages.
-    pub fn send_piece(&mut self, piece: &Piece) -> io::Result<()> {
-        let (Self::Plain(socket), true) = (&*self, piece.is_in_memory) else { return self.write(&piece.read()?) };
-        super::reuse::forbid(&piece.file);
-        let (mut offset, end) = (piece.offset, piece.offset + piece.length as u64);
-        while offset < end {
-            let left = (end - offset) as usize;
-            if retry_on_intr(|| sendfile(socket, &piece.file, Some(&mut offset), left))? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-        }
-        Ok(())
-    }
-
-    fn write(&mut self, data: &[u8]) -> io::Result<()> {
+    pub fn write(&mut self, data: &[u8]) -> io::Result<()> {
         self.stream().write_all(data)?;
         self.stream().flush()
     }

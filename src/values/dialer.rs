@@ -68,7 +68,12 @@ impl Dialer {
         idle.remove(position).map(|(_, connection)| connection)
     }
 
-    pub fn ask_on_this_machine(&self, key: StoreKey, request: request::Message, memory: Option<&File>) -> io::Result<Answer> {
+    pub fn ask_on_this_machine(
+        &self,
+        key: StoreKey,
+        request: request::Message,
+        memory: Option<&File>,
+    ) -> io::Result<Answer> {
         let connect = || {
             let socket = UnixStream::connect_addr(&connection::local_address(key)?)?;
             socket.set_read_timeout(self.local_timeout)?;
@@ -78,7 +83,12 @@ impl Dialer {
     }
 
     /// Asks a store on this machine, and keeps the connection.
-    pub fn ask_locally(&self, key: StoreKey, request: request::Message, memory: Option<&File>) -> io::Result<(Reply, Option<File>)> {
+    pub fn ask_locally(
+        &self,
+        key: StoreKey,
+        request: request::Message,
+        memory: Option<&File>,
+    ) -> io::Result<(Reply, Option<File>)> {
         let Answer { reply, memory, connection } = self.ask_on_this_machine(key, request, memory)?;
         self.keep(key, connection);
         Ok((reply, memory))

@@ -90,7 +90,9 @@ impl<'a> Fetch<'a> {
             return self.have_supplied();
         };
         let memory = reply.error.map_or_else(|| self.receive(&mut connection), |why| Err(io::Error::other(why)))?;
-        self.store.dialer.keep(source.key, connection);
+        if connection.write(&[0]).is_ok() {
+            self.store.dialer.keep(source.key, connection);
+        }
         Ok(memory)
     }
 

@@ -8,21 +8,27 @@ use std::{
     fs::File,
     io,
     os::fd::AsRawFd,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     thread,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::fs::{MemfdFlags, XattrFlags, flistxattr, fremovexattr, fsetxattr, memfd_create};
 
-use crate::system::{self, shortage};
+use crate::{
+    system::{self, shortage},
+    wire::values::random_id,
+};
 
 /// Smaller values are cleared in about a millisecond.
 const LEAST_BYTES: u64 = 8 << 20;
 /// Memory is kept this long from when its value was made, so a freed value's memory is never held for longer.
 const KEPT_TIME: Duration = Duration::from_millis(500);
 static KEPT_BYTES: LazyLock<u64> = LazyLock::new(|| (system::usable_memory() / 16).min(1 << 30));
+
+/// Each transfer adds a number to this for the name of its extended attribute.
+const MARK: &str = "user.billet.sent.";
 
 static RECENT: Mutex<Recent> = Mutex::new(Recent { memories: VecDeque::new(), expiring_in: None });
 
@@ -46,10 +52,7 @@ pub fn allocate(size: u64) -> io::Result<File> {
     let mut recent = recent.and_then(|mut recent| recent.start_expiring().is_ok().then_some(recent));
     let file = match recent.as_mut().and_then(|recent| recent.take_unused(size)) {
         Some(file) => file,
-        None => {
-            shortage::wait_out(|| Ok(memfd_create("billet-value", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?))?
-                .into()
-        }
+        None => shortage::wait_out(|| Ok(memfd_create("billet-value", MemfdFlags::CLOEXEC)?))?.into(),
     };
     file.set_len(size)?;
     match recent.and_then(|recent| Some((recent, open_locked(&file).ok()?))) {
@@ -61,11 +64,35 @@ pub fn allocate(size: u64) -> io::Result<File> {
     }
 }
 
-/// Call this before `sendfile`, since a socket goes on reading the pages after every file has been closed. The seal is
-/// only a mark.
-pub fn forbid(memory: &File) {
-    // This fails for a file on disk, and for one that has the mark already.
-    _ = fcntl_add_seals(memory, SealFlags::SEAL);
+/// The memory that one transfer has passed to `sendfile`. A socket goes on reading those pages after every file has been
+/// closed, so they get a mark that outlasts even this process. Only `finish` takes it away.
+pub struct InFlight {
+    mark: String,
+    memories: Vec<Arc<File>>,
+}
+
+impl InFlight {
+    pub fn new() -> Self {
+        Self { mark: format!("{MARK}{}", random_id()), memories: Vec::new() }
+    }
+
+    /// Returns false if the memory cannot be marked, as before Linux 6.6.
+    pub fn add(&mut self, memory: &Arc<File>) -> bool {
+        if !self.memories.iter().any(|marked| Arc::ptr_eq(marked, memory)) {
+            if fsetxattr(memory, &self.mark, &[], XattrFlags::empty()).is_err() {
+                return false;
+            }
+            self.memories.push(memory.clone());
+        }
+        true
+    }
+
+    /// The receiver has read all that it will.
+    pub fn finish(self) {
+        for memory in self.memories {
+            _ = fremovexattr(&memory, &self.mark);
+        }
+    }
 }
 
 fn open_locked(file: &File) -> io::Result<File> {
@@ -77,9 +104,15 @@ fn open_locked(file: &File) -> io::Result<File> {
 impl Memory {
     fn is_unused(&self) -> bool {
         // The mark is read last, since whoever has the value may still set it.
-        self.file.try_lock().is_ok()
-            && self.file.unlock().is_ok()
-            && fcntl_get_seals(&self.file).is_ok_and(|seals| !seals.contains(SealFlags::SEAL))
+        self.file.try_lock().is_ok() && self.file.unlock().is_ok() && !self.is_in_flight()
+    }
+
+    fn is_in_flight(&self) -> bool {
+        let mut names = [0; 1024];
+        // A security module may have added attributes of its own.
+        flistxattr(&self.file, &mut names).map_or(true, |length| {
+            names[..length].split(|byte| *byte == 0).any(|name| name.starts_with(MARK.as_bytes()))
+        })
     }
 }
 
@@ -126,7 +159,7 @@ mod tests {
     use super::{super::memory::Mapping, *};
 
     fn made() -> (Memory, File) {
-        let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap());
+        let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
         file.set_len(4096).unwrap();
         let value = open_locked(&file).unwrap();
         (Memory { file, size: 4096, made: Instant::now() }, value)
@@ -138,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn memory_is_unused_only_when_it_is_neither_open_nor_mapped_nor_sent() {
+    fn memory_is_unused_only_when_it_is_neither_open_nor_mapped() {
         let (memory, value) = made();
         assert!(!memory.is_unused());
         let mapping = Mapping::private(&value, 4096).unwrap();
@@ -147,11 +180,23 @@ mod tests {
         drop(mapping);
         wait_until_unlocked(&memory);
         assert!(memory.is_unused());
+    }
 
-        let (memory, value) = made();
-        forbid(&value);
-        drop(value);
-        wait_until_unlocked(&memory);
-        assert!(!memory.is_unused());
+    #[test]
+    fn sent_memory_is_unused_only_if_every_receiver_has_read_it() {
+        for is_second_read in [true, false] {
+            let (memory, value) = made();
+            let (value, mut first, mut second) = (Arc::new(value), InFlight::new(), InFlight::new());
+            let is_marked = first.add(&value) && second.add(&value);
+            first.finish();
+            if is_second_read {
+                second.finish()
+            } else {
+                drop(second)
+            }
+            drop(value);
+            wait_until_unlocked(&memory);
+            assert_eq!(memory.is_unused(), is_second_read || !is_marked);
+        }
     }
 }

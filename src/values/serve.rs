@@ -119,7 +119,7 @@ impl ValueStore {
                 {
                     Some(source) => {
                         connection.send(&Reply::default(), None)?;
-                        source.send_from(offset, |piece| connection.send_piece(piece))?;
+                        source.send_on(&mut connection, offset)?;
                     }
                     None => connection.send(&reply_with(Err(FailureKind::ValueLost.because("it is gone"))), None)?,
                 },
@@ -131,7 +131,9 @@ impl ValueStore {
                 (Some(request::Message::Call(call)), _) => {
                     let callers = self.direct_callers.get().ok_or(io::ErrorKind::Unsupported)?;
                     connection.send(&Reply::default(), None)?;
-                    return callers.try_send(DirectCaller::new(call, connection)).or(Err(io::ErrorKind::ResourceBusy.into()));
+                    return callers
+                        .try_send(DirectCaller::new(call, connection))
+                        .or(Err(io::ErrorKind::ResourceBusy.into()));
                 }
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             }
@@ -155,7 +157,7 @@ impl ValueStore {
     pub(super) fn supply(&self, value: ValueId, transfer: u64, offset: u64, to: &Contact) -> io::Result<()> {
         let source = self.source(value).ok_or(io::ErrorKind::NotFound)?;
         match self.dialer.ask_remotely(to, request::Message::Supply(request::Supply { value: value.0, transfer })) {
-            Ok(mut answer) => source.send_from(offset, |piece| answer.connection.send_piece(piece)),
+            Ok(mut answer) => source.send_on(&mut answer.connection, offset),
             Err(_) => {
                 let upload = self.relay.upload(transfer);
                 source.send_from(offset, |piece| upload.send(piece.read()?.into()))

@@ -1,6 +1,12 @@
 //! One value store: adding and opening values, staying within its budget, and doing what the server says.
 
-use std::{collections::VecDeque, fs::File, io, path::PathBuf, sync::{Arc, OnceLock}};
+use std::{
+    collections::VecDeque,
+    fs::File,
+    io,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use bytesize::ByteSize;
 use parking_lot::{Mutex, MutexGuard};
@@ -124,7 +130,8 @@ impl ValueStore {
             budget,
             state: Mutex::new(state),
             dialer: Dialer::new(Some(STALL_TIMEOUT)),
-            relay: Relay::new(settings), direct_callers: OnceLock::new(),
+            relay: Relay::new(settings),
+            direct_callers: OnceLock::new(),
         });
         let listener = store.listen_locally()?;
         store.state.lock().listeners.push(listener);

@@ -14,7 +14,8 @@ use super::{
 use crate::model::{
     ActorId, Error, HandleId, JobId, LeaseId, MethodCall, OwnerId, Payloads, Result,
     actor_messages::{
-        CALL_NUMBERS, Cutoff, DirectRoute, MemberEnd, MemberReport, MemberState, NewMember, Request, Route, RouteState, ToActor,
+        CALL_NUMBERS, Cutoff, DirectRoute, MemberEnd, MemberReport, MemberState, NewMember, Request, Route, RouteState,
+        ToActor,
     },
 };
 
@@ -68,7 +69,8 @@ pub fn route_to(handle: HandleId, Route { state, cutoff }: Route) -> api::ActorR
     let state = match state {
         RouteState::Closed => None,
         RouteState::Open { id, incarnation, members, direct } => {
-            let direct = direct.map(|it| actor_route::Direct { lease: it.lease.0, contact: Some(contact_to(it.contact.clone())) });
+            let direct = direct
+                .map(|it| actor_route::Direct { lease: it.lease.0, contact: Some(contact_to(it.contact.clone())) });
             Some(actor_route::State::Open(actor_route::Open { id, incarnation, members, direct }))
         }
         RouteState::Ended(failure) => Some(actor_route::State::Ended(failure.into())),

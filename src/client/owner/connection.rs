@@ -92,7 +92,8 @@ impl Shared {
             leaving: Notify::new(),
             needs,
             values: OnceLock::new(),
-            fetches: Semaphore::new(FETCHES), direct: DirectConnections::default(),
+            fetches: Semaphore::new(FETCHES),
+            direct: DirectConnections::default(),
         })
     }
 

@@ -16,12 +16,16 @@ use super::{
     followed_calls::{FollowedCalls, Interest},
     reply::{CallEvent, Replies, Reply},
 };
-use crate::{wire::data::{DirectReply, direct_reply::Outcome}, model::{
-    ActorId, Arguments, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult, WaitingReason,
-    actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, reply_index, split_reply_index},
-    limits,
-    messages::{FromOwner, ReportBody, ValuePiece},
-}};
+use crate::{
+    model::{
+        ActorId, Arguments, Failure, FailureKind, HandleId, MethodCall, OutputChunk, Payloads, TaskResult,
+        WaitingReason,
+        actor_messages::{Cutoff, FromHandle, Request, Route, RouteState, reply_index, split_reply_index},
+        limits,
+        messages::{FromOwner, ReportBody, ValuePiece},
+    },
+    wire::data::{DirectReply, direct_reply::Outcome},
+};
 
 pub struct OpenHandle {
     id: HandleId,
@@ -74,7 +78,8 @@ impl OpenHandle {
             events: VecDeque::new(),
             unread_bytes: 0,
             has_reason: false,
-            followed: FollowedCalls::default(), shortcut: Shortcut::default(),
+            followed: FollowedCalls::default(),
+            shortcut: Shortcut::default(),
         }
     }
 
@@ -133,7 +138,9 @@ impl OpenHandle {
     pub fn take_direct_reply(&mut self, DirectReply { number, outcome }: DirectReply) {
         self.shortcut.note_free();
         match outcome {
-            Some(Outcome::Value(value)) => self.take_result(TaskResult { index: reply_index(number, 0), value, detail: None }),
+            Some(Outcome::Value(value)) => {
+                self.take_result(TaskResult { index: reply_index(number, 0), value, detail: None })
+            }
             Some(Outcome::Refused(_)) => self.shortcut.fall_back(),
             None => {}
         }
@@ -235,7 +242,8 @@ impl OpenHandle {
     }
 
     pub fn can_send(&self) -> bool {
-        let has_calls = self.bytes > self.sent_bytes && !self.shortcut.carries_call()
+        let has_calls = self.bytes > self.sent_bytes
+            && !self.shortcut.carries_call()
             && self.sent_bytes < limits::HANDLE_CREDIT_BYTES
             && self
                 .followed

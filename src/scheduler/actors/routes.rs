@@ -30,15 +30,23 @@ pub fn ended_failure(record: &ActorRecord) -> Failure {
 }
 
 /// What a handle is told. `live` is the record's actor, unless that has been removed.
-pub fn route_of(record: &ActorRecord, live: Option<&Actor>, handle: HandleId, direct: Option<Arc<DirectRoute>>) -> Route {
+pub fn route_of(
+    record: &ActorRecord,
+    live: Option<&Actor>,
+    handle: HandleId,
+    direct: Option<Arc<DirectRoute>>,
+) -> Route {
     let state = match live.and_then(|actor| actor.route.as_ref()) {
         _ if record.spec.is_pool() => RouteState::Ended(
             FailureKind::Refused.because(format!("{} is a pool, which takes its calls as a job", record.title())),
         ),
         _ if record.phase == ActorPhase::Ended => RouteState::Ended(ended_failure(record)),
-        Some(route) => {
-            RouteState::Open { id: route.id, incarnation: record.incarnation, members: record.spec.form().size(), direct }
-        }
+        Some(route) => RouteState::Open {
+            id: route.id,
+            incarnation: record.incarnation,
+            members: record.spec.form().size(),
+            direct,
+        },
         None => RouteState::Closed,
     };
     let cutoff = record.last_end.as_ref().map(|end| Cutoff {

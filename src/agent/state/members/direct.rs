@@ -36,7 +36,8 @@ impl DirectCalls {
 
     /// Sends any call's result, directly if it can.
     pub fn finish(&mut self, call: ReplyTo, value: Bytes, failure: Option<Failure>, replies: &mut Replies) {
-        let is_plain = || failure.is_none() && value.len() <= limits::DIRECT_BYTES && ValueRef::decode(&value).is_none();
+        let is_plain =
+            || failure.is_none() && value.len() <= limits::DIRECT_BYTES && ValueRef::decode(&value).is_none();
         match self.latest.get(&call.job) {
             Some(&Stage::Unfinished(number)) if number == split_reply_index(call.index).0 && is_plain() => {
                 self.unsent.push((call.job, DirectReply { number, outcome: Some(Outcome::Value(value.clone())) }));

@@ -15,13 +15,17 @@ use super::{
 use crate::{
     agent::state::pipeline::grace_after,
     model::{
-        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, LeaseId, MethodCall, OwnerId, Time,
+        ActorId, ActorSpec, Amount, Channel, Eviction, Failure, FailureKind, HandleId, LeaseId, MethodCall, OwnerId,
+        Time,
         actor_messages::{MemberEnd, MemberReport, MemberState, Request},
         after_printing, limits,
         messages::Grant,
         shorten,
     },
-    wire::{api::{from_worker, to_worker}, data::DirectCall},
+    wire::{
+        api::{from_worker, to_worker},
+        data::DirectCall,
+    },
 };
 
 /// This much of what a member prints before its first call is kept for that call's caller.
@@ -95,7 +99,8 @@ impl Member {
             index,
             phase: Phase::Starting,
             calls: Calls::default(),
-            direct: DirectCalls::default(), pool: PoolCalls::default(),
+            direct: DirectCalls::default(),
+            pool: PoolCalls::default(),
             queues_calls: false,
             unsent: Vec::new(),
             end: None,

@@ -23,7 +23,10 @@ use crate::{
         actor_messages::{HeldActors, NewMember, ToActor},
         messages::{FromNode, JobDefinition},
     },
-    wire::{api::{from_worker, to_worker}, data::{DirectCall, DirectReply, direct_reply}},
+    wire::{
+        api::{from_worker, to_worker},
+        data::{DirectCall, DirectReply, direct_reply},
+    },
 };
 
 /// What to do next with a member's process.
@@ -245,8 +248,7 @@ impl NodeState {
 
     /// Finds the pool's member with this index, if it takes calls.
     pub(super) fn pool_member(&self, actor: ActorId, index: Option<u32>) -> Option<LeaseId> {
-        let is_wanted =
-            |member: &Member| Some(member.index) == index && member.takes_calls();
+        let is_wanted = |member: &Member| Some(member.index) == index && member.takes_calls();
         self.members_by_actor.get(&actor)?.iter().copied().find(|lease| is_wanted(&self.members[lease]))
     }
 }
