@@ -7,7 +7,10 @@ use bytes::Bytes;
 use itertools::Itertools;
 use prost::Message;
 
-use super::actor_format::{actor_from, actor_to};
+use super::{
+    actor_format::{actor_from, actor_to},
+    migration,
+};
 use crate::{
     model::{
         ActorId, Bundle, ClusterId, Error, GroupId, GroupSpec, JobId, NodeId, OwnerId, Recipient, Reservation,
@@ -22,8 +25,8 @@ use crate::{
     },
 };
 
-/// Format 2 added actors, quotas, removed bundles, uploads and the history. Other records are still written as format 1, so a
-/// store of format 1 needs no migration.
+/// Each record has the format that it was written in. A server's first write is the cluster's record, so no older release
+/// opens a store that a newer one has used.
 pub const FORMAT: u32 = 2;
 
 /// A key, and its new value or `None` to delete it.
@@ -49,20 +52,7 @@ pub fn encode(write: Write) -> Change {
         Key::Upload(id) => format!("u{id}"),
     };
     let Write::Put(record) = write else { return (key, None) };
-    let format = match &record {
-        Record::Actor(_)
-        | Record::ActorContext { .. }
-        | Record::Quota(..)
-        | Record::Evicting
-        | Record::FinishedJobs(_)
-        | Record::Events(_)
-        | Record::UploadPiece { .. }
-        | Record::Upload(_) => FORMAT,
-        Record::Job(job) if !job.spec.environment.is_empty() || !job.spec.after.is_empty() => FORMAT,
-        Record::Group(group) if !group.removed_bundles.is_empty() => FORMAT,
-        _ => 1,
-    };
-    (key, Some(stored::Record { format, kind: Some(record_to(record)) }.encode_to_vec()))
+    (key, Some(stored::Record { format: FORMAT, kind: Some(record_to(record)) }.encode_to_vec()))
 }
 
 /// The last write to each key, for writes that are committed as one.
@@ -84,7 +74,8 @@ fn decode(value: Bytes) -> anyhow::Result<Record> {
         format <= FORMAT,
         "the store has format {format}, and this release reads up to {FORMAT}; use a newer release"
     );
-    record_from(kind.context(damaged)?).context(damaged)
+    let record = record_from(kind.context(damaged)?).context(damaged)?;
+    Ok(if format == 1 { migration::from_format_1(record) } else { record })
 }
 
 /// Checks what the scheduler takes for granted.

@@ -5,6 +5,7 @@ mod election;
 mod embedded;
 mod etcd;
 mod format;
+mod migration;
 #[cfg(test)]
 mod tests;
 
