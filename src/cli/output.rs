@@ -4,20 +4,16 @@ use std::{
     collections::BTreeMap,
     fmt::Display,
     io::{self, Write},
-    sync::LazyLock,
     time::Duration,
 };
 
 use itertools::Itertools;
 use prost::Name;
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use prost_reflect::DynamicMessage;
 use tabwriter::TabWriter;
 
 use super::log_queue::LogQueue;
 use crate::{model::Resource, wire};
-
-static DESCRIPTORS: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(wire::DESCRIPTORS).expect("the build made them"));
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -42,7 +38,7 @@ impl Output {
 /// Writes one line of protobuf's JSON form.
 pub fn write_json<M: Name>(mut writer: impl Write, message: &M) -> io::Result<()> {
     let mut dynamic =
-        DynamicMessage::new(DESCRIPTORS.get_message_by_name(&M::full_name()).expect("it is a message of the API"));
+        DynamicMessage::new(wire::API.get_message_by_name(&M::full_name()).expect("it is a message of the API"));
     dynamic.transcode_from(message)?;
     serde_json::to_writer(&mut writer, &dynamic)?;
     writeln!(writer)

@@ -55,11 +55,11 @@ fn list(root: &Path) -> anyhow::Result<Vec<(PathBuf, u64)>> {
         files.push((entry.path().strip_prefix(root)?.to_owned(), size));
     }
     let remedy = format!("name what the nodes do not need in .gitignore or {IGNORE_FILE}");
-    ensure!(files.len() <= limits::UPLOAD_FILES, "it has over {} files; {remedy}", limits::UPLOAD_FILES);
+    ensure!(files.len() <= limits::UPLOAD_FILES, "it has over {} files and folders; {remedy}", limits::UPLOAD_FILES);
     let [total, limit] = [files.iter().map(|(_, size)| size).sum(), limits::UPLOAD_BYTES as u64].map(ByteSize);
     let largest = files.iter().k_smallest_by_key(LARGEST_NAMED, |(_, size)| Reverse(*size));
     let largest = largest.map(|(name, size)| format!("{} ({})", name.display(), ByteSize(*size))).join(", ");
-    ensure!(total <= limit, "it has {total}, and the limit is {limit}; {remedy}. The largest are {largest}");
+    ensure!(total <= limit, "it has {total}, which is over the limit of {limit}; {remedy}. The largest are {largest}");
     Ok(files)
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, hash::Hash, num::NonZeroU64, str::FromStr};
 
-use super::Error;
+use super::{Error, shorten};
 
 /// Any of the ids here.
 pub trait Id: Copy + Ord + Hash + fmt::Display + FromStr<Err = Error> {
@@ -54,7 +54,9 @@ fn parse(kind: &str, text: &str) -> Result<u64, Error> {
         .and_then(|rest| rest.strip_prefix('-'))
         .filter(|digits| digits.len() == 16)
         .and_then(|digits| u64::from_str_radix(digits, 16).ok())
-        .ok_or_else(|| Error::invalid(format!("{text:?} is not an id of the form {kind}-0123456789abcdef")))
+        .ok_or_else(|| {
+            Error::invalid(format!("{:?} is not an id of the form {kind}-0123456789abcdef", shorten(text, 100)))
+        })
 }
 
 id!(

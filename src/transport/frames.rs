@@ -4,13 +4,13 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::BytesMut;
 use futures_util::Stream;
-use prost::Message;
+use prost::{Message, Name};
 use tokio::{sync::Notify, time};
 use tonic::Streaming;
 
 use crate::{
     model::{Error, ErrorKind, Result, limits},
-    wire::{Decode, api, pieces::Pieces},
+    wire::{Decode, api, entries, pieces::Pieces},
 };
 
 /// The windows are fixed and large, so that neither a long round trip nor many small unread frames stall a connection.
@@ -22,7 +22,7 @@ const CONTENT_BYTES: usize = limits::FRAME_BYTES - 64;
 const LARGEST_MESSAGE_BYTES: usize = limits::PAYLOAD_BYTES + 2 * limits::COMMAND_BYTES;
 
 pub trait Frame: Default + Send + 'static {
-    type Message: Message + Default + Clone;
+    type Message: Name + Default + Clone;
 
     fn new(messages: Vec<Self::Message>, fragment: Option<api::Fragment>) -> Self;
     fn into_parts(self) -> (Vec<Self::Message>, Option<api::Fragment>);
@@ -169,6 +169,7 @@ impl<F: Frame> Inbox<F> {
             self.partial.reserve(total - self.partial.len());
             self.partial.extend_from_slice(&data);
             if last {
+                entries::check::<F::Message>(&self.partial)?;
                 let whole = Message::decode(std::mem::take(&mut self.partial).freeze());
                 messages
                     .push(whole.map_err(|error| Error::invalid(format!("fragments do not make a message: {error}")))?);

@@ -4,6 +4,7 @@ mod actor_messages;
 mod actors;
 mod cluster;
 pub mod codec;
+pub mod entries;
 mod groups;
 mod history;
 mod inspection;
@@ -18,10 +19,13 @@ mod value_messages;
 pub mod values;
 pub mod worker_frames;
 
+use std::sync::LazyLock;
+
 pub use actor_messages::{by_handle_from, by_handle_to};
 pub use actors::spec_without_context;
 pub use groups::{bundles_from, bundles_to};
 pub use jobs::{stored_result, submission_from};
+use prost_reflect::DescriptorPool;
 pub use sharing::{grace_from, grace_to, quota_from, quota_to};
 pub use status::{check_release, check_revision, is_transient, root_cause};
 pub use tasks::{results_from, results_to};
@@ -55,3 +59,5 @@ pub use generated::{data, etcd, health, store as stored, v1 as api};
 
 /// The encoded `FileDescriptorSet` of the API, for reflection and JSON.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"));
+pub static API: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("the build made them"));

@@ -21,7 +21,13 @@ pub fn explain(call: &Call, template: &str, program: &OsStr, error: &io::Error) 
     let (kind, message) = if item.contains(&0) {
         (FailureKind::Failed, "the item has a NUL byte, which no command can be given; see --null".into())
     } else if error.kind() == io::ErrorKind::ArgumentListTooLong {
-        (FailureKind::Failed, format!("the item, of {} bytes, makes the command too long for the system", item.len()))
+        (
+            FailureKind::Failed,
+            format!(
+                "the item, of {} bytes, makes the command too long for the system, which takes 128 KiB in one argument or variable",
+                item.len()
+            ),
+        )
     } else if !workdir.is_empty() && !workdir.is_dir() {
         let remedy = "choose another with --workdir, or send yours with --upload";
         (FailureKind::CannotStart, format!("node {node} has no directory {}; {remedy}", workdir.display()))
