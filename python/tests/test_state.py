@@ -304,7 +304,7 @@ def test_settings_travel_from_nested_classes_slots_arrays_and_beside_an_open_fil
         @dataclasses.dataclass(slots=True)
         class Slim:
             depth: int = 1
-        SLIM, WEIGHTS, DATA = Slim(), numpy.zeros(3), None
+        SLIM, WEIGHTS, DATA, LARGE = Slim(), numpy.zeros(3), None, numpy.zeros((1 << 16, 8))
         SETTINGS = {"lr": 1, "log": {"file": open(os.devnull, "w")}}
     """
     user = """
@@ -312,13 +312,16 @@ def test_settings_travel_from_nested_classes_slots_arrays_and_beside_an_open_fil
         from config import SETTINGS, SLIM, WEIGHTS
         def read():
             SETTINGS["log"]["file"].write("x")
-            return config.Config.Train.lr, SLIM.depth, WEIGHTS.sum(), config.DATA.sum(), SETTINGS["lr"]
+            return config.Config.Train.lr, SLIM.depth, WEIGHTS.sum(), config.DATA.sum(), SETTINGS["lr"], config.LARGE.sum()
     """
     script = """
         import billet, config, numpy, user
         config.Config.Train.lr = config.SLIM.depth = config.WEIGHTS[0] = config.SETTINGS["lr"] = 2
         config.DATA = numpy.ones(1 << 20)
-        with billet.connect() as cluster: assert cluster.submit(user.read).result() == user.read()
+        with billet.connect() as cluster:
+            for column in range(3):
+                assert cluster.submit(user.read).result() == user.read()
+                config.LARGE[:, column] = 1
     """
     run(script, config=config, user=user)
 

@@ -97,7 +97,7 @@ class Baseline:
                 changes[key] = (value, True)
             elif contents is not None and not contents.is_empty():
                 watch.include(contents)
-        # What a watch cannot see, such as a write into a large array, does not count as a change.
+        # What a watch cannot see, such as a write to one element of a large array, does not count as a change.
         watch.is_complete = True
         return changes, watch
 

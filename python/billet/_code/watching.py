@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from .._native import Watch
 from .names import SCRIPT, Key, is_own_module, is_sent_by_value, is_special, module_of_globals, name_of
@@ -30,8 +30,9 @@ _UNCHANGING = {
     "typing": "_Final TypeVar NewType Union",
     "uuid": "UUID",
 }
-# Larger arrays are not watched, because every submit reads each watched array.
+# Every submit reads each watched array, so of a larger one it reads only this many elements.
 _ARRAY_BYTES = 1 << 20
+_SAMPLED_ELEMENTS = 251
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -122,20 +123,23 @@ class _Array:
         self._first = self._summary()
 
     def _summary(self) -> object:
-        return self._array.shape, self._array.dtype, hash(self._array.tobytes())
+        array = self._array
+        # An odd step reaches every column of the usual shapes.
+        seen = array if array.nbytes <= _ARRAY_BYTES else array.flat[:: array.size // _SAMPLED_ELEMENTS | 1]
+        return array.shape, array.dtype, hash(seen.tobytes())
 
     @property
     def is_unchanged(self) -> bool:
         return self._summary() == self._first
 
 
-def _is_small_array(value: Any) -> bool:
+def _is_plain_array(value: Any) -> bool:
     is_array = (type(value).__module__, type(value).__name__) == ("numpy", "ndarray")
-    return is_array and value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject
+    return is_array and not value.dtype.hasobject
 
 
 def _add_parts(watch: Watch, value: object, defining: Key) -> list[object] | None:
-    """Watches the object itself, and returns the objects in it. `None` if its changes cannot be seen."""
+    """Watches the object itself, and returns the objects in it. `None` if some changes cannot be seen."""
     kind = type(value)
     if is_unchanging(kind) or is_reference(value, defining):
         return []
@@ -149,9 +153,9 @@ def _add_parts(watch: Watch, value: object, defining: Key) -> list[object] | Non
         return watch.add_items(value) + _add_instance(watch, value)
     if _has_only_attributes(kind):
         return _add_instance(watch, value)
-    if _is_small_array(value):
+    if _is_plain_array(value):
         watch.add_attribute(_Array(value), "is_unchanged")
-        return []
+        return [] if cast(Any, value).nbytes <= _ARRAY_BYTES else None
     return None
 
 
