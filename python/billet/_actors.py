@@ -1,7 +1,6 @@
 """Handles to actors, and the functions that take one."""
 
 import operator
-import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import InvalidStateError
@@ -22,7 +21,7 @@ from ._links import Link, link_to
 from ._map import with_futures
 from ._map_job import MapOptions
 from ._methods import APPLY, is_async, methods_of
-from ._options import Options
+from ._options import Options, pickle_whole
 from ._session import Session, session_for
 
 if TYPE_CHECKING:
@@ -227,7 +226,7 @@ def create(
         "books_nothing": False,
         "concurrency": _ASYNC_CONCURRENCY if is_concurrent else 1,
         **options,
-        "context": pickle.dumps(context.with_function(context.function_parts().whole()), pickle.HIGHEST_PROTOCOL),
+        "context": pickle_whole(context),
         "class_name": cls.__qualname__[-200:],
         "methods": list(methods_of(cls)),
         "arguments_digest": digest((args, sorted(kwargs.items()))) if options.get("name") else "",

@@ -18,6 +18,7 @@ from ._future import Future
 from ._groups import Bundles, PlacementGroup, native_bundles
 from ._jobs import GangJob, Job, Payload, callback_threads
 from ._map_job import MapJob, MapOptions
+from ._native import MEMBERS_PER_ACTOR
 from ._options import Options, pickle_initializer
 from ._quotas import Quota
 from ._session import Session
@@ -377,18 +378,18 @@ def _check_grace(grace: float | None, is_preemptible: object) -> None:
         raise ValueError("only preemptible work has a grace time; pass preemptible=True too")
 
 
-def _check_count(what: str, count: object, least: int) -> None:
+def _check_count(what: str, count: object, least: int, most: int = (1 << 32) - 1) -> None:
     if not isinstance(count, int):
         raise TypeError(f"{what} must be a whole number, and not {count!r}")
-    if not least <= count < 1 << 32:
-        raise ValueError(f"{what} must be from {least} to {(1 << 32) - 1}, and not {count}")
+    if not least <= count <= most:
+        raise ValueError(f"{what} must be from {least} to {most}, and not {count}")
 
 
 class Pool:
     """Members that take a call whenever they are free. One that dies is replaced, and its call is retried."""
 
     def __init__(self, executor: Executor, size: int) -> None:
-        _check_count("a pool's size", size, 1)
+        _check_count("a pool's size", size, 1, MEMBERS_PER_ACTOR)
         self._executor, self._size = executor, size
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
@@ -400,6 +401,7 @@ class Gang:
     """Ranks that get all their resources at once, and stop and are retried together."""
 
     def __init__(self, executor: Executor, size: int, strategy: Strategy) -> None:
+        _check_count("a gang's size", size, 1, MEMBERS_PER_ACTOR)
         self._executor, self._size, self._strategy = executor, size, strategy
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
@@ -415,5 +417,4 @@ class Gang:
 
     def actor(self, cls: type, /, *args: object, **kwargs: object) -> Actor:
         """Makes `cls(*args, **kwargs)` once for each rank. A call goes to all of them, or with `[rank]` to one."""
-        _check_count("a gang's size", self._size, 1)
         return self._executor._create_actor(cls, args, kwargs, {"gang": (self._size, self._strategy)})

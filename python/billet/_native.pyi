@@ -6,6 +6,7 @@ from ._code.parts import Parts
 VERSION: str
 PAYLOAD_BYTES: int
 VALUE_BYTES: int
+MEMBERS_PER_ACTOR: int
 
 _Pickle: TypeAlias = bytes | LargePickle
 _Order: TypeAlias = tuple[str, int, str, _Pickle]

@@ -45,5 +45,9 @@ def pickle_initializer(initializer: Callable[..., object], args: tuple[object, .
     if not callable(initializer):
         raise TypeError("initializer must be a callable")
     context = capture(partial(initializer, *args), NO_KEYS, wait_for)[0]
-    context = context.with_function(context.function_parts().whole())
-    return pickle.dumps(context._replace(directory=_on_nodes(context.directory, uploaded)), pickle.HIGHEST_PROTOCOL)
+    return pickle_whole(context._replace(directory=_on_nodes(context.directory, uploaded)))
+
+
+def pickle_whole(context: Context) -> bytes:
+    """Pickles a context with its function inside, however large that is."""
+    return pickle.dumps(context.with_function(context.function_parts().whole()), pickle.HIGHEST_PROTOCOL)

@@ -54,6 +54,9 @@ mod _native {
     #[pymodule_export]
     const VALUE_BYTES: usize = billet::model::limits::VALUE_BYTES;
 
+    #[pymodule_export]
+    const MEMBERS_PER_ACTOR: usize = billet::model::limits::MEMBERS_PER_ACTOR;
+
     /// Like `os.getcwd`, but keeps the GIL. Releasing it would make each `submit` wait for the session's thread.
     #[pyfunction]
     fn current_directory() -> std::io::Result<OsString> {

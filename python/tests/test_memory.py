@@ -123,6 +123,15 @@ def test_an_actor_that_takes_too_much_ends_with_that_cause(small):
     assert "ended this actor" in billet.ended(actor).result()
 
 
+def test_a_pool_whose_constructor_takes_too_much_ends(small):
+    class Greedy:
+        def __init__(self):
+            take(2000)
+
+    error = billet.apply(small.pool(1).actor(Greedy), id).exception()
+    assert error.kind == "ActorEnded" and "memory" in str(error)
+
+
 def test_a_kill_by_the_kernel_is_reported_as_out_of_memory(cluster, cgroup, tmp_path):
     agent = cluster.add_agent("a", prefix=cgroup)
     # The agent is frozen, so only the kernel can end the task.

@@ -20,6 +20,17 @@ def test_the_javascript_example(cluster):
     assert cluster.run(BILLET, "actor", "remove", "total").endswith("it was closed\n")
 
 
+def test_detached_jobs_with_one_upload_never_share_a_worker(cluster):
+    cluster.write("work/file", "")
+    jobs = [
+        cluster.run(BILLET, "run", "--handler=words", "--detach", "--upload=work", "--array=1-50") for _ in range(2)
+    ]
+    cluster.add_agent("a", "--worker", f"words=sh -c 'pwd >> ~/folders; exec node {ROOT / 'examples/worker.js'}'")
+    for job in jobs:
+        cluster.run(BILLET, "job", "wait", job.strip())
+    assert len(set((cluster.home / "folders").read_text().splitlines())) == 2
+
+
 HELLO = r"printf '\0\0\0\2\12\0' >&3"
 
 

@@ -19,6 +19,8 @@ pub const BUNDLES_PER_GROUP: usize = 10_000;
 pub const RESOURCES_PER_GROUP: usize = 128;
 /// A group's bundles or a detached job's spec, encoded. Each is one record, and etcd takes 1.5 MiB at once.
 pub const STORED_SPEC_BYTES: usize = MIB;
+/// An upload or an actor's context is stored in pieces of this size, for the same reason.
+pub const STORED_PIECE_BYTES: usize = 512 * KIB;
 /// A command's arguments and environment together. Linux refuses to start a process with much more.
 pub const COMMAND_BYTES: usize = MIB;
 /// Live groups, all of which stay in memory.

@@ -51,6 +51,13 @@ pub struct JobDefinition {
     pub spec: Arc<JobSpec>,
 }
 
+impl JobDefinition {
+    /// The owner that stands for the user's whole program. A detached job has none.
+    pub fn program(&self) -> Option<OwnerId> {
+        self.root_owner.or(self.recipient.owner())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Grant {
     pub lease: LeaseId,

@@ -1,4 +1,4 @@
-//! The uploaded folders, as archives in pieces. etcd takes only 1.5 MiB at once.
+//! The uploaded folders, as archives in pieces.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,7 +11,6 @@ use crate::model::{
     records::{Key, Record, UploadRecord},
 };
 
-const PIECE_BYTES: usize = 512 << 10;
 /// Finding out which uploads are in use reads every job and actor, so it is done seldom.
 const REVIEW_INTERVAL: Duration = Duration::from_mins(10);
 
@@ -81,7 +80,7 @@ impl Uploads {
             to_remove.push(id);
         }
         to_remove.into_iter().for_each(|id| self.remove(id, effects));
-        for (position, piece) in archive.chunks(PIECE_BYTES).enumerate() {
+        for (position, piece) in archive.chunks(limits::STORED_PIECE_BYTES).enumerate() {
             let data = archive.slice_ref(piece);
             effects.put(Record::UploadPiece { upload: record.id, position, data: data.clone() });
             self.restore_piece(record.id, data);

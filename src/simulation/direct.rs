@@ -40,10 +40,10 @@ impl World {
         let node = self.nodes.iter().position(|node| node.members.iter().any(|member| member.lease == lease));
         let handles = &mut self.owners[owner].state.handles;
         let Some(node) = node else {
-            handles.change(handle, |it| it.shortcut.note_closed());
+            handles.change(handle, |it| it.shortcut().note_closed());
             return;
         };
-        handles.change(handle, |it| it.shortcut.note_free());
+        handles.change(handle, |it| it.shortcut().note_free());
         let (calls, replies) = (Direction::new(self.now), Direction::new(self.now));
         let connection =
             Connection { owner, node, lease, calls, replies, next_tick: self.now + TICK, is_silent: false };
@@ -64,7 +64,7 @@ impl World {
 
     pub(super) fn close_direct_connection(&mut self, handle: HandleId) {
         if let Some(Connection { owner, .. }) = self.direct.remove(&handle) {
-            self.owners[owner].state.handles.change(handle, |it| it.shortcut.note_closed());
+            self.owners[owner].state.handles.change(handle, |it| it.shortcut().note_closed());
         }
     }
 
@@ -84,7 +84,8 @@ impl World {
             return;
         }
         let calls = calls.receive(self.now).into_iter().flatten();
-        let refusals: Vec<_> = calls.filter_map(|call| node.state.take_direct_call(*lease, handle, call)).collect();
+        let refusals: Vec<_> =
+            calls.filter_map(|call| node.state.take_direct_call(*lease, handle, call).err()).collect();
         refusals.into_iter().for_each(|refusal| self.reply_directly(handle, refusal));
     }
 
@@ -102,6 +103,7 @@ impl World {
             return true;
         }
         *next_tick = self.now + TICK;
-        owner.state.handles.change(handle, |it| it.shortcut.tick()) == Some(true)
+        owner.state.handles.change(handle, |it| it.shortcut().tick());
+        owner.state.handles.change(handle, |it| it.shortcut().wants_connection()) == Some(true)
     }
 }

@@ -22,6 +22,7 @@ pub struct Process {
     /// Whether its node has asked for its orders to be fetched. Nothing else makes it look.
     pub is_woken: bool,
     pub is_dead: bool,
+    pub ignores_term: bool,
     queues_calls: bool,
     may_read: bool,
     unread: VecDeque<to_worker::Message>,
@@ -53,6 +54,7 @@ impl Process {
             rank: member.task.index as u32,
             is_woken: true,
             is_dead: false,
+            ignores_term: false,
             queues_calls: false,
             may_read: true,
             unread: VecDeque::new(),
@@ -165,7 +167,7 @@ impl Process {
             self.unread.extend(orders.messages);
             direct_replies.extend(orders.direct_replies);
             self.may_read = orders.may_read;
-            self.is_dead = orders.end.is_some();
+            self.is_dead = orders.end.is_some() && !self.ignores_term;
         }
         true
     }

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::model::{
     ActorSpec, ActorState, FailureKind, Gang, Grace, GroupId, GroupState, JobId, JobSpec, Strategy, WaitingKind,
+    limits, records::StopMode,
 };
 
 const LONG: Work = Work { millis: 60_000, behaviour: Behaviour::Succeed };
@@ -189,4 +190,22 @@ fn a_task_never_evicts_its_ancestor() {
     assert_eq!(world.reason_of(job).0, WaitingKind::Capacity);
     world.run_for(ms(100));
     assert_eq!(world.evictions(), 0);
+}
+
+#[test]
+fn a_kill_ends_the_grace_time_of_an_evicted_actor_that_is_closing() {
+    let mut world = World::with_nodes(&["CPU=1"]);
+    let spec = ActorSpec { job: preemptible("CPU=1"), ..ActorSpec::new("work", "") };
+    let actor = world.scheduler().create_or_get_actor(spec.into()).unwrap().1.record.id;
+    world.run_for(ms(10));
+    let member = &mut world.nodes[0].members[0];
+    member.ignores_term = true;
+    let lease = member.lease;
+    world.run(urgent("CPU=1"), [LONG]);
+    for (mode, grace) in [(StopMode::Close, Grace::default().0), (StopMode::Kill, limits::STOP_GRACE)] {
+        world.run_for(ms(10));
+        world.scheduler().remove_actor(&actor.into(), mode).unwrap();
+        world.run_for(ms(10));
+        assert_eq!(world.nodes[0].state.grace(lease), grace);
+    }
 }

@@ -14,7 +14,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, XattrFlags, flistxattr, fremovexattr, fsetxattr, memfd_create};
+use rustix::fs::{
+    MemfdFlags, SealFlags, XattrFlags, fcntl_add_seals, fcntl_get_seals, flistxattr, fremovexattr, fsetxattr,
+    memfd_create,
+};
 
 use crate::{
     system::{self, shortage},
@@ -23,11 +26,11 @@ use crate::{
 
 /// Smaller values are cleared in about a millisecond.
 const LEAST_BYTES: u64 = 8 << 20;
-/// Memory is kept this long from when its value was made, so a freed value's memory is never held for longer.
+/// Memory is kept this long from when its value was made. A forked child keeps it until its next large value.
 const KEPT_TIME: Duration = Duration::from_millis(500);
 static KEPT_BYTES: LazyLock<u64> = LazyLock::new(|| (system::usable_memory() / 16).min(1 << 30));
 
-/// Each transfer adds a number to this for the name of its extended attribute.
+/// Each transfer appends a number to this, for the name of its extended attribute.
 const MARK: &str = "user.billet.sent.";
 
 static RECENT: Mutex<Recent> = Mutex::new(Recent { memories: VecDeque::new(), expiring_in: None });
@@ -52,7 +55,10 @@ pub fn allocate(size: u64) -> io::Result<File> {
     let mut recent = recent.and_then(|mut recent| recent.start_expiring().is_ok().then_some(recent));
     let file = match recent.as_mut().and_then(|recent| recent.take_unused(size)) {
         Some(file) => file,
-        None => shortage::wait_out(|| Ok(memfd_create("billet-value", MemfdFlags::CLOEXEC)?))?.into(),
+        None => {
+            shortage::wait_out(|| Ok(memfd_create("billet-value", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?))?
+                .into()
+        }
     };
     file.set_len(size)?;
     match recent.and_then(|recent| Some((recent, open_locked(&file).ok()?))) {
@@ -65,26 +71,28 @@ pub fn allocate(size: u64) -> io::Result<File> {
 }
 
 /// The memory that one transfer has passed to `sendfile`. A socket goes on reading those pages after every file has been
-/// closed, so they get a mark that outlasts even this process. Only `finish` takes it away.
+/// closed, so they get a mark that outlasts even this process. Only `finish` takes it away, and a drop leaves it.
 pub struct InFlight {
     mark: String,
     memories: Vec<Arc<File>>,
 }
 
-impl InFlight {
-    pub fn new() -> Self {
+impl Default for InFlight {
+    fn default() -> Self {
         Self { mark: format!("{MARK}{}", random_id()), memories: Vec::new() }
     }
+}
 
-    /// Returns false if the memory cannot be marked, as before Linux 6.6.
-    pub fn add(&mut self, memory: &Arc<File>) -> bool {
-        if !self.memories.iter().any(|marked| Arc::ptr_eq(marked, memory)) {
-            if fsetxattr(memory, &self.mark, &[], XattrFlags::empty()).is_err() {
-                return false;
-            }
-            self.memories.push(memory.clone());
+impl InFlight {
+    pub fn add(&mut self, memory: &Arc<File>) {
+        if self.memories.iter().any(|marked| Arc::ptr_eq(marked, memory)) {
+            return;
         }
-        true
+        // Older kernels have no attributes for shared memory. A seal marks it for good, and fails only if it is there.
+        if fsetxattr(memory, &self.mark, &[], XattrFlags::empty()).is_err() {
+            _ = fcntl_add_seals(memory, SealFlags::SEAL);
+        }
+        self.memories.push(memory.clone());
     }
 
     /// The receiver has read all that it will.
@@ -104,15 +112,15 @@ fn open_locked(file: &File) -> io::Result<File> {
 impl Memory {
     fn is_unused(&self) -> bool {
         // The mark is read last, since whoever has the value may still set it.
-        self.file.try_lock().is_ok() && self.file.unlock().is_ok() && !self.is_in_flight()
+        self.file.try_lock().is_ok() && self.file.unlock().is_ok() && matches!(self.is_in_flight(), Ok(false))
     }
 
-    fn is_in_flight(&self) -> bool {
+    fn is_in_flight(&self) -> io::Result<bool> {
         let mut names = [0; 1024];
+        let length = flistxattr(&self.file, &mut names)?;
         // A security module may have added attributes of its own.
-        flistxattr(&self.file, &mut names).map_or(true, |length| {
-            names[..length].split(|byte| *byte == 0).any(|name| name.starts_with(MARK.as_bytes()))
-        })
+        let is_marked = names[..length].split(|byte| *byte == 0).any(|name| name.starts_with(MARK.as_bytes()));
+        Ok(is_marked || fcntl_get_seals(&self.file)?.contains(SealFlags::SEAL))
     }
 }
 
@@ -159,7 +167,7 @@ mod tests {
     use super::{super::memory::Mapping, *};
 
     fn made() -> (Memory, File) {
-        let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
+        let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap());
         file.set_len(4096).unwrap();
         let value = open_locked(&file).unwrap();
         (Memory { file, size: 4096, made: Instant::now() }, value)
@@ -186,8 +194,10 @@ mod tests {
     fn sent_memory_is_unused_only_if_every_receiver_has_read_it() {
         for is_second_read in [true, false] {
             let (memory, value) = made();
-            let (value, mut first, mut second) = (Arc::new(value), InFlight::new(), InFlight::new());
-            let is_marked = first.add(&value) && second.add(&value);
+            let (value, mut first, mut second) = (Arc::new(value), InFlight::default(), InFlight::default());
+            let has_attributes = fsetxattr(&value, "user.other", &[], XattrFlags::empty()).is_ok();
+            first.add(&value);
+            second.add(&value);
             first.finish();
             if is_second_read {
                 second.finish()
@@ -196,7 +206,7 @@ mod tests {
             }
             drop(value);
             wait_until_unlocked(&memory);
-            assert_eq!(memory.is_unused(), is_second_read || !is_marked);
+            assert_eq!(memory.is_unused(), is_second_read && has_attributes);
         }
     }
 }

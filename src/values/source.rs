@@ -46,12 +46,13 @@ impl Piece {
 impl Source {
     /// Sends the value from this offset on, and waits until the receiver has sent a byte or has hung up.
     pub fn send_on(&self, connection: &mut Connection, offset: u64) -> io::Result<()> {
-        let mut in_flight = InFlight::new();
+        let mut in_flight = InFlight::default();
         // Corking fills every packet. It would hold back the end of what has come so far of an arriving value.
         let is_corked = matches!(self, Self::Memory(..)) && set_tcp_cork(&*connection, true).is_ok();
         self.send_from(offset, |piece| match connection {
             // A value's memory never changes, so without TLS the kernel can send its very pages.
-            Connection::Plain(socket) if !matches!(self, Self::Disk(_)) && in_flight.add(&piece.file) => {
+            Connection::Plain(socket) if !matches!(self, Self::Disk(_)) => {
+                in_flight.add(&piece.file);
                 piece.send_uncopied(socket)
             }
             _ => connection.write(&piece.read()?),

@@ -61,8 +61,8 @@ impl Environments {
 
     /// Each program or detached job has a copy of its own, so that none sees what another has written there.
     fn upload_name(job: &JobDefinition) -> Option<String> {
-        let user = job.root_owner.or(job.recipient.owner()).map_or(job.job.0, |owner| owner.0);
-        Some(format!("upload-{}", short_hash(&format!("{} {user}", job.spec.environment.upload?))))
+        let user = job.program().map_or(job.job.0, |owner| owner.0);
+        Some(format!("upload-{:.16}-{user:016x}", job.spec.environment.upload?.to_string()))
     }
 
     fn packages_name(&self, job: &JobDefinition) -> Option<String> {

@@ -46,7 +46,7 @@ impl Node {
         let connection = Arc::new(caller.accept()?);
         self.direct.0.lock().insert(handle, connection.clone());
         while let Ok(Ok(call)) = timeout(IDLE_TIMEOUT, connection.receive()).await {
-            if let Some(refusal) = self.update(|state| state.take_direct_call(lease, handle, call)) {
+            if let Err(refusal) = self.update(|state| state.take_direct_call(lease, handle, call)) {
                 connection.send(&refusal);
             }
         }

@@ -49,7 +49,7 @@ pub struct OpenHandle {
     /// Whether it has been given a waiting reason since its route last opened.
     has_reason: bool,
     followed: FollowedCalls,
-    pub shortcut: Shortcut,
+    shortcut: Shortcut,
 }
 
 struct Unfinished {
@@ -86,6 +86,10 @@ impl OpenHandle {
     pub fn opening(&self) -> FromOwner {
         let sent_to = self.sent_to.map(|(incarnation, _)| incarnation);
         FromOwner::Handle(self.id, FromHandle::Open { actor: self.actor, sent_to })
+    }
+
+    pub fn shortcut(&mut self) -> &mut Shortcut {
+        &mut self.shortcut
     }
 
     pub fn backlog_bytes(&self) -> usize {

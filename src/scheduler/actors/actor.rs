@@ -186,10 +186,10 @@ impl Actor {
         let present_mode = self.record.stop_mode();
         if !self.record.is_ending_or_ended() || present_mode < Some(mode) {
             self.record_mut().phase = ActorPhase::Ending(cause, mode.max(present_mode.unwrap_or(mode)));
-            // A kill does not wait for an eviction's grace time.
-            for member in self.members.values_mut().filter(|it| it.eviction.is_some() && mode == StopMode::Kill) {
-                (member.eviction, member.told_to_stop) = (None, None);
-            }
+        }
+        // A kill does not wait for an eviction's grace time.
+        for member in self.members.values_mut().filter(|it| it.eviction.is_some() && mode == StopMode::Kill) {
+            (member.eviction, member.told_to_stop) = (None, None);
         }
     }
 

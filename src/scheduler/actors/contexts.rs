@@ -1,4 +1,4 @@
-//! Actors' contexts in the store. Each is cut into pieces, since etcd takes only 1.5 MiB at once.
+//! Actors' contexts in the store. Each is cut into pieces.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,6 @@ use crate::{
     },
     scheduler::effects::Effects,
 };
-
-const PIECE_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub struct Contexts {
@@ -29,7 +27,8 @@ impl Contexts {
             return Err(ErrorKind::Exhausted.because(message));
         }
         self.bytes += context.len();
-        for (offset, piece) in (0..).step_by(PIECE_BYTES).zip(context.chunks(PIECE_BYTES)) {
+        for (offset, piece) in (0..).step_by(limits::STORED_PIECE_BYTES).zip(context.chunks(limits::STORED_PIECE_BYTES))
+        {
             effects.put(Record::ActorContext { actor, offset, data: context.slice_ref(piece) });
         }
         Ok(())
@@ -38,7 +37,7 @@ impl Contexts {
     pub fn delete(&mut self, actor: ActorId, bytes: usize, effects: &mut Effects) {
         self.bytes -= bytes;
         // The last piece goes first. What a crash leaves is then the start of a context, as after one in `store`.
-        for offset in (0..bytes).step_by(PIECE_BYTES).rev() {
+        for offset in (0..bytes).step_by(limits::STORED_PIECE_BYTES).rev() {
             effects.delete(Key::ActorContext(actor, offset));
         }
     }

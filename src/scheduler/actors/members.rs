@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{
-        ActorId, Eviction, Failure, FailureKind, LeaseId, NodeId, OwnerId,
+        ActorId, Eviction, Failure, FailureKind, LeaseId, NodeId, OwnerId, Time,
         actor_messages::{MemberReport, MemberState, NewMember, ToActor},
         messages::{Grant, Rank, ToNode},
         records::{MemberPlace, StopMode},
@@ -70,7 +70,12 @@ impl ActorTable {
     }
 
     /// Returns false if the node has no such member.
-    pub fn note_report(&mut self, node: NodeId, MemberReport { lease, pid, state, .. }: MemberReport) -> bool {
+    pub fn note_report(
+        &mut self,
+        node: NodeId,
+        MemberReport { lease, pid, state, .. }: MemberReport,
+        now: Time,
+    ) -> bool {
         let Some((id, index)) = self.member_on(node, lease) else { return false };
         let member = self.change_member((id, index));
         if member.has_ended() {
@@ -82,9 +87,11 @@ impl ActorTable {
         let actor = self.change(id);
         match &actor.members[&index].status {
             Status::Started(MemberState::Ready) => actor.failed_starts = 0,
+            // The server sees nothing else of direct calls.
+            Status::Started(MemberState::Busy) => actor.last_used = now,
             Status::Started(MemberState::Ended(end)) if was_constructing => {
-                actor.failed_starts +=
-                    u32::from(end.failure.as_ref().is_some_and(|it| it.kind == FailureKind::Crashed));
+                let kind = end.failure.as_ref().map(|failure| failure.kind);
+                actor.failed_starts += u32::from(matches!(kind, Some(FailureKind::Crashed | FailureKind::OutOfMemory)));
             }
             _ => {}
         }

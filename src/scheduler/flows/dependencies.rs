@@ -13,13 +13,8 @@ impl Scheduler {
     /// Refuses now what would be refused once the wait is over, as far as that can be known.
     pub(super) fn check_dependent(&self, spec: &JobSpec) -> Result<()> {
         spec.after.iter().try_for_each(|awaited| self.detached.get(*awaited).map(drop))?;
-        if let Some(upload) = spec.environment.upload {
-            self.uploads.pieces(upload)?;
-        }
-        if let Some(group) = spec.group {
-            self.check_fits_group(spec, None, &self.groups[self.groups.live_id(&group.into())?].record)?;
-        }
-        Ok(())
+        self.check_upload(spec)?;
+        self.check_group(spec, None)
     }
 
     /// Starts or cancels the jobs that wait for one that has ended.

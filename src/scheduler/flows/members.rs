@@ -96,7 +96,7 @@ impl Scheduler {
 
     pub(super) fn take_member_report(&mut self, node: NodeId, report: MemberReport) {
         let MemberReport { actor, lease, .. } = report;
-        if !self.actors.note_report(node, report) {
+        if !self.actors.note_report(node, report, self.now) {
             self.effects.send(node, ToNode::Actor(actor, ToActor::Forget(lease)));
         }
     }

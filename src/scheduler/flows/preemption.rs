@@ -34,9 +34,9 @@ impl Scheduler {
             }
         };
         let spared = self.occupants_around(owner);
-        let Some(hosts) = self.pools.change(pool) else { return };
-        let victims = hosts.plan_eviction(waiter, wanted, &spared, self.now, steps);
-        if hosts.has_holds() && !std::mem::replace(&mut self.evictions.is_stored, true) {
+        let Some(pool) = self.pools.change(pool) else { return };
+        let victims = pool.plan_eviction(waiter, wanted, &spared, self.now, steps);
+        if pool.has_holds() && !std::mem::replace(&mut self.evictions.is_stored, true) {
             self.effects.put(Record::Evicting);
         }
         let Some(title) = self.title_of(waiter).filter(|_| !victims.is_empty()) else { return };

@@ -90,17 +90,13 @@ impl Scheduler {
         if !spec.after.is_empty() {
             return Err(ErrorKind::Invalid.because("only a detached job can wait for other jobs"));
         }
-        if let Some(upload) = spec.environment.upload {
-            self.uploads.pieces(upload)?;
-        }
+        self.check_upload(&spec)?;
         if let (Some(gang), None) = (spec.gang, spec.group) {
             let group = self.group_for_gang(id, owner, &spec, gang)?;
             Arc::make_mut(&mut spec).group = Some(group);
         }
-        if let Some(group) = spec.group {
-            let group = self.groups.live_id(&group.into())?;
-            self.check_fits_group(&spec, owner, &self.groups[group].record)?;
-        } else if spec.fail_if_infeasible && !is_recovering {
+        self.check_group(&spec, owner)?;
+        if spec.group.is_none() && spec.fail_if_infeasible && !is_recovering {
             let demand = self.demand_for(&SchedulingKey::new(id, &spec, owner));
             if let Some(reason) = self.pools.cluster().refusal(&demand, Subject::TaskOnNode, &[]) {
                 return Err(ErrorKind::Infeasible.because(format!("the job {reason}")));
@@ -132,6 +128,16 @@ impl Scheduler {
             fail_if_infeasible: spec.fail_if_infeasible,
         };
         self.create_group(request, Some(id), NodeNeeds::of_gang(spec, Default::default()))
+    }
+
+    pub(super) fn check_upload(&self, spec: &JobSpec) -> Result<()> {
+        spec.environment.upload.map_or(Ok(()), |upload| self.uploads.pieces(upload).map(drop))
+    }
+
+    /// Checks that the job's group is there, if it has one, and that its tasks fit.
+    pub(super) fn check_group(&self, spec: &JobSpec, owner: Option<OwnerId>) -> Result<()> {
+        let Some(group) = spec.group else { return Ok(()) };
+        self.check_fits_group(spec, owner, &self.groups[self.groups.live_id(&group.into())?].record)
     }
 
     pub(super) fn check_fits_group(&self, spec: &JobSpec, owner: Option<OwnerId>, record: &GroupRecord) -> Result<()> {

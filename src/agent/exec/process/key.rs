@@ -37,7 +37,7 @@ impl WorkerKey {
             threads: call.threads(),
             devices: context.grant.devices.clone(),
             gpu_share: job.spec.resources.share_of_each_gpu(),
-            program: job.root_owner.or(job.recipient.owner()).filter(|_| is_python),
+            program: job.program().filter(|_| is_python),
             rank_lease: context.rank.as_ref().map(|_| call.lease()),
         }
     }

@@ -226,7 +226,8 @@ impl Member {
     /// Returns whether the process has been silent for too long since it was started.
     pub(super) fn give_up_if_silent(&mut self, now: Time) -> bool {
         let limit = limits::LONGEST_SET_UP;
-        let is_overdue = self.phase == Phase::Starting && now >= self.started + limit;
+        // Until it has a process, it may be waiting for an install, which has a limit of its own.
+        let is_overdue = self.phase == Phase::Starting && self.pid != 0 && now >= self.started + limit;
         if is_overdue {
             self.kill(Some(FailureKind::CannotStart.because(format!("its worker sent no Hello within {limit:?}"))));
         }
@@ -246,8 +247,8 @@ impl Member {
         }
     }
 
-    /// Returns whether it has taken the call. Only a handle that the server has opened here can call directly, so a
-    /// call that arrives after the handle's end cannot run again.
+    /// Returns whether it has taken the call. Only a handle that is open here can call directly, so a copy that
+    /// arrives after the handle's end cannot run again.
     pub(super) fn take_direct_call(&mut self, handle: HandleId, call: DirectCall, replies: &mut Replies) -> bool {
         let DirectCall { number, method, payload } = call;
         let owner = self.calls.owner_of_new_call(handle, number).filter(|_| self.takes_calls() && !self.must_close);

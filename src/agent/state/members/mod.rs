@@ -25,7 +25,10 @@ use crate::{
     },
     wire::{
         api::{from_worker, to_worker},
-        data::{DirectCall, DirectReply, direct_reply},
+        data::{
+            DirectCall, DirectReply,
+            direct_reply::{Outcome, Refused},
+        },
     },
 };
 
@@ -82,23 +85,23 @@ impl NodeState {
         }
     }
 
-    /// Returns the reply if the call is refused. A node without a server refuses all, since the actor may be starting
+    /// The error is the refusal to send back. A node without a server refuses all, since the actor may be starting
     /// again elsewhere.
-    pub fn take_direct_call(&mut self, lease: LeaseId, handle: HandleId, call: DirectCall) -> Option<DirectReply> {
-        let refusal = DirectReply { number: call.number, outcome: Some(direct_reply::Outcome::Refused(true)) };
-        if let Some(member) = self.members.get_mut(&lease).filter(|_| self.heartbeat.is_some())
-            && let mut replies = Replies::new(member, &mut self.reports)
+    pub fn take_direct_call(&mut self, lease: LeaseId, handle: HandleId, call: DirectCall) -> Result<(), DirectReply> {
+        let refusal = DirectReply { number: call.number, outcome: Some(Outcome::Refused(Refused {})) };
+        if self.heartbeat.is_some()
+            && self.members.contains_key(&lease)
+            && let (member, mut replies) = self.member_with_replies(lease)
             && member.take_direct_call(handle, call, &mut replies)
         {
             self.actions.push(Action::WakeMember(lease));
-            return None;
+            return Ok(());
         }
-        Some(refusal)
+        Err(refusal)
     }
 
     fn fall_back_from_direct_calls(&mut self, lease: LeaseId) {
-        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
-        let mut replies = Replies::new(member, &mut self.reports);
+        let (member, mut replies) = self.member_with_replies(lease);
         member.direct.fall_back_all(&mut replies);
     }
 
@@ -132,6 +135,12 @@ impl NodeState {
 
     fn member_mut(&mut self, lease: LeaseId) -> &mut Member {
         self.members.get_mut(&lease).expect("a member is kept until its process has exited")
+    }
+
+    fn member_with_replies(&mut self, lease: LeaseId) -> (&mut Member, Replies<'_>) {
+        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
+        let replies = Replies::new(member, &mut self.reports);
+        (member, replies)
     }
 
     fn report_member(&mut self, lease: LeaseId) {
@@ -188,8 +197,7 @@ impl NodeState {
 
     pub fn member_orders(&mut self, lease: LeaseId, now: Time) -> Orders {
         self.hand_over_pool_calls(lease, now);
-        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
-        let mut replies = Replies::new(member, &mut self.reports);
+        let (member, mut replies) = self.member_with_replies(lease);
         let messages = member.take_messages(&mut replies, now);
         let may_read = member.callers().all(|owner| replies.has_room(owner));
         let (end, direct_replies) = (member.end, member.direct.take_unsent());
@@ -201,16 +209,13 @@ impl NodeState {
     }
 
     pub fn member_said(&mut self, lease: LeaseId, message: from_worker::Message, now: Time) {
-        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
+        let (member, mut replies) = self.member_with_replies(lease);
         match message {
             from_worker::Message::Result(result) if member.pool.is_running() => {
                 self.finish_pool_call(lease, result, now)
             }
             from_worker::Message::Recalled(_) => self.confirm_pool_recall(lease),
-            message => {
-                let mut replies = Replies::new(member, &mut self.reports);
-                member.take_message(message, &mut replies, now);
-            }
+            message => member.take_message(message, &mut replies, now),
         }
     }
 
@@ -221,8 +226,7 @@ impl NodeState {
 
     /// Returns false if the output belongs to no call, and so goes to the log.
     pub fn member_printed(&mut self, lease: LeaseId, channel: Channel, data: Bytes) -> bool {
-        let member = self.members.get_mut(&lease).expect("a member is kept until its process has exited");
-        let mut replies = Replies::new(member, &mut self.reports);
+        let (member, mut replies) = self.member_with_replies(lease);
         member.take_output(channel, data, &mut replies)
     }
 

@@ -19,7 +19,7 @@ use crate::{
 
 /// Each takes two descriptors. Further handles call through the server.
 const MOST_CONNECTIONS: usize = 32;
-/// A call goes through the server too if it has no reply within this time.
+/// A lost call or reply costs at most two of these.
 const TICK: Duration = Duration::from_millis(100);
 
 pub struct DirectConnections {
@@ -52,7 +52,7 @@ impl Shared {
             tracing::debug!(%error, "an actor is called through the server");
         }
         self.direct.open.lock().remove(&id);
-        self.change_handle(id, |handle| handle.shortcut.note_closed());
+        self.change_handle(id, |handle| handle.shortcut().note_closed());
     }
 
     async fn exchange_directly(&self, id: HandleId, route: Arc<DirectRoute>) -> io::Result<()> {
@@ -60,7 +60,7 @@ impl Shared {
         let store = self.values.get().cloned().ok_or(io::ErrorKind::Unsupported)?;
         let connection = Arc::new(tokio::task::spawn_blocking(move || store.connect_directly(&route, id)).await??);
         self.direct.open.lock().insert(id, connection.clone());
-        self.change_handle(id, |handle| handle.shortcut.note_free());
+        self.change_handle(id, |handle| handle.shortcut().note_free());
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -70,8 +70,11 @@ impl Shared {
                     let reply = reply?;
                     self.change_handle(id, |handle| handle.take_direct_reply(reply));
                 }
-                _ = ticks.tick() => if self.change_handle(id, |handle| handle.shortcut.tick()) != Some(true) {
-                    return Ok(());
+                _ = ticks.tick() => {
+                    self.change_handle(id, |handle| handle.shortcut().tick());
+                    if self.change_handle(id, |handle| handle.shortcut().wants_connection()) != Some(true) {
+                        return Ok(());
+                    }
                 }
             }
         }

@@ -17,7 +17,7 @@ use crate::{
 
 /// A handle connects once it has made this many calls alone, so that one with few calls takes no connection.
 const CALLS_BEFORE_DIAL: u32 = 8;
-/// If that fails, it tries again after this many more.
+/// If it cannot connect, it tries again after this many more.
 const CALLS_BETWEEN_DIALS: u32 = 1024;
 /// A connection is closed after this many ticks without a call.
 const IDLE_TICKS: u32 = 20;
@@ -37,7 +37,7 @@ pub struct Shortcut {
     dialled: Option<LeaseId>,
     /// Whether the connection is open and its last call has been answered. So a silent one delays only one call.
     is_free: bool,
-    /// Whether the handle's unfinished call has gone directly, and need not go through the server yet.
+    /// Whether the handle's latest call has gone directly, and need not go through the server yet.
     carries_call: bool,
     lone_calls: u32,
     idle_ticks: u32,
@@ -77,20 +77,21 @@ impl Shortcut {
         Some(DirectStep::Send(DirectCall { number, method: call.method.clone(), payload: payload.clone() }))
     }
 
-    /// The connection has opened, or has brought a reply.
+    /// The connection has opened, or has brought a reply. If it closes later, the count of calls starts again.
     pub fn note_free(&mut self) {
-        self.is_free = true;
+        (self.is_free, self.lone_calls) = (true, 0);
     }
 
-    /// Gives up waiting for a direct reply. Returns whether to keep the connection.
-    pub fn tick(&mut self) -> bool {
-        self.fall_back();
-        self.idle_ticks += 1;
-        let is_wanted = self.leads_to_member() && self.idle_ticks <= IDLE_TICKS;
-        if !is_wanted {
-            self.lone_calls = 0;
+    /// A call that has had no reply for a whole tick falls back.
+    pub fn tick(&mut self) {
+        if self.idle_ticks > 0 {
+            self.fall_back();
         }
-        is_wanted
+        self.idle_ticks += 1;
+    }
+
+    pub fn wants_connection(&self) -> bool {
+        self.leads_to_member() && self.idle_ticks <= IDLE_TICKS
     }
 
     /// The connection has closed, or could not be made.
