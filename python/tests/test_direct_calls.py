@@ -64,7 +64,8 @@ def test_a_direct_call_fails_with_its_process_and_later_ones_reach_the_next(clus
         assert kind_of(call) == "Crashed"
         until_direct(cluster, counter)
         assert counter.add().result() == 1
-    assert kind_of(counter.add()) == "ActorEnded"
+        billet.close(counter)
+        assert kind_of(counter.add()) == "ActorEnded"
 
 
 def test_each_call_runs_once_through_crashes_of_the_server_and_an_idle_connection_is_closed(cluster):
