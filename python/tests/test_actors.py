@@ -274,6 +274,8 @@ def test_what_an_actor_prints_goes_to_the_caller_of_that_call(shared, executor, 
         assert capsys.readouterr() == ("hello\n", "HELLO")
 
     with executor.options(name="printer").actor(Waiter) as waiter:
+        # The command would say so if it had to wait for the constructor.
+        waiter.seen().result()
         ours = waiter.wait("ours")
         theirs = shared.background(BILLET, "actor", "call", "printer", "--method", "wait", '["theirs"]')
         until(lambda: len(waiter.seen().result()) == 2)

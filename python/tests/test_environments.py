@@ -88,7 +88,7 @@ def test_many_workers_share_one_install_which_does_not_see_the_variables_of_the_
 def test_a_failed_install_comes_back_with_its_output_and_is_tried_again_later(cluster, index):
     cluster.add_agent("a", env=index)
     with connect(cluster, packages=["later"]) as executor:
-        for future in [executor.submit(abs, number) for number in range(50)]:
+        for future in [executor.submit(abs, number) for number in range(2000)]:
             with pytest.raises(billet.TaskError, match=r"(?s)the install failed.*later"):
                 future.result()
         with pytest.raises(billet.TaskError, match="the install failed"):

@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{anyhow, ensure};
@@ -17,10 +17,17 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::{POLL, Requester};
-use crate::{model::limits, system, wire::values::random_id};
+use crate::{
+    model::{JobId, limits},
+    system,
+    wire::values::random_id,
+};
 
 /// On a disk that is nearly full, unused folders go until the next upload fits as an archive and as a copy.
 const SPARE_BYTES: u64 = 2 * limits::UPLOAD_BYTES as u64;
+
+/// Without this pause, each of a job's tasks would try a failed install again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Cache {
     root: PathBuf,
@@ -40,8 +47,21 @@ struct Entry {
 pub struct Folder {
     pub path: PathBuf,
     is_built: AtomicBool,
-    /// Whoever builds the folder holds this lock. It has the time and the cause of the latest failure.
-    building: Mutex<Option<(Instant, String)>>,
+    /// Whoever builds the folder holds this lock. It has the latest failure.
+    building: Mutex<Option<FailedBuild>>,
+}
+
+struct FailedBuild {
+    time: Instant,
+    job: JobId,
+    cause: String,
+}
+
+impl FailedBuild {
+    /// A failure counts for all who were waiting, and for a while for the rest of its job.
+    fn counts_for(&self, job: JobId, asked: Instant) -> bool {
+        self.time > asked || (self.job == job && self.time.elapsed() < RETRY_INTERVAL)
+    }
 }
 
 impl Cache {
@@ -65,7 +85,7 @@ impl Cache {
         entry.folder.clone()
     }
 
-    /// Builds the folder, or waits for whoever is doing that. All who waited get its failure, and later ones try again.
+    /// Builds the folder, or waits for whoever is doing that.
     pub fn build(
         &self,
         folder: &Folder,
@@ -82,14 +102,15 @@ impl Cache {
         if folder.is_built() {
             return Ok(());
         }
-        if let Some((_, cause)) = failure.as_ref().filter(|(time, _)| *time > asked) {
-            return Err(anyhow!(cause.clone()));
+        if let Some(failed) = failure.as_ref().filter(|failed| failed.counts_for(requester.job(), asked)) {
+            return Err(anyhow!(failed.cause.clone()));
         }
         self.trim();
         if let Err(error) = create(&folder.path).and_then(|()| build(&folder.path)) {
             _ = fs::remove_dir_all(&folder.path);
             // After a cancel, the next one who waits builds it.
-            *failure = (!requester.is_cancelled()).then(|| (Instant::now(), format!("{error:#}")));
+            let failed = FailedBuild { time: Instant::now(), job: requester.job(), cause: format!("{error:#}") };
+            *failure = (!requester.is_cancelled()).then_some(failed);
             return Err(error);
         }
         folder.is_built.store(true, Ordering::Release);

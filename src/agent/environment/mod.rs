@@ -21,7 +21,7 @@ use self::{
 use super::os::guardian::Guardian;
 use crate::{
     client::{Client, Settings},
-    model::{UploadId, messages::JobDefinition},
+    model::{JobId, UploadId, messages::JobDefinition},
 };
 
 /// How often a wait checks whether its task has been cancelled.
@@ -29,6 +29,8 @@ const POLL: Duration = Duration::from_millis(20);
 
 /// The task or the member that waits for an environment.
 pub trait Requester {
+    fn job(&self) -> JobId;
+
     fn is_cancelled(&self) -> bool;
 
     /// Says what it waits for, or with `None` that the wait is over.

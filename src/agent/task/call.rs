@@ -12,7 +12,7 @@ use crate::{
         state::Assignment,
         storage::{Directory, KeptOutput, Logs},
     },
-    model::{Arguments, Failure, FailureKind, LeaseId, NodeSpec, Parent},
+    model::{Arguments, Failure, FailureKind, JobId, LeaseId, NodeSpec, Parent},
     transport::{Caller, Settings, TokenSource},
     values::ValueStore,
 };
@@ -132,6 +132,10 @@ impl Call<'_> {
 }
 
 impl Requester for Call<'_> {
+    fn job(&self) -> JobId {
+        self.assignment.context.job.job
+    }
+
     fn is_cancelled(&self) -> bool {
         self.control.must_end(self.lease())
     }
