@@ -26,7 +26,8 @@ def test_the_example_runs(cluster, language, text):
     for name in ("examples", "README.md", "docs"):
         (cluster.home / name).symlink_to(ROOT / name)
     cluster.env["PATH"] += f":{cluster.home}/bin"
-    cluster.add_agent("a", resources="CPU=32,GPU=8")
+    # joblib would start a worker for every CPU, and each imports scikit-learn.
+    cluster.add_agent("a", resources="CPU=2" if "joblib" in text else "CPU=32,GPU=8")
     program = ["bash", "-euo", "pipefail"] if language == "sh" else [sys.executable]
     cluster.run(*program, "-c", text.replace("127.0.0.1:7380", cluster.address))
 
