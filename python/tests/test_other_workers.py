@@ -25,7 +25,9 @@ def test_detached_jobs_with_one_upload_never_share_a_worker(cluster):
     jobs = [
         cluster.run(BILLET, "run", "--handler=words", "--detach", "--upload=work", "--array=1-50") for _ in range(2)
     ]
-    cluster.add_agent("a", "--worker", f"words=sh -c 'echo $BILLET_UPLOAD_DIR >> ~/folders; exec node {ROOT / 'examples/worker.js'}'")
+    cluster.add_agent(
+        "a", "--worker", f"words=sh -c 'echo $BILLET_UPLOAD_DIR >> ~/folders; exec node {ROOT / 'examples/worker.js'}'"
+    )
     for job in jobs:
         cluster.run(BILLET, "job", "wait", job.strip())
     assert len(set((cluster.home / "folders").read_text().splitlines())) == 2
