@@ -188,8 +188,8 @@ fn limits_and_guarantees_hold_and_evictions_stop_when_arrivals_do() {
     for_each_seed(200, run_trial);
 }
 
-/// With the first, two namespaces could evict each other for ever. The second restarts the server under firm work.
+/// With the first two, namespaces could evict each other for ever. The third restarts the server under firm work.
 #[test]
 fn rare_seeds_keep_passing() {
-    [246, 866].into_iter().for_each(run_trial);
+    [246, 4010, 866].into_iter().for_each(run_trial);
 }

@@ -59,6 +59,7 @@ struct Planner<'a, Occupants: Iterator> {
     hosts: &'a mut Hosts,
     ledger: &'a Ledger,
     request: &'a Request,
+    waiting: &'a FxHashMap<Waiter, Request>,
     spared: &'a [Occupant],
     grounds: Grounds,
     unseen: Peekable<Occupants>,
@@ -146,6 +147,7 @@ impl Pool {
                 hosts: &mut *hosts,
                 ledger,
                 request,
+                waiting: requests,
                 spared,
                 grounds: *grounds,
                 unseen: ledger.evictable().peekable(),
@@ -305,16 +307,18 @@ impl<'a, Occupants: Iterator<Item = (Occupant, &'a Holding)>> Planner<'a, Occupa
         if account.is_within_guarantee(&candidate.amounts, kept) {
             return false;
         }
-        // A victim that its namespace's guarantee then covers would evict the request in turn, and so on for ever.
         let left = |resource: &_| kept(resource) - candidate.amounts.get(resource);
-        let could_return = |other: &Candidate| {
-            other.namespace() == candidate.namespace()
-                && account.is_within_guarantee(&other.amounts, |it| left(it) + other.amounts.get(it))
-        };
         let goes_below = candidate.amounts.iter().any(|(it, _)| left(it) < account.guarantee(it));
-        !(self.grounds == Grounds::Priority
-            && goes_below
-            && self.victims.iter().chain(&self.on_trial).any(could_return))
+        // Work that its namespace's guarantee then covers would evict the request in turn, and so on for ever.
+        let is_covered = |need: &Sums| account.is_within_guarantee(need, |it| left(it) + need.get(it));
+        !(self.grounds == Grounds::Priority && goes_below && self.needs_of(candidate.namespace()).any(is_covered))
+    }
+
+    /// What the namespace waits for, or will wait for once this plan's victims have gone.
+    fn needs_of(&self, namespace: &SmolStr) -> impl Iterator<Item = &Sums> {
+        let victims = self.victims.iter().chain(&self.on_trial).map(|victim| (victim.namespace(), &victim.amounts));
+        let waiting = self.waiting.values().map(|request| (&request.tenant.namespace, &request.need));
+        victims.chain(waiting).filter(move |(of, _)| *of == namespace).map(|(_, need)| need)
     }
 
     fn could_help(&self, candidate: &Candidate) -> bool {
