@@ -73,8 +73,9 @@ def run_groups(executor, dice):
 
 def run_actors(executor, tally, turn):
     """The tally's node is never killed, so each of its calls must run exactly once."""
-    calls = [tally.add() for _ in range(200)]
-    assert [call.result() for call in calls] == list(range(turn * 200 + 1, turn * 200 + 201))
+    lone = [tally.add().result() for _ in range(100)]
+    calls = [tally.add() for _ in range(100)]
+    assert lone + [call.result() for call in calls] == list(range(turn * 200 + 1, turn * 200 + 201))
     assert list(tally.count.stream(100)) == list(range(100))
     with executor.options(resources={"CPU": 0.1}, restarts=100).pool(2).actor(Tally) as pool:
         assert list(pool.negate.map(range(200))) == [-number for number in range(200)]
